@@ -1,0 +1,1 @@
+"""Every normalization method for PyTorch."""

@@ -1,0 +1,1 @@
+"""Numba kernels with explicit vectors, run on torch's thread pool."""

@@ -1,0 +1,87 @@
+"""Activations and their derivatives on vectors. All of them pass NaN through."""
+
+import math
+from typing import Any
+
+from numba import types
+from numba.extending import overload
+
+from normkit.kernels.cpu.compiler import HELPER_OPTIONS, helper
+from normkit.kernels.cpu.elementary import LOG2_E, exp2
+from normkit.kernels.cpu.vector import Vector, absolute, reciprocal, where
+from normkit.reference.activation import FORMULAS
+
+CODES = {name: code for code, name in enumerate(FORMULAS)}
+
+# gelu_tanh(z) = z·sigmoid(z·(LINEAR + CUBIC·z²))
+LINEAR = 2 * math.sqrt(2 / math.pi)
+CUBIC = 0.044715 * LINEAR
+PEAK_DENSITY = 1 / math.sqrt(2 * math.pi)
+
+
+@helper
+def sigmoid(z: Vector) -> Vector:
+    return reciprocal(1.0 + exp2(z * -LOG2_E))
+
+
+@helper
+def normal_distribution(z: Vector) -> tuple[Vector, Vector]:
+    """Φ(z) within 1e-7 (Abramowitz and Stegun 26.2.17), and the density φ(z)."""
+    density = PEAK_DENSITY * exp2(z * z * (-0.5 * LOG2_E))
+    distance = absolute(z)
+    t = reciprocal(1.0 + 0.2316419 * where(distance > 20.0, 20.0, distance))
+    tail = density * t * (0.319381530 + t * (-0.356563782 + t * (1.781477937 + t * (-1.821255978 + t * 1.330274429))))
+    return where(z < 0.0, tail, 1.0 - tail), density
+
+
+# Each function gives the activation of z, and dy times its derivative. LLVM drops the half that is not used.
+
+
+def identity(z: Vector, dy: Vector, code: int, slope: float) -> tuple[Vector, Vector]:
+    return z, dy
+
+
+def relu(z: Vector, dy: Vector, code: int, slope: float) -> tuple[Vector, Vector]:
+    return where(z < 0.0, 0.0, z), where(z <= 0.0, 0.0, dy)
+
+
+def relu6(z: Vector, dy: Vector, code: int, slope: float) -> tuple[Vector, Vector]:
+    positive = where(z < 0.0, 0.0, z)
+    return where(positive > 6.0, 6.0, positive), where(z <= 0.0, 0.0, where(z >= 6.0, 0.0, dy))
+
+
+def leaky_relu(z: Vector, dy: Vector, code: int, slope: float) -> tuple[Vector, Vector]:
+    return where(z > 0.0, z, z * slope), where(z > 0.0, dy, dy * slope)
+
+
+def silu(z: Vector, dy: Vector, code: int, slope: float) -> tuple[Vector, Vector]:
+    gate = sigmoid(z)
+    y = z * gate
+    return y, dy * (gate + (y - y * gate))
+
+
+def gelu(z: Vector, dy: Vector, code: int, slope: float) -> tuple[Vector, Vector]:
+    gate, density = normal_distribution(z)
+    return z * gate, dy * (gate + z * density)
+
+
+def gelu_tanh(z: Vector, dy: Vector, code: int, slope: float) -> tuple[Vector, Vector]:
+    square = z * z
+    gate = sigmoid(z * (LINEAR + CUBIC * square))
+    y = z * gate
+    return y, dy * (gate + (y - y * gate) * (LINEAR + 3 * CUBIC * square))
+
+
+def hardswish(z: Vector, dy: Vector, code: int, slope: float) -> tuple[Vector, Vector]:
+    y = z * where(z <= -3.0, 0.0, where(z >= 3.0, 1.0, (z + 3.0) * (1 / 6)))
+    return y, where(z <= -3.0, 0.0, where(z >= 3.0, dy, dy * (z * (1 / 3) + 0.5)))
+
+
+def activate(z: Vector, dy: Vector, code: int, slope: float) -> tuple[Vector, Vector]:
+    """For kernels: the function above that the compile-time constant `code` selects."""
+    raise NotImplementedError
+
+
+@overload(activate, prefer_literal=True, strict=False, jit_options=HELPER_OPTIONS)
+def _select(z: Any, dy: Any, code: Any, slope: Any) -> Any:
+    return globals()[list(CODES)[code.literal_value]] if isinstance(code, types.IntegerLiteral) else None

@@ -1,0 +1,67 @@
+"""Compiling one variant of a kernel, and caching it on disk under a name of its own."""
+
+import contextlib
+import functools
+import hashlib
+import types as python_types
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numba
+from numba.core.ccallback import CFunc
+from numba.core.registry import cpu_target
+
+from normkit.kernels.cpu.record import Record, Variant
+
+# A kernel never raises or allocates: an exception in a cfunc is only printed.
+OPTIONS = {"error_model": "numpy", "_nrt": False, "boundscheck": False}
+HELPER_OPTIONS = {**OPTIONS, "forceinline": True, "no_cpython_wrapper": True, "no_cfunc_wrapper": True}
+
+helper = numba.njit(**HELPER_OPTIONS)  # for functions that kernels call
+
+RANGE = (numba.int64, numba.int64)
+
+
+def compile_kernel(kernel: Callable[..., None], leading: tuple[Any, ...], record: Record, variant: Variant) -> int:
+    """The address of `kernel(*leading, args)` for this variant.
+
+    Entries of the variant that the kernel never mentions are dropped, so that plans share compiled code.
+    """
+    mentioned = _names_in(kernel)
+    relevant = tuple(item for item in variant.items() if item[0] in mentioned)
+    return int(_compiled(kernel, leading, record, relevant).address)
+
+
+@functools.cache
+def _names_in(function: Callable[..., Any]) -> frozenset[str]:
+    names = {name.removeprefix("has_") for name in function.__code__.co_names}
+    for name in function.__code__.co_names:
+        if hasattr(function.__globals__.get(name), "py_func"):
+            names |= _names_in(function.__globals__[name].py_func)
+    return frozenset(names)
+
+
+_ALIVE = []  # two threads may compile one variant at once; the cache keeps one result, but both addresses are in use
+
+
+@functools.cache
+def _compiled(kernel: Callable[..., None], leading: tuple[Any, ...], record: Record, variant: tuple[Any, ...]) -> Any:
+    arguments = record.typed(dict(variant))
+    # Numba keys its cache files on the function's name, and processes that compile different variants under one name
+    # overwrite each other's entries. It also misses edits to helpers. So the name covers everything.
+    renamed = python_types.FunctionType(kernel.__code__, kernel.__globals__)
+    renamed.__qualname__ = f"{kernel.__name__}_{arguments}_{_environment()}"
+    compiled = CFunc(renamed, ((*leading, arguments), numba.void), locals={}, options=dict(OPTIONS))
+    with contextlib.suppress(RuntimeError):  # no directory is writable, not even the user's cache
+        compiled.enable_caching()
+    compiled.compile()
+    _ALIVE.append(compiled)
+    return compiled
+
+
+@functools.cache
+def _environment() -> str:
+    sources = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.rglob("*.py")))
+    target = repr((numba.__version__, cpu_target.target_context.codegen().magic_tuple()))
+    return hashlib.sha256(sources + target.encode()).hexdigest()[:12]

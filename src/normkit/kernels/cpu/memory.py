@@ -1,0 +1,212 @@
+"""Moving vectors and scalars through raw pointers.
+
+Every vector access takes `lanes`, the number of elements that remain, and touches no byte beyond them. A pointer may
+be None, for an absent tensor: loads then give a neutral value and stores vanish, so kernels need no branch for it.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.extending import intrinsic
+
+from normkit.kernels.cpu.formats import BFLOAT16, FLOAT16, decode, encode
+from normkit.kernels.cpu.vector import (
+    F32,
+    I1,
+    I32,
+    I64,
+    LANES,
+    broadcast,
+    call,
+    constant,
+    convert,
+    lanes_of,
+    narrow_vector,
+    predicate,
+    wide_vector,
+)
+
+Pointer = Any  # for annotations in kernels
+
+
+def _vector_at(pointer: types.Type) -> Any:
+    return wide_vector if pointer != types.none and pointer.dtype == types.float64 else narrow_vector
+
+
+def _first_lanes(builder: Any, lanes: ir.Value) -> ir.Value:
+    indices = ir.Constant(lanes_of(I32), list(range(LANES)))
+    return builder.icmp_signed("<", indices, broadcast(builder, builder.trunc(lanes, I32)))
+
+
+def _whole_or_tail(builder: Any, lanes: ir.Value, whole: Callable[[], Any], tail: Callable[[ir.Value], Any]) -> Any:
+    """Branch on the length: masked accesses are slow on processors without AVX-512."""
+    outcomes = []
+    with builder.if_else(builder.icmp_signed(">=", lanes, I64(LANES)), likely=True) as (if_whole, if_tail):
+        with if_whole:
+            outcomes.append((whole(), builder.block))
+        with if_tail:
+            outcomes.append((tail(_first_lanes(builder, lanes)), builder.block))
+    if outcomes[0][0].type == ir.VoidType():
+        return None
+    merged = builder.phi(outcomes[0][0].type)
+    for outcome in outcomes:
+        merged.add_incoming(*outcome)
+    return merged
+
+
+def _address(context: Any, builder: Any, pointer: types.Type, base: ir.Value, index: ir.Value) -> tuple[Any, Any, str]:
+    element = context.get_data_type(pointer.dtype)
+    stored = lanes_of(element)
+    address = builder.bitcast(builder.gep(base, [index]), stored.as_pointer())
+    return address, stored, f"v{LANES}{element.intrinsic_name}.p0"
+
+
+def _load(context: Any, builder: Any, pointer: types.Type, base: ir.Value, index: ir.Value, lanes: ir.Value) -> Any:
+    address, stored, suffix = _address(context, builder, pointer, base, index)
+    zeros = ir.Constant(stored, None)
+    return _whole_or_tail(
+        builder,
+        lanes,
+        lambda: decode(context, builder, builder.load(address, align=1, typ=stored), pointer.dtype),
+        lambda mask: decode(
+            context,
+            builder,
+            call(builder, f"llvm.masked.load.{suffix}", stored, [address, I32(1), mask, zeros]),
+            pointer.dtype,
+        ),
+    )
+
+
+def _loader(absent: float) -> Any:
+    def typer(_: Any, pointer: types.Type, index: types.Type, lanes: types.Type) -> Any:
+        def emit(context: Any, builder: Any, _: Any, args: Any) -> ir.Value:
+            return constant(F32, absent) if pointer == types.none else _load(context, builder, pointer, *args)
+
+        return _vector_at(pointer)(pointer, types.int64, types.int64), emit
+
+    return intrinsic(typer)
+
+
+load = _loader(-0.0)  # (pointer, index, lanes); lanes past the end hold 0. LLVM drops x + -0.0, but not x + 0.0
+load_factor = _loader(1.0)
+
+
+@intrinsic
+def store(_: Any, pointer: types.Type, index: types.Type, lanes: types.Type, value: types.Type) -> Any:
+    def emit(context: Any, builder: Any, _: Any, args: Any) -> None:
+        if pointer == types.none:
+            return
+        address, _stored, suffix = _address(context, builder, pointer, args[0], args[1])
+        encoded = encode(context, builder, convert(context, builder, args[3], value, _vector_at(pointer)), pointer.dtype)
+        _whole_or_tail(
+            builder,
+            args[2],
+            lambda: builder.store(encoded, address, align=1),
+            lambda mask: call(builder, f"llvm.masked.store.{suffix}", ir.VoidType(), [encoded, address, I32(1), mask]),
+        )
+
+    return types.void(pointer, types.int64, types.int64, value), emit
+
+
+@intrinsic
+def valid_lanes(_: Any, mask: types.Type, index: types.Type, lanes: types.Type) -> Any:
+    """The lanes that exist and that `mask`, if there is one, marks as valid."""
+
+    def emit(context: Any, builder: Any, _: Any, args: Any) -> ir.Value:
+        if mask == types.none:
+            return _whole_or_tail(builder, args[2], lambda: constant(I1, 1), lambda first: first)
+        flags = _load(context, builder, mask, *args)
+        return builder.icmp_unsigned("!=", flags, ir.Constant(flags.type, None))
+
+    return predicate(mask, types.int64, types.int64), emit
+
+
+@intrinsic
+def is_valid(_: Any, mask: types.Type, index: types.Type) -> Any:
+    def emit(context: Any, builder: Any, _: Any, args: Any) -> ir.Value:
+        return I1(1) if mask == types.none else cgutils.is_true(builder, builder.load(builder.gep(args[0], [args[1]])))
+
+    return types.boolean(mask, types.int64), emit
+
+
+@intrinsic
+def rounded_for(_: Any, pointer: types.Type, value: types.Type) -> Any:
+    """`value` as it would come back after a store through `pointer`."""
+
+    def emit(context: Any, builder: Any, _: Any, args: Any) -> ir.Value:
+        vector = convert(context, builder, args[1], value, _vector_at(pointer))
+        if pointer == types.none:
+            return vector
+        return decode(context, builder, encode(context, builder, vector, pointer.dtype), pointer.dtype)
+
+    return _vector_at(pointer)(pointer, value), emit
+
+
+@intrinsic
+def read(_: Any, pointer: types.Type, index: types.Type, absent: types.Type) -> Any:
+    """One element of any format, as float64."""
+
+    def emit(context: Any, builder: Any, _: Any, args: Any) -> ir.Value:
+        if pointer == types.none:
+            return args[2]
+        value, element = builder.load(builder.gep(args[0], [args[1]])), pointer.dtype
+        if element in (BFLOAT16, FLOAT16):
+            value = builder.extract_element(decode(context, builder, broadcast(builder, value), element), I32(0))
+            element = types.float32
+        return context.cast(builder, value, element, types.float64)
+
+    return types.float64(pointer, types.int64, types.float64), emit
+
+
+@intrinsic
+def write(_: Any, pointer: types.Type, index: types.Type, value: types.Type) -> Any:
+    """One element of any format."""
+
+    def emit(context: Any, builder: Any, _: Any, args: Any) -> None:
+        if pointer == types.none:
+            return
+        if pointer.dtype in (BFLOAT16, FLOAT16):
+            vector = convert(context, builder, args[2], value, narrow_vector)
+            element = builder.extract_element(encode(context, builder, vector, pointer.dtype), I32(0))
+        else:
+            element = context.cast(builder, args[2], value, pointer.dtype)
+        builder.store(element, builder.gep(args[0], [args[1]]))
+
+    return types.void(pointer, types.int64, value), emit
+
+
+@intrinsic
+def advance(_: Any, pointer: types.Type, count: types.Type) -> Any:
+    """The pointer `count` elements further on."""
+
+    def emit(context: Any, builder: Any, _: Any, args: Any) -> ir.Value:
+        return args[0] if pointer == types.none else builder.gep(args[0], [args[1]])
+
+    return pointer(pointer, types.int64), emit
+
+
+@intrinsic
+def prefetch(_: Any, pointer: types.Type, index: types.Type) -> Any:
+    """Ask for a cache line. This is a hint that never faults, so the index may lie past the end."""
+
+    def emit(context: Any, builder: Any, _: Any, args: Any) -> None:
+        if pointer != types.none:
+            address = builder.bitcast(builder.gep(args[0], [args[1]]), cgutils.voidptr_t)
+            call(builder, "llvm.prefetch.p0", ir.VoidType(), [address, I32(0), I32(2), I32(1)])  # read, L2, data
+
+    return types.void(pointer, types.int64), emit
+
+
+@intrinsic
+def is_null(_: Any, pointer: types.Type) -> Any:
+    """For a tensor whose absence is not worth a variant of the kernel."""
+    return types.boolean(pointer), lambda context, builder, _, args: cgutils.is_null(builder, args[0])
+
+
+@intrinsic
+def as_float32(_: Any, pointer: types.Type) -> Any:
+    result = types.CPointer(types.float32)
+    return result(pointer), lambda context, builder, _, args: builder.bitcast(args[0], F32.as_pointer())

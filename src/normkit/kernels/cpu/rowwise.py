@@ -1,0 +1,197 @@
+"""LayerNorm and RMSNorm. Each row is read from memory once; the second pass finds it in the cache."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from normkit.kernels.cpu.compiler import helper
+from normkit.kernels.cpu.launch import Launch, address, count_workers, dtype_of, zeroed_scratch
+from normkit.kernels.cpu.memory import advance, is_null, load, load_factor, prefetch, rounded_for, store, valid_lanes
+from normkit.kernels.cpu.record import Arguments, Record
+from normkit.kernels.cpu.sums import measure, sum_of_squares
+from normkit.kernels.cpu.totals import ParameterGradients, padded
+from normkit.kernels.cpu.tuning import ROWS_PER_FLUSH, RUN
+from normkit.kernels.cpu.vector import LANES, Vector, narrow, total, where, wide
+from normkit.kernels.shapes import RowwiseShape, contiguous
+from normkit.reference.rowwise import Rowwise
+
+# `rounded` is never dereferenced: its dtype is that of the option `round_to`.
+FORWARD = Record("x weight bias residual y h statistics rounded", sizes="rows width workers", reals="eps")
+BACKWARD = Record("dy x weight dh dx statistics totals recent rounded", sizes="rows width workers pitch")
+
+
+@helper
+def effective_weight(args: Arguments, column: int, lanes: int) -> Vector:
+    weight = load_factor(args.weight, column, lanes)
+    return weight + 1.0 if args.unit_offset and args.has_weight else weight
+
+
+def forward(first_worker: int, end_worker: int, args: Arguments) -> None:
+    width = args.width
+    for row in range(args.rows * first_worker // args.workers, args.rows * end_worker // args.workers):
+        start = row * width
+        if args.has_residual:
+            for column in range(0, width, LANES):
+                index, lanes = start + column, width - column
+                store(args.h, index, lanes, load(args.x, index, lanes) + load(args.residual, index, lanes))
+
+        source = advance(args.h, start)  # without a residual, h is x
+        if args.centred:
+            mean, squares = measure(source, None, width, width, 1, 0, 0)
+        else:
+            mean, squares = 0.0, sum_of_squares(source, width)
+        # A lone element has no spread; a zero scale makes its gradient exactly zero.
+        scale = 0.0 if args.centred and width == 1 else 1 / math.sqrt(squares / width + args.eps)
+        centre = np.float32(mean)
+        shift = (centre - mean) * scale if args.centred else -0.0  # what rounding the mean to float32 lost
+        if not is_null(args.statistics):
+            args.statistics[row] = scale
+            if args.centred:
+                args.statistics[args.rows + row], args.statistics[2 * args.rows + row] = centre, shift
+
+        for column in range(0, width, LANES):
+            index, lanes = start + column, width - column
+            prefetch(args.x, index + width)
+            prefetch(args.residual, index + width)
+            normalized = rounded_for(args.rounded, (load(source, column, lanes) - centre) * scale + shift)
+            weighted = normalized * effective_weight(args, column, lanes)
+            store(args.y, index, lanes, weighted + load(args.bias, column, lanes))
+
+
+def backward(first_worker: int, end_worker: int, args: Arguments) -> None:
+    width, pitch = args.width, args.pitch
+    for worker in range(first_worker, end_worker):
+        # The weight's sums, then the bias's: those of the last few rows in float32, the rest in float64.
+        recent, totals = advance(args.recent, worker * 2 * pitch), advance(args.totals, worker * 2 * pitch)
+        first_row, end_row = args.rows * worker // args.workers, args.rows * (worker + 1) // args.workers
+        for row in range(first_row, end_row):
+            x, dy = advance(args.x, row * width), advance(args.dy, row * width)
+            scale = args.statistics[row]
+            centre = args.statistics[args.rows + row] if args.centred else np.float32(0.0)
+            shift = args.statistics[2 * args.rows + row] if args.centred else np.float32(-0.0)
+
+            gradients = products = wide(0.0)
+            for run in range(0, width, RUN):
+                gradient_a = gradient_b = product_a = product_b = narrow(0.0)
+                for column in range(run, min(width, run + RUN), LANES):
+                    lanes = width - column
+                    normalized = (load(x, column, lanes) - centre) * scale + shift
+                    normalized = where(valid_lanes(None, 0, lanes), normalized, 0.0)
+                    upstream = load(dy, column, lanes)
+                    gradient = upstream * effective_weight(args, column, lanes)
+                    gradient_a, gradient_b = gradient_b, gradient_a + gradient
+                    product_a, product_b = product_b, product_a + gradient * normalized
+                    if args.sums_weight:
+                        product = upstream * rounded_for(args.rounded, normalized)
+                        store(recent, column, LANES, load(recent, column, LANES) + product)
+                    if args.sums_bias:
+                        store(recent, pitch + column, LANES, load(recent, pitch + column, LANES) + upstream)
+                gradients += gradient_a + gradient_b
+                products += product_a + product_b
+
+            if args.has_dx:
+                mean_gradient = total(gradients) / width if args.centred else 0.0
+                mean_product = total(products) / width
+                for column in range(0, width, LANES):
+                    index, lanes = row * width + column, width - column
+                    prefetch(x, width + column)
+                    prefetch(dy, width + column)
+                    normalized = (load(x, column, lanes) - centre) * scale + shift
+                    gradient = load(dy, column, lanes) * effective_weight(args, column, lanes) - mean_gradient
+                    dx = (gradient - normalized * mean_product) * scale
+                    store(args.dx, index, lanes, dx + load(args.dh, index, lanes))
+
+            if (row - first_row + 1) % ROWS_PER_FLUSH == 0 or row + 1 == end_row:
+                for column in range(0 if args.sums_weight else pitch, 2 * pitch if args.sums_bias else pitch, LANES):
+                    store(totals, column, LANES, load(totals, column, LANES) + load(recent, column, LANES))
+                    store(recent, column, LANES, 0.0)
+
+
+class RowwisePlan:
+    def __init__(
+        self, options: Rowwise, x: Tensor, weight: Tensor | None, bias: Tensor | None, residual: Tensor | None
+    ) -> None:
+        self.shape = shape = RowwiseShape(options, x, weight, bias, residual)
+        self.workers = min(shape.rows, count_workers(x.numel()))
+        self.values = {"rows": shape.rows, "width": shape.width, "workers": self.workers, "eps": options.eps}
+        self.variant = {
+            "x": x.dtype,
+            "weight": dtype_of(weight),
+            "bias": dtype_of(bias),
+            "rounded": None if options.round_to == torch.float32 else options.round_to,
+            "statistics": torch.float32,
+            "centred": options.centred,
+            "unit_offset": options.unit_offset,
+        }
+        self.residual_dtype = dtype_of(residual)
+        self._forward: Launch | None = None
+        self._backward: dict[object, tuple[Launch, ParameterGradients]] = {}
+
+    def forward(
+        self, for_backward: bool, x: Tensor, weight: Tensor | None, bias: Tensor | None, residual: Tensor | None
+    ) -> tuple[Tensor | None, ...]:
+        shape = self.shape
+        if self._forward is None:
+            variant = {**self.variant, "residual": self.residual_dtype, "h": shape.h_dtype, "y": shape.y_dtype}
+            self._forward = Launch(forward, FORWARD, variant, self.values, self.workers)
+        if not shape.is_dense:
+            x, weight, bias, residual = contiguous(x, weight, bias, residual)
+        y = torch.empty_like(x) if shape.y_dtype is x.dtype else torch.empty_like(x, dtype=shape.y_dtype)
+        h = x if residual is None else torch.empty_like(x, dtype=shape.h_dtype)
+        statistics = shape.empty_statistics(x) if for_backward else None
+        self._forward(
+            FORWARD.pack_pointers(
+                x.data_ptr(),
+                0 if weight is None else weight.data_ptr(),
+                0 if bias is None else bias.data_ptr(),
+                0 if residual is None else residual.data_ptr(),
+                y.data_ptr(),
+                h.data_ptr(),
+                0 if statistics is None else statistics.data_ptr(),
+                0,
+            )
+        )
+        return (y, statistics) if residual is None else (y, statistics, h)
+
+    def backward(
+        self,
+        needs: Sequence[bool],
+        dy: Tensor,
+        statistics: Tensor,
+        x: Tensor,
+        weight: Tensor | None,
+        bias: Tensor | None,
+        dh: Tensor | None,
+    ) -> tuple[Tensor | None, ...]:
+        """`x` is the tensor that was normalized, and `dh` the gradient that reached it directly."""
+        key = (needs, dy.dtype)
+        launch, gradients = self._backward.get(key) or self._plan_backward(needs, dy.dtype)
+        if not self.shape.is_dense:
+            x, weight, bias, dh = contiguous(x, weight, bias, dh)
+        dy = dy.contiguous()
+        dx = torch.empty_like(x) if needs[0] else None
+        _owner, totals = zeroed_scratch(gradients.bytes * 3 // 2)
+        pointers = dy.data_ptr(), x.data_ptr(), address(weight), address(dh), address(dx), statistics.data_ptr()
+        launch(BACKWARD.pack_pointers(*pointers, totals, totals + gradients.bytes, 0))
+        return dx, *gradients.collect(totals, weight, bias), None
+
+    def _plan_backward(self, needs: Sequence[bool], dy_dtype: torch.dtype) -> tuple[Launch, ParameterGradients]:
+        variant = {
+            **self.variant,
+            "dy": dy_dtype,
+            "dh": self.residual_dtype,
+            "dx": self.variant["x"] if needs[0] else None,
+            "totals": torch.float64,
+            "recent": torch.float32,
+            "sums_weight": needs[1],
+            "sums_bias": needs[2],
+        }
+        values = {**self.values, "pitch": padded(self.shape.width)}
+        planned = self._backward[needs, dy_dtype] = (
+            Launch(backward, BACKWARD, variant, values, self.workers),
+            ParameterGradients(self.shape.width, self.workers, self.variant, needs[1], needs[2]),
+        )
+        return planned

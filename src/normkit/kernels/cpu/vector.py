@@ -1,0 +1,211 @@
+"""A 16-lane vector for Numba. LLVM lowers it to AVX-512, AVX2 or NEON.
+
+Vectors hold float32, or float64 once widened. Operators mix them freely with scalars and promote as NumPy does,
+except that a scalar never widens a vector. Comparisons give a predicate for `where`.
+"""
+
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
+
+LANES = 16
+
+# For annotations in kernels, which Numba ignores.
+Vector = Any
+Predicate = Any
+
+F32, F64, I1, I32, I64 = ir.FloatType(), ir.DoubleType(), ir.IntType(1), ir.IntType(32), ir.IntType(64)
+
+
+class VectorType(types.Type):
+    def __init__(self, element: types.Type) -> None:
+        self.element = element
+        super().__init__(f"vector_{element}")
+
+
+narrow_vector, wide_vector, predicate = (VectorType(t) for t in (types.float32, types.float64, types.boolean))
+
+
+@register_model(VectorType)
+class _VectorModel(models.PrimitiveModel):
+    def __init__(self, manager: Any, vector: VectorType) -> None:
+        super().__init__(manager, vector, ir.VectorType(manager.lookup(vector.element).get_value_type(), LANES))
+
+
+def lanes_of(element: ir.Type) -> ir.VectorType:
+    return ir.VectorType(element, LANES)
+
+
+def constant(element: ir.Type, value: float) -> ir.Constant:
+    return ir.Constant(lanes_of(element), [value] * LANES)
+
+
+def broadcast(builder: Any, scalar: ir.Value) -> ir.Value:
+    first = builder.insert_element(ir.Constant(lanes_of(scalar.type), ir.Undefined), scalar, I32(0))
+    return builder.shuffle_vector(first, first, constant(I32, 0))
+
+
+def call(builder: Any, name: str, result: ir.Type, operands: Sequence[ir.Value], **options: Any) -> ir.Value:
+    signature = ir.FunctionType(result, [operand.type for operand in operands])
+    return builder.call(cgutils.get_or_insert_function(builder.module, signature, name), operands, **options)
+
+
+def has_feature(context: Any, feature: str) -> bool:
+    """Whether the target has an x86 feature. This follows NUMBA_CPU_FEATURES."""
+    return f"+{feature}" in context.codegen().magic_tuple()[2].split(",")
+
+
+def convert(context: Any, builder: Any, value: ir.Value, source: types.Type, target: VectorType) -> ir.Value:
+    if source == target:
+        return value
+    if not isinstance(source, VectorType):
+        return broadcast(builder, context.cast(builder, value, source, target.element))
+    return (builder.fpext if target == wide_vector else builder.fptrunc)(value, context.get_value_type(target))
+
+
+def _promoted(*operands: types.Type) -> VectorType:
+    return wide_vector if wide_vector in operands else narrow_vector
+
+
+def _define(python_operator: Callable[..., Any], emit: Callable[..., ir.Value], result: Any = None) -> None:
+    # Lowered directly: an @overload would cost a compilation for each pair of operand types.
+    @type_callable(python_operator)
+    def _(context: Any) -> Any:
+        def typer(left: types.Type, right: types.Type) -> Any:
+            is_ours = isinstance(left, VectorType) or isinstance(right, VectorType)
+            return (result or _promoted(left, right)) if is_ours else None
+
+        return typer
+
+    def lower(context: Any, builder: Any, signature: Any, values: Any) -> ir.Value:
+        common = _promoted(*signature.args)
+        operands = [convert(context, builder, *pair, common) for pair in zip(values, signature.args, strict=True)]
+        return emit(builder, *operands)
+
+    for pair in ((VectorType, VectorType), (VectorType, types.Number), (types.Number, VectorType)):
+        lower_builtin(python_operator, *pair)(lower)
+
+
+def _arithmetic(instruction: str) -> Callable[..., ir.Value]:
+    return lambda builder, left, right: getattr(builder, instruction)(left, right, flags=["contract"])
+
+
+def _comparison(symbol: str) -> Callable[..., ir.Value]:
+    return lambda builder, left, right: builder.fcmp_ordered(symbol, left, right)
+
+
+for _name, _instruction in (("add", "fadd"), ("sub", "fsub"), ("mul", "fmul"), ("truediv", "fdiv")):
+    _define(getattr(operator, _name), _arithmetic(_instruction))
+    _define(getattr(operator, f"i{_name}"), _arithmetic(_instruction))
+for _name, _symbol in (("lt", "<"), ("le", "<="), ("gt", ">"), ("ge", ">=")):
+    _define(getattr(operator, _name), _comparison(_symbol), predicate)
+
+
+def _conversion(target: VectorType) -> Any:
+    def typer(_: Any, value: types.Type) -> Any:
+        return target(value), lambda context, builder, _, args: convert(context, builder, args[0], value, target)
+
+    return intrinsic(typer)
+
+
+narrow = _conversion(narrow_vector)  # a float32 vector, from a scalar or a vector
+wide = _conversion(wide_vector)  # a float64 vector, likewise
+
+
+@intrinsic
+def like(_: Any, model: VectorType, value: types.Type) -> Any:
+    """`value` as a vector of the precision of `model`."""
+    return model(model, value), lambda context, builder, _, args: convert(context, builder, args[1], value, model)
+
+
+@intrinsic
+def where(_: Any, condition: types.Type, chosen: types.Type, other: types.Type) -> Any:
+    """A choice for each lane, or for all of them if the condition is a plain boolean."""
+    result = _promoted(chosen, other)
+
+    def emit(context: Any, builder: Any, _: Any, args: Any) -> ir.Value:
+        branches = convert(context, builder, args[1], chosen, result), convert(context, builder, args[2], other, result)
+        return builder.select(args[0], *branches)
+
+    return result(condition, chosen, other), emit
+
+
+def _suffix(vector: VectorType) -> str:
+    return f"v{LANES}f{vector.element.bitwidth}"
+
+
+def _elementwise(name: str) -> Any:
+    def typer(_: Any, value: VectorType) -> Any:
+        function = f"llvm.{name}.{_suffix(value)}"
+        return value(value), lambda context, builder, _, args: call(builder, function, args[0].type, args)
+
+    return intrinsic(typer)
+
+
+absolute = _elementwise("fabs")
+floor = _elementwise("floor")
+square_root = _elementwise("sqrt")
+
+
+@intrinsic
+def total(_: Any, value: VectorType) -> Any:
+    """The sum of the lanes, in a fixed order."""
+
+    def emit(context: Any, builder: Any, _: Any, args: Any) -> ir.Value:
+        element = args[0].type.element
+        name = f"llvm.vector.reduce.fadd.{_suffix(value)}"
+        return call(builder, name, element, [element(-0.0), args[0]], fastmath=["reassoc"])
+
+    return value.element(value), emit
+
+
+@intrinsic
+def reciprocal(_: Any, value: VectorType) -> Any:
+    """1 / value, for finite nonzero float32 values. With AVX-512, an estimate and a Newton step beat the divider."""
+
+    def emit(context: Any, builder: Any, _: Any, args: Any) -> ir.Value:
+        one = constant(F32, 1.0)
+        if not has_feature(context, "avx512f"):
+            return builder.fdiv(one, args[0])
+        estimate = call(builder, "llvm.x86.avx512.rcp14.ps.512", one.type, [args[0], one, ir.IntType(16)(-1)])
+        add, subtract, multiply = _arithmetic("fadd"), _arithmetic("fsub"), _arithmetic("fmul")
+        error = subtract(builder, one, multiply(builder, args[0], estimate))
+        return add(builder, estimate, multiply(builder, estimate, error))
+
+    return narrow_vector(value), emit
+
+
+@intrinsic
+def times_power_of_two(_: Any, value: VectorType, exponent: VectorType) -> Any:
+    """value · 2^exponent, for whole exponents up to 127. Below −126 the result may be flushed to zero."""
+
+    def emit(context: Any, builder: Any, _: Any, args: Any) -> ir.Value:
+        value, exponent = args
+        if has_feature(context, "avx512f"):
+            operands = [value, exponent, value, ir.IntType(16)(-1), I32(4)]  # all lanes, current rounding mode
+            return call(builder, "llvm.x86.avx512.mask.scalef.ps.512", value.type, operands)
+        lowest = constant(F32, -127.0)
+        exponent = builder.select(builder.fcmp_ordered(">", exponent, lowest), exponent, lowest)
+        biased = builder.add(builder.fptosi(exponent, lanes_of(I32)), constant(I32, 127))
+        return builder.fmul(value, builder.bitcast(builder.shl(biased, constant(I32, 23)), value.type))
+
+    return narrow_vector(value, exponent), emit
+
+
+@intrinsic
+def split_exponent(_: Any, value: VectorType) -> Any:
+    """(m, e) with value = m · 2^e and m in [√½, √2), for positive normal float32 values."""
+    result = types.UniTuple(narrow_vector, 2)
+
+    def emit(context: Any, builder: Any, _: Any, args: Any) -> ir.Value:
+        bits, shift = builder.bitcast(args[0], lanes_of(I32)), constant(I32, 23)
+        exponent = builder.ashr(builder.sub(bits, constant(I32, 0x3F3504F3)), shift)  # the bits of √½
+        mantissa = builder.bitcast(builder.sub(bits, builder.shl(exponent, shift)), args[0].type)
+        return context.make_tuple(builder, result, [mantissa, builder.sitofp(exponent, args[0].type)])
+
+    return result(value), emit

@@ -1,0 +1,67 @@
+"""Batch-Instance Norm."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _NormBase
+
+from normkit import functional
+from normkit.layers.running import TrackingLayer, running_arguments
+from normkit.ops.backend import is_exported, is_transformed
+from normkit.reference.activation import Act
+
+
+class _BatchInstanceNorm(TrackingLayer, _NormBase):  # type: ignore[misc]
+    """Not a `_BatchNorm`: torch's sync converter would turn it into a plain Batch Norm."""
+
+    def __init__(
+        self,
+        num_features: int,
+        eps: float = 1e-5,
+        momentum: float | None = 0.1,
+        affine: bool = True,
+        track_running_stats: bool = True,
+        device: Any = None,
+        dtype: torch.dtype | None = None,
+        *,
+        bias: bool = True,
+    ) -> None:
+        super().__init__(num_features, eps, momentum, affine, track_running_stats, device, dtype, bias=bias)
+        self.gate = nn.Parameter(torch.ones(num_features, device=device, dtype=dtype))
+
+    def reset_parameters(self) -> None:
+        super().reset_parameters()
+        if hasattr(self, "gate"):  # torch's constructor comes here first
+            nn.init.ones_(self.gate)
+
+    def normalize(self, input: Tensor, act: Act, skip: Tensor | None, mask: Tensor | None) -> Tensor:
+        self._check_input_dim(input)
+        if self.training and isinstance(self.gate, nn.Parameter) and not is_exported() and not is_transformed():
+            # The gradient vanishes beyond a bound, so the stored value is put back on it. Going through `data` leaves
+            # its version alone: an earlier call that awaits backward saw this same effective gate.
+            self.gate.data.clamp_(0, 1)
+        mean, variance, training, counters = running_arguments(self)
+        arguments = mean, variance, self.weight, self.bias, training, self.momentum, self.eps
+        return functional.batch_instance_norm(input, self.gate, *arguments, act=act, skip=skip, mask=mask, **counters)
+
+
+class BatchInstanceNorm1d(_BatchInstanceNorm):
+    """`BatchInstanceNorm2d` for input of shape (N, C, L)."""
+
+    dimensions = (3,)
+
+
+class BatchInstanceNorm2d(_BatchInstanceNorm):
+    """y = weight·(gate·batch_norm(x) + (1 − gate)·instance_norm(x)) + bias. Nam and Kim, 2018.
+
+    Each channel's gate starts at 1 and stays in [0, 1] under any optimizer.
+    """
+
+    dimensions = (4,)
+
+
+class BatchInstanceNorm3d(_BatchInstanceNorm):
+    """`BatchInstanceNorm2d` for input of shape (N, C, D, H, W)."""
+
+    dimensions = (5,)

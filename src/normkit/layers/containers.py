@@ -1,0 +1,81 @@
+"""Containers that fuse a norm with its neighbours. They decide at each call, so children and hooks may change."""
+
+from typing import Any
+
+from torch import Tensor, nn
+
+from normkit.layers.base import ChannelwiseLayer, is_unobserved
+from normkit.layers.rowwise import RowwiseLayer
+from normkit.reference.activation import identify
+
+
+def _takes_act(module: Any) -> bool:
+    return type(module).forward is ChannelwiseLayer.forward and is_unobserved(module)
+
+
+def _add_then_normalize(norm: nn.Module, branch: Any, stream: Any) -> tuple[Any, Any]:
+    """`norm(stream + branch)`, and the sum."""
+    are_alike = isinstance(branch, Tensor) and isinstance(stream, Tensor) and branch.shape == stream.shape
+    if are_alike and type(norm).forward is RowwiseLayer.forward and is_unobserved(norm):
+        return norm(branch, residual=stream)  # type: ignore[no-any-return]
+    total = stream + branch
+    return norm(total), total
+
+
+class _Placement(nn.Module):
+    """A sublayer may return a tuple, as attention does: its first element is the branch, and the rest is passed on."""
+
+    def __init__(self, norm: nn.Module, sublayer: nn.Module) -> None:
+        super().__init__()
+        self.norm, self.sublayer = norm, sublayer
+
+
+class PreNorm(_Placement):
+    """x + sublayer(norm(x), ...). A stack of these needs one more norm after the last."""
+
+    def forward(self, input: Tensor, *args: Any, **kwargs: Any) -> Any:
+        return _join(input, self.sublayer(self.norm(input), *args, **kwargs))
+
+
+def _join(stream: Any, output: Any) -> Any:
+    return (stream + output[0], *output[1:]) if isinstance(output, tuple) else stream + output
+
+
+class PostNorm(_Placement):
+    """norm(x + sublayer(x, ...)). With LayerNorm or RMSNorm, the addition is fused into the norm."""
+
+    def forward(self, input: Tensor, *args: Any, **kwargs: Any) -> Any:
+        output = self.sublayer(input, *args, **kwargs)
+        if isinstance(output, tuple):
+            return _add_then_normalize(self.norm, output[0], input)[0], *output[1:]
+        return _add_then_normalize(self.norm, output, input)[0]
+
+
+def _is_plain_pre_norm(module: Any) -> bool:
+    return type(module) is PreNorm and is_unobserved(module)
+
+
+class Sequential(nn.Sequential):
+    """`torch.nn.Sequential` that fuses a norm with the activation after it, and a `PreNorm`'s sum with the next norm.
+
+    Modules that carry hooks run on their own.
+    """
+
+    def forward(self, input: Any) -> Any:
+        modules: list[Any] = [*self, None]
+        index, normalized = 0, None
+        while index < len(modules) - 1:
+            module, following = modules[index], modules[index + 1]
+            index += 1
+            if _takes_act(module) and identify(following) is not None and is_unobserved(following):
+                input = module(input, act=following)
+                index += 1
+            elif _is_plain_pre_norm(module):
+                output = module.sublayer(module.norm(input) if normalized is None else normalized)
+                if _is_plain_pre_norm(following) and not isinstance(output, tuple):
+                    normalized, input = _add_then_normalize(following.norm, output, input)
+                else:
+                    normalized, input = None, _join(input, output)
+            else:
+                input = module(input)
+        return input

@@ -1,0 +1,105 @@
+"""Instance Norm, and its adaptive form."""
+
+import warnings
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from normkit import functional
+from normkit.layers.running import TrackingLayer, running_arguments
+from normkit.ops import checks
+from normkit.reference.activation import Act
+
+
+def instance_norm(layer: Any, input: Tensor, act: Act, skip: Tensor | None, mask: Tensor | None) -> Tensor:
+    """The forward pass of any layer with the fields of torch's InstanceNorm."""
+    if input.dim() == layer._get_no_batch_dim():
+        skip, mask = (tensor.unsqueeze(0) if isinstance(tensor, Tensor) else tensor for tensor in (skip, mask))
+        return instance_norm(layer, input.unsqueeze(0), act, skip, mask).squeeze(0)
+    if not layer.affine and not torch.jit.is_tracing() and input.shape[1] != layer.num_features:
+        warnings.warn(f"input's size at dim=1 does not match num_features={layer.num_features}", stacklevel=2)
+    mean, variance, use_input, counters = running_arguments(layer) if layer.track_running_stats else (None, None, True, {})
+    if counters and layer.momentum is not None:
+        counters["num_batches_tracked"] = None  # as in torch; only the cumulative average needs the count
+    arguments = layer.weight, layer.bias, use_input, layer.momentum, layer.eps
+    return functional.instance_norm(input, mean, variance, *arguments, act=act, skip=skip, mask=mask, **counters)
+
+
+class _InstanceNormLayer(TrackingLayer):
+    def __init__(
+        self,
+        num_features: int,
+        eps: float = 1e-5,
+        momentum: float | None = 0.1,
+        affine: bool = False,
+        track_running_stats: bool = False,
+        device: Any = None,
+        dtype: torch.dtype | None = None,
+        *,
+        bias: bool = True,
+    ) -> None:
+        super().__init__(num_features, eps, momentum, affine, track_running_stats, device, dtype, bias=bias)
+
+    def normalize(self, input: Tensor, act: Act, skip: Tensor | None, mask: Tensor | None) -> Tensor:
+        self._check_input_dim(input)
+        return instance_norm(self, input, act, skip, mask)
+
+
+class InstanceNorm1d(_InstanceNormLayer, nn.InstanceNorm1d):  # type: ignore[misc]
+    """`InstanceNorm2d` for input of shape (N, C, L) or (C, L)."""
+
+    dimensions = (2, 3)
+
+
+class InstanceNorm2d(_InstanceNormLayer, nn.InstanceNorm2d):  # type: ignore[misc]
+    """y = (x − mean)/√(var + eps), with statistics over the space of each sample and channel.
+
+    Ulyanov, Vedaldi and Lempitsky, 2016. The input is (N, C, H, W) or (C, H, W), and the output keeps its layout.
+    """
+
+    dimensions = (3, 4)
+
+
+class InstanceNorm3d(_InstanceNormLayer, nn.InstanceNorm3d):  # type: ignore[misc]
+    """`InstanceNorm2d` for input of shape (N, C, D, H, W) or (C, D, H, W)."""
+
+    dimensions = (4, 5)
+
+
+class AdaptiveInstanceNorm(nn.Module):
+    """Gives each plane of the content the mean and standard deviation of the style's. Huang and Belongie, 2017."""
+
+    def __init__(self, eps: float = 1e-5, strength: float = 1.0) -> None:
+        super().__init__()
+        checks.number("strength", strength, 0, 1)
+        self.eps, self.strength = eps, strength
+
+    def forward(
+        self,
+        content: Tensor,
+        style: Tensor | Sequence[Tensor],
+        *,
+        strength: float | None = None,
+        style_weights: Sequence[float] | Tensor | None = None,
+        act: Act = None,
+        skip: Tensor | None = None,
+        mask: Tensor | None = None,
+        style_mask: Tensor | Sequence[Tensor | None] | None = None,
+    ) -> Tensor:
+        """See `normkit.functional.adaptive_instance_norm`. `strength` overrides the layer's own."""
+        return functional.adaptive_instance_norm(
+            content,
+            style,
+            strength=self.strength if strength is None else strength,
+            style_weights=style_weights,
+            eps=self.eps,
+            act=act,
+            skip=skip,
+            mask=mask,
+            style_mask=style_mask,
+        )
+
+    def extra_repr(self) -> str:
+        return f"eps={self.eps}, strength={self.strength}"

@@ -1,0 +1,108 @@
+"""What every layer with running statistics shares."""
+
+from collections.abc import Callable
+from typing import Any, Self
+
+import torch
+from torch import Tensor, nn
+
+from normkit.errors import ArgumentError
+from normkit.layers.base import ChannelwiseLayer, reset_affine
+from normkit.ops import checks
+
+_HALF = (torch.float16, torch.bfloat16)
+_BUFFERS = ("running_mean", "running_var", "num_batches_tracked")
+
+
+def skipped_updates(layer: Any, running_mean: Tensor) -> Tensor | None:
+    """The layer's count of skipped updates: in all, and since the last one that was made.
+
+    It is a plain attribute, so that buffers and state dicts stay those of torch's layers. It follows the buffers to
+    their device when it is next needed.
+    """
+    count = layer.__dict__.get("skipped_updates")
+    if count is None or count.device != running_mean.device:
+        if torch.compiler.is_compiling() or type(running_mean) is not Tensor:
+            return None
+        count = restart_count(layer, running_mean.device, None if count is None or count.is_meta else count)
+    return count  # type: ignore[no-any-return]
+
+
+def restart_count(layer: nn.Module, device: torch.device, previous: Tensor | None = None) -> Tensor:
+    with torch.inference_mode(False):
+        count = torch.zeros(2, dtype=torch.int64, device=device) if previous is None else previous.to(device)
+    layer.__dict__["skipped_updates"] = count
+    return count
+
+
+def running_arguments(layer: Any) -> tuple[Tensor | None, Tensor | None, bool, dict[str, Tensor | None]]:
+    """For a layer with torch's BatchNorm fields: the buffers to pass, whether to use the batch, and the counters."""
+    if layer.training and not layer.track_running_stats:
+        return None, None, True, {}
+    mean, variance = layer.running_mean, layer.running_var
+    if mean is None or not layer.training:
+        return mean, variance, mean is None and variance is None, {}
+    counters = {"num_batches_tracked": layer.num_batches_tracked, "skipped_updates": skipped_updates(layer, mean)}
+    return mean, variance, True, counters
+
+
+class TrackingLayer(ChannelwiseLayer):
+    """Goes in front of one of torch's `_NormBase` classes, and keeps its statistics out of half precision."""
+
+    dimensions: tuple[int, ...]
+    running_mean: Tensor | None
+
+    def __init__(
+        self,
+        num_features: int,
+        eps: float = 1e-5,
+        momentum: float | None = 0.1,
+        affine: bool = True,
+        track_running_stats: bool = True,
+        device: Any = None,
+        dtype: torch.dtype | None = None,
+        *,
+        bias: bool = True,
+    ) -> None:
+        super().__init__(num_features, eps, momentum, affine, track_running_stats, device=device, dtype=dtype)
+        if not bias:  # older releases of torch lack this argument
+            self.register_parameter("bias", None)
+        self._widen_statistics()
+
+    def _check_input_dim(self, input: Tensor) -> None:
+        checks.tensor("input", input)
+        if input.dim() not in self.dimensions:
+            expected = " or ".join(f"{count}D" for count in self.dimensions)
+            raise ArgumentError(f"expected {expected} input (got {input.dim()}D input of shape {tuple(input.shape)})")
+
+    def reset_running_stats(self) -> None:
+        super().reset_running_stats()  # type: ignore[misc]
+        if self.running_mean is not None:
+            restart_count(self, self.running_mean.device)
+
+    def reset_parameters(self) -> None:
+        self.reset_running_stats()
+        reset_affine(self)
+
+    def _widen_statistics(self) -> None:
+        for name in _BUFFERS[:2]:
+            buffer = self._buffers.get(name)
+            if buffer is not None and buffer.dtype in _HALF:
+                self._buffers[name] = buffer.float()
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        before = dict(self._buffers)
+        super()._apply(fn, recurse)
+        for name in _BUFFERS:
+            old, new = before.get(name), self._buffers.get(name)
+            if old is not None and new is not None and new.dtype in _HALF:
+                self._buffers[name] = old.to(new.device, torch.float32 if old.is_floating_point() else old.dtype)
+        if self.running_mean is not None:
+            skipped_updates(self, self.running_mean)
+        return self
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
+        super()._load_from_state_dict(state_dict, prefix, *args)
+        self._widen_statistics()  # `assign=True` takes the checkpoint's dtype
+        if self.running_mean is not None and prefix + "running_mean" in state_dict:
+            restart_count(self, self.running_mean.device)

@@ -1,0 +1,100 @@
+"""Switchable Norm."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _NormBase
+
+from normkit import functional
+from normkit.errors import ArgumentError
+from normkit.layers.running import TrackingLayer, running_arguments
+from normkit.reference.activation import Act
+
+TERMS = ("instance", "layer", "batch")
+
+
+class _SwitchableNorm(TrackingLayer, _NormBase):  # type: ignore[misc]
+    """Not a `_BatchNorm`: torch's sync converter would turn it into a plain Batch Norm."""
+
+    def __init__(
+        self,
+        num_features: int,
+        eps: float = 1e-5,
+        momentum: float | None = 0.1,
+        affine: bool = True,
+        track_running_stats: bool = True,
+        device: Any = None,
+        dtype: torch.dtype | None = None,
+        *,
+        bias: bool = True,
+        use_batch: bool = True,
+        correction: int = 0,
+    ) -> None:
+        if correction not in (0, 1):
+            raise ArgumentError(f"correction must be 0 or 1, got {correction!r}")
+        tracks = track_running_stats and use_batch
+        super().__init__(num_features, eps, momentum, affine, tracks, device, dtype, bias=bias)
+        self.use_batch, self.correction = use_batch, correction
+        self.mean_weight = nn.Parameter(torch.ones(3 if use_batch else 2, device=device, dtype=dtype))
+        self.var_weight = nn.Parameter(torch.ones_like(self.mean_weight))
+
+    def reset_parameters(self) -> None:
+        super().reset_parameters()
+        if hasattr(self, "var_weight"):  # torch's constructor comes here first
+            nn.init.ones_(self.mean_weight)
+            nn.init.ones_(self.var_weight)
+
+    def mix(self) -> dict[str, dict[str, float]]:
+        """Each term's share of the mean and of the variance: `mix()["mean"]["batch"]`."""
+        gates = {"mean": self.mean_weight, "variance": self.var_weight}
+        return {name: dict(zip(TERMS, gate.double().softmax(0).tolist(), strict=False)) for name, gate in gates.items()}
+
+    def normalize(self, input: Tensor, act: Act, skip: Tensor | None, mask: Tensor | None) -> Tensor:
+        self._check_input_dim(input)
+        mean, variance, training, counters = running_arguments(self)
+        arguments = self.mean_weight, self.var_weight, mean, variance, self.weight, self.bias, training, self.momentum
+        return functional.switchable_norm(
+            input, *arguments, self.eps, correction=self.correction, act=act, skip=skip, mask=mask, **counters
+        )
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, metadata: Any, *args: Any) -> None:
+        """The authors' checkpoints, known by their weight of shape (1, C, ...), are converted as they load."""
+        weight = state_dict.get(prefix + "weight")
+        if isinstance(weight, Tensor) and weight.dim() > 1:
+            if self.correction != 1:
+                args[-1].append(f"{prefix}weight has the authors' shape; their checkpoints need correction=1")
+                return
+            for name in ("weight", "bias", "running_mean", "running_var"):
+                if prefix + name in state_dict:
+                    state_dict[prefix + name] = state_dict[prefix + name].flatten()
+            if weight.dim() == 2:  # their 1d layer has no instance gate, and on (N, C) input ours is not used
+                for key in (prefix + "mean_weight", prefix + "var_weight"):
+                    state_dict[key] = torch.cat([state_dict[key].new_ones(1), state_dict[key]])
+            metadata = {**metadata, "version": 1}  # torch then supplies num_batches_tracked
+        super()._load_from_state_dict(state_dict, prefix, metadata, *args)
+
+    def extra_repr(self) -> str:
+        return f"{super().extra_repr()}, use_batch={self.use_batch}, correction={self.correction}"
+
+
+class SwitchableNorm1d(_SwitchableNorm):
+    """`SwitchableNorm2d` for input of shape (N, C, L), or (N, C), which mixes the layer and batch terms alone."""
+
+    dimensions = (2, 3)
+
+
+class SwitchableNorm2d(_SwitchableNorm):
+    """Normalizes with a learned mix of instance, layer and batch statistics. Luo et al., 2019.
+
+    The mean is Σ softmax(mean_weight)ₖ·meanₖ, and the variance likewise with `var_weight`. `use_batch=False` leaves
+    out the batch term. `correction=1` uses unbiased instance variances, as the authors' checkpoints expect.
+    """
+
+    dimensions = (4,)
+
+
+class SwitchableNorm3d(_SwitchableNorm):
+    """`SwitchableNorm2d` for input of shape (N, C, D, H, W)."""
+
+    dimensions = (5,)

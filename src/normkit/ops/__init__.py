@@ -1,0 +1,1 @@
+"""Between the functions and the kernels: argument checks, the choice of backend, autograd and torch.library."""

@@ -1,0 +1,94 @@
+"""The one path that every call takes: check, choose a backend, run, update the running statistics."""
+
+import warnings
+from typing import Any
+
+import torch
+from torch import Tensor, is_grad_enabled
+
+from normkit.ops import checks
+from normkit.ops.autograd import Call, FormulaBeyondFirstOrder, apply_fused
+from normkit.ops.backend import KERNEL_PACKAGES, PLAIN_TYPES, choose, chosen, is_watched
+from normkit.ops.family import Family, Outputs, Tensors
+from normkit.ops.plans import Cache, plan_for, signature
+from normkit.ops.running import is_recomputing, suits_kernels, update
+from normkit.reference.running import Running
+
+_prepared = Cache()  # signature → the call, and its plan if the kernels can be called directly
+
+
+def run(family: Family, options: Any, tensors: Tensors, running: Running | None = None) -> Any:
+    """y, or y and the residual sum."""
+    if is_watched():
+        return _run_watched(family, options, tensors, running)
+    try:
+        if running is None:
+            key = signature(family, chosen.name, options, tensors)
+        else:
+            key = signature(family, chosen.name, (options, running.momentum), (*tensors, *running[:4]))
+        prepared = _prepared.get(key)
+    except (AttributeError, TypeError, RuntimeError):  # a bad argument or an exotic tensor: the checks tell which
+        return _run_watched(family, options, tensors, running)
+
+    call, plan = prepared or _prepared.add(key, _prepare(family, options, tensors, running))
+    if plan is None:
+        return _run_operators(call, tensors, running)
+    extra = () if running is None or is_recomputing() else (running,)
+    if is_grad_enabled():
+        for tensor in tensors:
+            if tensor is not None and tensor.requires_grad:
+                return apply_fused((call, plan, extra), *tensors)
+    outputs = plan.forward(False, *tensors, *extra)
+    return (outputs[0], outputs[-1]) if family.returns_sum(tensors) else outputs[0]
+
+
+def _checked_call(family: Family, options: Any, tensors: Tensors, running: Running | None) -> Call:
+    family.check(options, *tensors)
+    if running is not None:
+        checks.running(running, tensors[0])
+    backend = choose(family.name, family.dtype(options, *tensors), tensors)
+    if tensors[0].numel() == 0 and not family.is_collective(options):
+        backend = "reference"  # nothing to compute, only shapes to get right
+    return Call(family, backend, options)
+
+
+def _prepare(family: Family, options: Any, tensors: Tensors, running: Running | None) -> tuple[Call, Any]:
+    call = _checked_call(family, options, tensors, running)
+    is_direct = call.backend in KERNEL_PACKAGES and _all_plain(tensors) and (running is None or suits_kernels(running))
+    return call, plan_for(*call, tensors) if is_direct else None
+
+
+def _all_plain(tensors: Tensors) -> bool:
+    return all(tensor is None or (type(tensor) in PLAIN_TYPES and not tensor.is_nested) for tensor in tensors)
+
+
+def _run_watched(family: Family, options: Any, tensors: Tensors, running: Running | None) -> Any:
+    if not torch.jit.is_tracing():
+        return _run_operators(_checked_call(family, options, tensors, running), tensors, running)
+    with warnings.catch_warnings():
+        # The tracer warns of every comparison of sizes. Ours are checks, on which no result depends.
+        warnings.simplefilter("ignore", torch.jit.TracerWarning)
+        return _run_operators(_checked_call(family, options, tensors, running), tensors, running)
+
+
+def _run_operators(call: Call, tensors: Tensors, running: Running | None) -> Any:
+    """Run the call through the dispatcher alone, where every tool can follow it."""
+    family, backend, options = call
+    if backend == "reference":
+        outputs = family.reference(options, *tensors)
+    elif backend == "native":
+        outputs = _run_native(call, tensors)
+    else:
+        outputs = getattr(torch.ops.normkit, family.name)(tensors[0], list(tensors[1:]), backend, *options)
+    if running is not None:
+        update(backend, running, outputs[-1])
+    return (outputs[0], outputs[-1]) if family.returns_sum(tensors) else outputs[0]
+
+
+def _run_native(call: Call, tensors: Tensors) -> Outputs:
+    family, _, options = call
+    outputs = family.native(options, *tensors)
+    y: Tensor = outputs[0]
+    if y.requires_grad and not is_watched() and _all_plain(tensors) and not family.is_collective(options):
+        y = FormulaBeyondFirstOrder.apply(call, y, *tensors)
+    return y, *outputs[1:]

@@ -1,0 +1,86 @@
+"""The rowwise family. Its tensors are x, weight, bias and residual."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from normkit.errors import ArgumentError
+from normkit.kernels.shapes import RowwiseShape
+from normkit.ops import checks
+from normkit.ops.backend import kernels
+from normkit.ops.family import Family, Needs, Outputs, Tensors
+from normkit.ops.library import register
+from normkit.reference import rowwise as reference
+from normkit.reference.channelwise import output_dtype
+from normkit.reference.moments import widened
+from normkit.reference.rowwise import Rowwise
+
+
+class _Rowwise(Family):
+    name = "rowwise"
+    options_type = Rowwise
+
+    def check(self, options: Rowwise, x: Any, weight: Any, bias: Any, residual: Any) -> None:
+        checks.tensor("input", x)
+        checks.number("eps", options.eps)
+        if x.is_nested:
+            return  # torch's operator checks these
+        if len(options.shape) == 0 or tuple(x.shape[-len(options.shape) :]) != options.shape:
+            raise ArgumentError(
+                f"normalized_shape {options.shape} must be the last dimensions of the input, got {tuple(x.shape)}"
+            )
+        checks.addend("residual", residual, x)
+        allowed = (x.dtype, torch.float32, output_dtype(x, residual))
+        if not options.centred or options.out_dtype is not None:  # torch's rms_norm takes any weight too
+            allowed += checks.KERNEL_DTYPES
+        checks.companion("weight", weight, x, options.shape, allowed)
+        checks.companion("bias", bias, x, options.shape, allowed)
+
+    def reference(self, options: Rowwise, *tensors: Any) -> Outputs:
+        return reference.normalize(options, *tensors)
+
+    def native(self, options: Rowwise, x: Tensor, weight: Any, bias: Any, residual: Any) -> Outputs:
+        h = x if residual is None else x + residual
+        shape, eps = list(options.shape), options.eps
+        is_uniform = all(parameter is None or parameter.dtype == h.dtype for parameter in (weight, bias))
+        if is_uniform and not options.unit_offset and options.round_to is None and (options.centred or bias is None):
+            y = F.layer_norm(h, shape, weight, bias, eps) if options.centred else F.rms_norm(h, shape, weight, eps)
+            return y.to(options.out_dtype or h.dtype), h
+        normalize = F.layer_norm if options.centred else F.rms_norm
+        return reference.scale_and_shift(options, normalize(widened(h), shape, eps=eps), weight, bias, h.dtype), h
+
+    def plan(self, backend: str, options: Rowwise, *tensors: Any) -> Any:
+        return kernels(backend, "rowwise").RowwisePlan(options, *tensors)
+
+    def allocate(self, options: Rowwise, x: Tensor, weight: Any, bias: Any, residual: Any) -> Outputs:
+        shape = RowwiseShape(options, x, weight, bias, residual)
+        outputs = x.new_empty(x.shape, dtype=shape.y_dtype), shape.empty_statistics(x)
+        return outputs if residual is None else (*outputs, x.new_empty(x.shape, dtype=shape.h_dtype))
+
+    def dtype(self, options: Rowwise, x: Tensor, weight: Any, bias: Any, residual: Any) -> torch.dtype:
+        return output_dtype(x, residual)
+
+    def returns_sum(self, tensors: Tensors) -> bool:
+        return tensors[3] is not None
+
+    def keep(self, options: Rowwise, tensors: Tensors, outputs: Outputs) -> Tensors:
+        """The sum stands in for both its terms."""
+        return tensors if tensors[3] is None else (outputs[-1], tensors[1], tensors[2], None)
+
+    def gradients(
+        self, differentiate: Callable[..., Tensors], needs: Needs, kept: Tensors, dy: Any, dh: Tensor | None
+    ) -> Tensors:
+        if dy is None:
+            return dh, None, None, dh
+        if dh is None and not needs[3]:
+            return differentiate(needs, dy, kept)
+        needs_sum = needs[0] or needs[3]
+        dx, dweight, dbias, _ = differentiate((needs_sum, needs[1], needs[2], False), dy, kept, dh if needs_sum else None)
+        return dx, dweight, dbias, dx
+
+
+ROWWISE = _Rowwise()
+register(ROWWISE)

@@ -1,0 +1,39 @@
+"""The two memory layouts of an (N, C, *) tensor.
+
+*Planar* is torch's contiguous format: each (sample, channel) plane is one run. *Interleaved* is channels-last at any
+rank: the channels of one position are adjacent.
+"""
+
+import torch
+from torch import Tensor
+
+
+def is_interleaved(x: Tensor) -> bool:
+    """Whether `x` is nearer to the interleaved layout. It need not be dense."""
+    if x.dim() < 3 or x.is_contiguous() or x.shape[1] == 1:
+        return False
+    spatial = [x.stride(dim) for dim in range(2, x.dim()) if x.shape[dim] != 1]
+    return x.stride(1) != 0 and len(spatial) > 0 and all(x.stride(1) < stride for stride in spatial)
+
+
+def in_layout(tensor: Tensor, interleaved: bool) -> Tensor:
+    """`tensor` itself if it is dense in that layout, otherwise a copy that is."""
+    if not interleaved:
+        return tensor.contiguous()
+    if tensor.dim() == 4:
+        return tensor.contiguous(memory_format=torch.channels_last)
+    moved = tensor.movedim(1, -1)
+    return tensor if moved.is_contiguous() else moved.contiguous().movedim(-1, 1)
+
+
+def dense_strides(x: Tensor, interleaved: bool) -> tuple[int, ...]:
+    strides, step = [0] * x.dim(), 1
+    for dim in reversed([0, *range(2, x.dim()), 1] if interleaved else range(x.dim())):
+        strides[dim] = step
+        step = step * torch.sym_max(x.shape[dim], 1)
+    return tuple(strides)
+
+
+def per_channel(values: Tensor, x: Tensor) -> Tensor:
+    """Values of shape (C) or (N, C), shaped to broadcast against `x`."""
+    return values.reshape(*values.shape, *[1] * (x.dim() - 2))

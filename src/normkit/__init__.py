@@ -11,3 +11,7 @@ from normkit.layers.instance_norm import AdaptiveInstanceNorm, InstanceNorm1d, I
 from normkit.layers.rowwise import LayerNorm, RMSNorm
 from normkit.layers.switchable_norm import SwitchableNorm1d, SwitchableNorm2d, SwitchableNorm3d
 from normkit.ops.backend import backend
+from normkit.weights.normalizer_free import NFBlock, clip_grad_adaptive_
+from normkit.weights.spectral_norm import spectral_norm
+from normkit.weights.standardization import weight_standardization
+from normkit.weights.weight_norm import init_weight_norm, weight_norm

@@ -180,7 +180,7 @@ def group_norm(
     mask: Tensor | None = None,
 ) -> Tensor:
     """Group Norm: statistics over each sample's groups of consecutive channels, and space."""
-    checks.positive_integer("num_groups", num_groups)
+    checks.integer("num_groups", num_groups)
     if autocast.is_any_enabled():
         input, weight, bias = autocast.as_for("group_norm", input, weight, bias)
     options = Channelwise(False, num_groups, eps, *parse(act))
@@ -213,7 +213,7 @@ def switchable_norm(
     checks.tensor("var_weight", var_weight)
     uses_batch = mean_weight.shape != (2,)
     checks.parameters(input, (3 if uses_batch else 2,), mean_weight=mean_weight, var_weight=var_weight)
-    if correction not in (0, 1):
+    if not isinstance(correction, int) or correction not in (0, 1):
         raise ArgumentError(f"correction must be 0 or 1, got {correction!r}")
     counters = num_batches_tracked, skipped_updates
     given, running = split_buffers(running_mean, running_var, training or not uses_batch, momentum, *counters)
@@ -289,7 +289,7 @@ def adaptive_instance_norm(
 @traceable
 def local_response_norm(input: Tensor, size: int, alpha: float = 1e-4, beta: float = 0.75, k: float = 1.0) -> Tensor:
     """Local Response Norm. An even window reaches one channel further down than up, as torch's does."""
-    checks.positive_integer("size", size)
+    checks.integer("size", size)
     if autocast.is_any_enabled():  # as the operators that torch's function is made of
         (input,) = autocast.as_for("pow.Tensor_Scalar", input)
         (input,) = autocast.as_for("avg_pool3d", input) if getattr(input, "ndim", 0) > 3 else (input,)

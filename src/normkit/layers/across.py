@@ -34,7 +34,7 @@ class ChannelNorm(nn.Module):
         bias: bool = True,
     ) -> None:
         super().__init__()
-        checks.positive_integer("num_channels", num_channels)
+        checks.integer("num_channels", num_channels)
         self.num_channels, self.eps, self.affine = num_channels, eps, affine
         for name, wanted in (("weight", affine), ("bias", affine and bias)):
             values = torch.empty(num_channels, device=device, dtype=dtype)

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from normkit.layers.base import ChannelwiseLayer, is_unobserved
@@ -15,8 +16,8 @@ def _takes_act(module: Any) -> bool:
 
 def _add_then_normalize(norm: nn.Module, branch: Any, stream: Any) -> tuple[Any, Any]:
     """`norm(stream + branch)`, and the sum."""
-    are_alike = isinstance(branch, Tensor) and isinstance(stream, Tensor) and branch.shape == stream.shape
-    if are_alike and type(norm).forward is RowwiseLayer.forward and is_unobserved(norm):
+    are_real = isinstance(branch, Tensor) and isinstance(stream, Tensor) and not torch.jit.is_tracing()
+    if are_real and branch.shape == stream.shape and type(norm).forward is RowwiseLayer.forward and is_unobserved(norm):
         return norm(branch, residual=stream)  # type: ignore[no-any-return]
     total = stream + branch
     return norm(total), total

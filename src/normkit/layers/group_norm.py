@@ -28,7 +28,7 @@ class GroupNorm(ChannelwiseLayer, nn.GroupNorm):  # type: ignore[misc]
         *,
         bias: bool = True,
     ) -> None:
-        checks.positive_integer("num_groups", num_groups)
+        checks.integer("num_groups", num_groups)
         super().__init__(num_groups, num_channels, eps, affine, device, dtype)
         if not bias:  # older releases of torch lack this argument
             self.register_parameter("bias", None)

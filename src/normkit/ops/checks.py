@@ -103,7 +103,7 @@ def number(name: str, value: Any, lowest: float = 0, highest: float = math.inf) 
         raise ArgumentError(f"{name} must be a finite number in [{lowest}, {highest}], got {value!r}")
 
 
-def positive_integer(name: str, value: Any) -> None:
+def integer(name: str, value: Any, lowest: int = 1) -> None:
     is_traced = isinstance(value, Tensor) and torch.jit.is_tracing()  # as sizes are
-    if not is_traced and (not isinstance(value, (int, numbers.Integral, torch.SymInt)) or value < 1):
-        raise ArgumentError(f"{name} must be a positive integer, got {value!r}")
+    if not is_traced and (not isinstance(value, (int, numbers.Integral, torch.SymInt)) or value < lowest):
+        raise ArgumentError(f"{name} must be an integer of at least {lowest}, got {value!r}")

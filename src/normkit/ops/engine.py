@@ -1,6 +1,5 @@
 """The one path that every call takes: check, choose a backend, run, update the running statistics."""
 
-import warnings
 from typing import Any
 
 import torch
@@ -19,18 +18,10 @@ _prepared = Cache()  # signature → the call, and its plan if the kernels can b
 
 def run(family: Family, options: Any, tensors: Tensors, running: Running | None = None) -> Any:
     """y, or y and the residual sum."""
-    if is_watched():
-        return _run_watched(family, options, tensors, running)
-    try:
-        if running is None:
-            key = signature(family, chosen.name, options, tensors)
-        else:
-            key = signature(family, chosen.name, (options, running.momentum), (*tensors, *running[:4]))
-        prepared = _prepared.get(key)
-    except (AttributeError, TypeError, RuntimeError):  # a bad argument or an exotic tensor: the checks tell which
-        return _run_watched(family, options, tensors, running)
-
-    call, plan = prepared or _prepared.add(key, _prepare(family, options, tensors, running))
+    key = None if is_watched() else _key(family, options, tensors, running)
+    if key is None:
+        return _run_operators(_checked_call(family, options, tensors, running), tensors, running)
+    call, plan = _prepared.get(key) or _prepared.add(key, _prepare(family, options, tensors, running))
     if plan is None:
         return _run_operators(call, tensors, running)
     extra = () if running is None or is_recomputing() else (running,)
@@ -40,6 +31,17 @@ def run(family: Family, options: Any, tensors: Tensors, running: Running | None 
                 return apply_fused((call, plan, extra), *tensors)
     outputs = plan.forward(False, *tensors, *extra)
     return (outputs[0], outputs[-1]) if family.returns_sum(tensors) else outputs[0]
+
+
+def _key(family: Family, options: Any, tensors: Tensors, running: Running | None) -> Any:
+    """The call's signature. None for a bad argument or an exotic tensor: the checks tell which it is."""
+    try:
+        if running is not None:
+            options, tensors = (options, running.momentum), (*tensors, *running[:4])
+        hash(options)
+        return signature(family, chosen.name, options, tensors)
+    except (AttributeError, TypeError, RuntimeError):
+        return None
 
 
 def _checked_call(family: Family, options: Any, tensors: Tensors, running: Running | None) -> Call:
@@ -60,15 +62,6 @@ def _prepare(family: Family, options: Any, tensors: Tensors, running: Running | 
 
 def _all_plain(tensors: Tensors) -> bool:
     return all(tensor is None or (type(tensor) in PLAIN_TYPES and not tensor.is_nested) for tensor in tensors)
-
-
-def _run_watched(family: Family, options: Any, tensors: Tensors, running: Running | None) -> Any:
-    if not torch.jit.is_tracing():
-        return _run_operators(_checked_call(family, options, tensors, running), tensors, running)
-    with warnings.catch_warnings():
-        # The tracer warns of every comparison of sizes. Ours are checks, on which no result depends.
-        warnings.simplefilter("ignore", torch.jit.TracerWarning)
-        return _run_operators(_checked_call(family, options, tensors, running), tensors, running)
 
 
 def _run_operators(call: Call, tensors: Tensors, running: Running | None) -> Any:

@@ -25,13 +25,13 @@ _SCHEMA_TYPES = {
 }
 
 
-def _define(name: str, schema: str, kernel: Any, fake: Any) -> None:
+def define(name: str, schema: str, kernel: Any, fake: Any) -> None:
     _library.define(name + schema, tags=(torch.Tag.pt2_compliant_tag, torch.Tag.needs_exact_strides))
     _library.impl(name, kernel, "CompositeExplicitAutograd")
     _library.impl(name, fake, "Meta")
 
 
-_define(
+define(
     "update_running",
     "(Tensor moments, Tensor(a!) mean, Tensor(b!) variance, Tensor(c!)? batches, Tensor(d!)? skipped,"
     " float? momentum, str backend) -> ()",
@@ -44,13 +44,13 @@ def register(family: Family) -> None:
     """Define `normkit::<name>` and `normkit::<name>_backward`. Both end with the fields of the family's options."""
     fields = typing.get_type_hints(family.options_type).items()
     options = "".join(f", {_SCHEMA_TYPES[kind]} {name}" for name, kind in fields)
-    _define(
+    define(
         family.name,
         f"(Tensor x, Tensor?[] others, str backend{options}) -> Tensor[]",
         functools.partial(_forward, family),
         functools.partial(_fake_forward, family),
     )
-    _define(
+    define(
         f"{family.name}_backward",
         f"(Tensor dy, Tensor statistics, Tensor x, Tensor?[] others, bool[] needs, str backend{options}) -> Tensor[]",
         functools.partial(_backward, family),

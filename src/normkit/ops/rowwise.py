@@ -26,6 +26,8 @@ class _Rowwise(Family):
     def check(self, options: Rowwise, x: Any, weight: Any, bias: Any, residual: Any) -> None:
         checks.tensor("input", x)
         checks.number("eps", options.eps)
+        for size in options.shape:
+            checks.integer("each size in normalized_shape", size, lowest=0)
         if x.is_nested:
             return  # torch's operator checks these
         if len(options.shape) == 0 or tuple(x.shape[-len(options.shape) :]) != options.shape:
@@ -45,6 +47,8 @@ class _Rowwise(Family):
     def native(self, options: Rowwise, x: Tensor, weight: Any, bias: Any, residual: Any) -> Outputs:
         h = x if residual is None else x + residual
         shape, eps = list(options.shape), options.eps
+        if torch.jit.is_tracing():  # sizes are then tensors, and ONNX needs these to be constants
+            shape = [int(size) for size in shape]
         is_uniform = all(parameter is None or parameter.dtype == h.dtype for parameter in (weight, bias))
         if is_uniform and not options.unit_offset and options.round_to is None and (options.centred or bias is None):
             y = F.layer_norm(h, shape, weight, bias, eps) if options.centred else F.rms_norm(h, shape, weight, eps)

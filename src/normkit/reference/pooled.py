@@ -57,11 +57,12 @@ def pool(options: Pooled, planes: Moments, tensors: tuple[Tensor | None, ...]) -
 def normalize(
     options: Pooled, x: Tensor, skip: Tensor | None, mask: Tensor | None, *tensors: Tensor | None
 ) -> tuple[Tensor, Moments | None]:
-    _, planes = centre_groups(x, mask, across_samples=bool(options.process_group))
+    values = unpadded(x, mask)  # widened once, so that its gradient is rounded once
+    _, planes = centre_groups(values, mask, across_samples=bool(options.process_group))
     if options.process_group:
         planes = pool_over_ranks(planes, options.process_group)
     centre, scale, shift, tracked = pool(options, planes, tensors)
-    y = (unpadded(x, mask) - per_channel(centre, x)) * per_channel(scale, x) + per_channel(shift, x)
+    y = (values - per_channel(centre, x)) * per_channel(scale, x) + per_channel(shift, x)
     return finish(y, x, skip, mask, options.act, options.slope), tracked
 
 

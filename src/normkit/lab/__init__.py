@@ -1,0 +1,1 @@
+"""Measuring, comparing and explaining: the code behind the `normkit` command."""

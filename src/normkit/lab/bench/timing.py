@@ -1,0 +1,65 @@
+"""Timing contestants in turn, so that a noisy machine slows them all alike."""
+
+import ctypes
+import functools
+import platform
+import random
+import statistics
+import time
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+
+_LEAST_ROUNDS = 7
+_SHORTEST_SAMPLE = 5e-4  # seconds; shorter calls are repeated within a sample
+
+
+def pin_allocator() -> None:
+    """Keep glibc from returning memory to the system: the page faults that follow swing timings several-fold."""
+    if platform.libc_ver()[0] == "glibc":
+        trim_threshold, mmap_max = -1, -4
+        ctypes.CDLL(None).mallopt(trim_threshold, 2**31 - 1)
+        ctypes.CDLL(None).mallopt(mmap_max, 0)
+
+
+def _on_cpu(call: Callable[[], Any], repeats: int) -> float:
+    start = time.perf_counter()
+    for _ in range(repeats):
+        call()
+    return (time.perf_counter() - start) / repeats
+
+
+def _on_cuda(flush: torch.Tensor, call: Callable[[], Any], repeats: int) -> float:
+    start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+    flush.zero_()  # evicts the L2 cache
+    start.record()
+    call()
+    end.record()
+    end.synchronize()
+    return float(start.elapsed_time(end)) / 1000
+
+
+def median_times(calls: Mapping[str, Callable[[], Any]], device: torch.device, seconds: float) -> dict[str, float]:
+    """The median seconds for each call, over about `seconds` in all."""
+    sample: Callable[[Callable[[], Any], int], float] = _on_cpu
+    if device.type == "cuda":
+        sample = functools.partial(_on_cuda, torch.empty(2**28, dtype=torch.uint8, device=device))
+    fastest = min(sample(call, 1) for _ in range(3) for call in calls.values())
+    repeats = max(1, min(50, round(_SHORTEST_SAMPLE / fastest / 5)))
+    samples: dict[str, list[float]] = {name: [] for name in calls}
+    order, deadline, rounds = list(calls), time.perf_counter() + seconds, 0
+    shuffler = random.Random(0)
+    while rounds < _LEAST_ROUNDS or time.perf_counter() < deadline:
+        shuffler.shuffle(order)  # each contestant finds the cache as its predecessor left it
+        for name in order:
+            samples[name].append(sample(calls[name], repeats))
+        rounds += 1
+    return {name: statistics.median(times) for name, times in samples.items()}
+
+
+def hardware(device: torch.device) -> str:
+    if device.type == "cuda":
+        return f"{torch.cuda.get_device_name(device)}, torch {torch.__version__}"
+    processor = f"{platform.machine()} {torch.backends.cpu.get_cpu_capability()}"
+    return f"{processor}, {torch.get_num_threads()} threads, torch {torch.__version__}"

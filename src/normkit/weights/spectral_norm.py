@@ -1,0 +1,76 @@
+"""Spectral Norm. Miyato et al., 2018."""
+
+from typing import Any, TypeVar
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from normkit.errors import ArgumentError
+from normkit.ops import checks
+from normkit.ops.backend import has_own_dispatch, is_exported, is_transformed
+from normkit.reference.moments import widened
+from normkit.weights.parametrization import Units, attach, rename, weight_of
+from normkit.weights.power_iteration import as_matrix, iterate
+
+Module = TypeVar("Module", bound=nn.Module)
+
+_FIRST_STEPS = 15  # as in torch
+
+
+class SpectralNorm(nn.Module):
+    """W/σ, with σ = uᵀWv the power iteration's estimate of the largest singular value."""
+
+    _u: Tensor
+    _v: Tensor
+
+    def __init__(self, weight: Tensor, n_power_iterations: int, dim: int, eps: float) -> None:
+        super().__init__()
+        self.n_power_iterations, self.dim, self.eps = n_power_iterations, dim, eps
+        if weight.dim() > 1:
+            for name, size in zip(("_u", "_v"), as_matrix(weight, dim).shape, strict=True):
+                self.register_buffer(name, F.normalize(weight.new_empty(size).normal_(), dim=0))
+            self._u, self._v = iterate(weight, self._u, self._v, dim, _FIRST_STEPS, eps)
+
+    def forward(self, weight: Tensor) -> Tensor:
+        if weight.dim() == 1:
+            return F.normalize(widened(weight), dim=0, eps=self.eps).to(weight.dtype)
+        u, v = self._advance(weight.detach()) if self.training else (self._u.clone(), self._v.clone())
+        sigma = ((as_matrix(weight, self.dim) * v).sum(1) * u).sum()  # not matmul, which autocast would round
+        return (widened(weight) / torch.where(sigma == 0, 1.0, sigma)).to(weight.dtype)
+
+    def _advance(self, weight: Tensor) -> tuple[Tensor, Tensor]:
+        arguments = weight, self._u, self._v, self.dim, self.n_power_iterations, self.eps
+        if is_exported() or is_transformed() or has_own_dispatch(weight):
+            u, v = iterate(*arguments)
+            return self._u.copy_(u).clone(), self._v.copy_(v).clone()
+        u, v, stored_u, stored_v = torch.ops.normkit.power_iteration(*arguments)
+        # Through `data`, since a compiled graph may have saved the buffers for a repeat, which will ignore them.
+        self._u.data.copy_(stored_u)
+        self._v.data.copy_(stored_v)
+        return u, v
+
+    def right_inverse(self, weight: Tensor) -> Tensor:
+        return weight
+
+
+def _convert(norm: SpectralNorm, state: dict[str, Any], old: str, new: str) -> None:
+    rename(state, {old + "_orig": new + "original", old + "_u": new + "0._u", old + "_v": new + "0._v"})
+
+
+def spectral_norm(
+    module: Module, name: str = "weight", n_power_iterations: int = 1, eps: float = 1e-12, dim: int | None = None
+) -> Module:
+    """Divide a weight, flattened to (outputs, rest), by its largest singular value. The arguments are torch's.
+
+    Each training call refines the estimate by `n_power_iterations` steps.
+    """
+    weight = weight_of(module, name)
+    checks.integer("n_power_iterations", n_power_iterations)
+    checks.number("eps", eps)
+    if dim is None:
+        dim = 1 if Units.of(module, name).transposed_groups else 0
+    if not -weight.dim() <= dim < weight.dim():
+        raise ArgumentError(f"dim={dim!r} is no dimension of {name}, which has shape {tuple(weight.shape)}")
+    attach(module, name, SpectralNorm(weight.detach(), n_power_iterations, dim % weight.dim(), eps), _convert)
+    return module

@@ -1,0 +1,48 @@
+import importlib.util
+import os
+from pathlib import Path
+
+import pytest
+import torch
+
+import normkit
+
+HAS_GPU = torch.cuda.is_available()
+if not HAS_GPU:
+    os.environ.setdefault("TRITON_INTERPRET", "1")
+if "PYTEST_XDIST_WORKER" in os.environ:
+    os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")
+# Processes that tests start must find the same source tree.
+os.environ["PYTHONPATH"] = os.pathsep.join([str(Path(normkit.__file__).parents[1]), str(Path(__file__).parents[1])])
+
+needs_triton = pytest.mark.skipif(importlib.util.find_spec("triton") is None, reason="Triton is not installed")
+CPU = pytest.param(("cpu", "cpu"), id="cpu")
+TRITON = pytest.param(("triton", "cuda" if HAS_GPU else "cpu"), id="triton", marks=[needs_triton, pytest.mark.gpu])
+REFERENCE = pytest.param(("reference", "cpu"), id="reference")
+NATIVE = pytest.param(("native", "cpu"), id="native")
+ON_GPU = [pytest.param(("auto", "cuda"), id="auto-cuda", marks=pytest.mark.gpu)] if HAS_GPU else []
+
+
+def _forced(request):
+    """Forces a backend, which then raises rather than fall back, and gives the device for it."""
+    name, device = request.param
+    with normkit.backend(name):
+        yield device
+
+
+fused_device = pytest.fixture(_forced, name="fused_device", params=[CPU, TRITON])
+careful_device = pytest.fixture(_forced, name="careful_device", params=[CPU, TRITON, REFERENCE])
+device = pytest.fixture(_forced, name="device", params=[CPU, TRITON, REFERENCE, NATIVE, *ON_GPU])
+
+
+@pytest.fixture(autouse=True)
+def _seeded():
+    torch.manual_seed(0)
+
+
+@pytest.fixture
+def threads():
+    """Gives a function that sets torch's thread count until the test ends."""
+    before = torch.get_num_threads()
+    yield torch.set_num_threads
+    torch.set_num_threads(before)

@@ -1,0 +1,122 @@
+"""The kernels among threads, processes, caches, other processors and the edge of memory."""
+
+import os
+import platform
+import shutil
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+import torch
+
+import normkit
+from tests import formulas
+from tests.support import assert_near, run_python
+
+on_x86 = pytest.mark.skipif(platform.machine() not in ("x86_64", "AMD64"), reason="needs an x86 processor")
+on_linux = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux")
+
+RMS_NORM_IS_RIGHT = """
+import torch, normkit
+from tests import formulas, support
+for dtype in {dtypes}:
+    x = torch.randn(9, 50).to(dtype)
+    support.assert_near(normkit.functional.rms_norm(x, 50, eps=1e-5), formulas.rms_norm(x.double()))
+"""
+
+
+def test_importing_loads_no_compiler():
+    loaded = run_python("import sys, normkit; print(*sys.modules)").split()
+    assert not {"numba", "triton", "rich", "matplotlib", "sklearn", "torch._dynamo"} & set(loaded)
+
+
+def test_processes_that_compile_different_variants_share_a_cache(tmp_path):
+    environment = {**os.environ, "NUMBA_CACHE_DIR": str(tmp_path)}
+    dtypes = ["torch.float32", "torch.bfloat16", "torch.float16"]
+    with ThreadPoolExecutor(3) as pool:
+        list(pool.map(lambda dtype: run_python(RMS_NORM_IS_RIGHT.format(dtypes=f"[{dtype}]"), env=environment), dtypes))
+    written = {path: path.stat().st_mtime_ns for path in tmp_path.rglob("*.nb[ic]")}
+    assert len(written) == 6
+
+    run_python(RMS_NORM_IS_RIGHT.format(dtypes=", ".join(dtypes)), env=environment)
+    assert {path: path.stat().st_mtime_ns for path in tmp_path.rglob("*.nb[ic]")} == written
+
+
+def test_works_where_no_cache_can_be_written(tmp_path):
+    # A file where each directory would go stops even the superuser.
+    shutil.copytree(Path(normkit.__file__).parent, tmp_path / "normkit", ignore=shutil.ignore_patterns("__pycache__"))
+    blocker = tmp_path / "normkit/kernels/cpu/__pycache__"
+    blocker.touch()
+    environment = {**os.environ, **dict.fromkeys(("HOME", "XDG_CACHE_HOME", "NUMBA_CACHE_DIR"), str(blocker))}
+    environment["PYTHONPATH"] = os.pathsep.join([str(tmp_path), environment["PYTHONPATH"]])
+    output = run_python(RMS_NORM_IS_RIGHT.format(dtypes="[torch.float32]") + "print(normkit.__file__)", env=environment)
+    assert output.startswith(str(tmp_path)) and not list(tmp_path.rglob("*.nbi"))
+
+
+@on_x86
+def test_kernels_compiled_for_avx2():
+    features = "+avx,+avx2,+fma,+f16c,+bmi,+bmi2,+sse4.2"
+    environment = {**os.environ, "NUMBA_CPU_NAME": "haswell", "NUMBA_CPU_FEATURES": features}
+    selection = "cpu and (dtypes or shapes or extremes or channel_norm or mask_keeps) and not runtime"
+    command = [sys.executable, "-m", "pytest", "-q", "-x", "-p", "no:cacheprovider", "-k", selection, Path(__file__).parent]
+    done = subprocess.run(command, env=environment, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout
+
+
+@on_x86
+def test_half_precision_without_conversion_instructions():
+    code = """
+import torch, normkit
+for dtype in (torch.float16, torch.bfloat16):
+    every = torch.arange(-32768, 32768, dtype=torch.int16).view(dtype)
+    h = normkit.functional.rms_norm(every, 65536, residual=every.roll(1000))[1]
+    torch.testing.assert_close(h, every + every.roll(1000), rtol=0, atol=0, equal_nan=True)
+"""
+    run_python(code, env={**os.environ, "NUMBA_CPU_NAME": "generic", "NUMBA_CPU_FEATURES": ""})
+
+
+@on_linux
+def test_no_kernel_touches_memory_beyond_a_tensor():
+    assert run_python("from tests.kernels import guard_pages; guard_pages.main()").split() == ["intact"]
+
+
+def test_python_threads_share_a_layer():
+    norm, inputs = normkit.GroupNorm(2, 6), [torch.randn(2 + index, 6, 50, 60, requires_grad=True) for index in range(4)]
+
+    def step(x):
+        return torch.autograd.grad(norm(x, act="relu"), x, x)[0]
+
+    with ThreadPoolExecutor(4) as pool:
+        results = list(pool.map(step, inputs * 10))
+    for x, result in zip(inputs * 10, results, strict=True):
+        assert_near(result, step(x))
+
+
+@on_linux
+@pytest.mark.filterwarnings("ignore:.*fork.*")
+def test_forked_data_loader_workers():
+    images = torch.randn(4, 6, 100, 100)
+    normkit.functional.instance_norm(images)  # starts the parent's thread pool
+    options = {"num_workers": 2, "multiprocessing_context": "fork", "timeout": 120}
+    loader = torch.utils.data.DataLoader(images[:, None], None, collate_fn=normkit.functional.instance_norm, **options)
+    assert_near(torch.cat(list(loader)), formulas.instance_norm(images.double()))
+
+
+@pytest.mark.heavy
+@pytest.mark.parametrize("kind", ["rowwise", "planar", "interleaved"])
+def test_more_than_two_billion_elements(kind):
+    block = torch.randn(8, 64, 1024).bfloat16()
+    x = block.repeat(4100, 1, 1)
+    if kind == "interleaved":
+        x, block = x.transpose(1, 2), block.transpose(1, 2)
+    assert x.numel() > 2**31
+    norm = normkit.LayerNorm(1024) if kind == "rowwise" else normkit.BatchNorm1d(x.shape[1])
+    exact = block.double().requires_grad_()
+    expected = (formulas.layer_norm if kind == "rowwise" else formulas.batch_norm)(exact)
+    y = norm(x.requires_grad_(), **({} if kind == "rowwise" else {"act": "relu"}))
+    expected = expected if kind == "rowwise" else expected.relu()
+    assert_near(y[-8:], expected)
+    gradient = torch.autograd.grad(y, x, x.detach())[0][-8:]
+    assert_near(gradient, torch.autograd.grad(expected, exact, exact.detach())[0], floor=1)

@@ -1,0 +1,140 @@
+"""What each rank of `test_distributed.py` runs. All ranks draw the same data and take their own part."""
+
+import copy
+import os
+import sys
+import time
+from datetime import timedelta
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor import DTensor, Shard, distribute_tensor
+from torch.distributed.tensor.parallel import SequenceParallel, parallelize_module
+
+import normkit
+from tests import formulas
+from tests.support import assert_near, interleave
+
+
+def check_pooled(shapes, members, group=None, offset=0.0, masked=False, wrap=lambda norm: norm):
+    """Rank `members[i]` holds a batch of `shapes[i]`."""
+    parts = [[torch.randn(shape) + shift for shift in (offset, 0, 0)] for shape in shapes]  # x, skip and dy
+    masks = [torch.rand(shape[0], shape[2]) > (0.3 if masked else -1) for shape in shapes]
+    norm = normkit.SyncBatchNorm(4, momentum=None, process_group=group)
+    norm.weight.data.normal_()
+    if dist.get_rank() not in members:
+        return
+    own = members.index(dist.get_rank())
+
+    def joined(tensors):
+        return torch.cat([tensor.movedim(1, -1).flatten(0, 1) for tensor in tensors])
+
+    whole, skips, dys = (joined(tensors).double() for tensors in zip(*parts, strict=True))
+    valid, weight = torch.cat([mask.flatten() for mask in masks]), norm.weight.detach().double().requires_grad_()
+    expected = formulas.batch_norm(whole.requires_grad_(), weight, None, skips, valid, "silu")
+    expected.backward(dys)
+
+    x, skip, dy = parts[own]
+    x = (interleave(x) if own else x).requires_grad_()
+    y = wrap(norm)(x, act="silu", skip=skip, mask=masks[own] if masked else None)
+    y.backward(dy)
+    counts = [mask.numel() for mask in masks]
+    assert_near(joined([y]), expected.split(counts)[own], floor=1)
+    assert_near(joined([x.grad]), whole.grad.split(counts)[own], floor=1)
+    dist.all_reduce(norm.weight.grad, group=group)
+    assert_near(norm.weight.grad, weight.grad, floor=10)
+    assert_near(norm.running_mean, whole[valid].mean(0), floor=1)
+    assert_near(norm.running_var, whole[valid].var(0))
+
+
+def synchronization(rank, world):
+    everyone = list(range(world))
+    uneven = [(3, 4, 5), (1, 4, 9), (2, 4, 1)][:world]
+    check_pooled(uneven, everyone, offset=1000.0)
+    check_pooled(uneven, everyone, masked=True)
+    check_pooled([(0, 4, 5), (1, 4, 7), (1, 4, 1)][:world], everyone)
+    check_pooled(uneven[:2], [0, world - 1], dist.new_group([0, world - 1]))
+    check_pooled(uneven, everyone, wrap=lambda norm: torch.compile(norm, fullgraph=True, backend="aot_eager"))
+    with normkit.backend("native"):
+        check_pooled(uneven, everyone)
+
+    norm, whole = normkit.SyncBatchNorm(4), torch.randn(2 * world, 4, 3)
+    x = whole.chunk(world)[rank].clone().requires_grad_()
+    with torch.profiler.profile() as profile:
+        norm(x).sin().sum().backward()
+    assert [event.name for event in profile.events() if event.name.startswith("c10d::")] == ["c10d::allgather_", "c10d::allreduce_"]
+
+    def penalty_gradient(function, x):
+        (slope,) = torch.autograd.grad(function(x).sin().sum(), x, create_graph=True)
+        return torch.autograd.grad(slope.square().sum(), x)[0]
+
+    expected = penalty_gradient(formulas.batch_norm, whole.double().requires_grad_())
+    assert_near(penalty_gradient(norm, x), expected.chunk(world)[rank], floor=expected.abs().max().item())
+
+    before = copy.deepcopy(norm.state_dict())
+    norm(x * (torch.nan if rank == 0 else 1))
+    torch.testing.assert_close(norm.state_dict(), before)
+
+
+def train(model, batches):
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1, foreach=False)
+    for x in batches:
+        optimizer.zero_grad()
+        model(x).sin().mean().backward()
+        optimizer.step()
+    return [t.full_tensor() if isinstance(t, DTensor) else t for t in model.state_dict().values()]
+
+
+def training(rank, world):
+    def build(batch_norm):
+        torch.manual_seed(1)
+        layers = nn.Conv1d(3, 6, 1), batch_norm(6), nn.ReLU(), normkit.GroupNorm(2, 6), normkit.LayerNorm(5)
+        return normkit.Sequential(*layers)
+
+    mesh, batches = init_device_mesh("cpu", (world,)), torch.randn(4, 6, 3, 5)
+    expected, own = train(build(normkit.BatchNorm1d), batches), batches.chunk(world, 1)[rank]
+    torch.testing.assert_close(train(nn.parallel.DistributedDataParallel(build(normkit.SyncBatchNorm)), own), expected)
+    sharded = build(normkit.SyncBatchNorm)
+    for module in (sharded[4], sharded):
+        fully_shard(module, mesh=mesh)
+    torch.testing.assert_close(train(sharded, own), expected)
+
+    for norm in (normkit.LayerNorm(5), normkit.RMSNorm(5)):
+        parallel = parallelize_module(copy.deepcopy(norm), mesh, SequenceParallel(sequence_dim=0))
+        sequences = [distribute_tensor(x, mesh, [Shard(0)]) for x in batches]
+        torch.testing.assert_close(train(parallel, sequences), train(norm, batches))
+
+
+def outlive(rank, vanish):
+    norm = normkit.SyncBatchNorm(4)
+    norm(torch.randn(3, 4))
+    dist.barrier()
+    norm.process_group = dist.new_group(timeout=timedelta(seconds=3))
+    before = copy.deepcopy(norm.state_dict())
+    if rank == 1:
+        vanish()
+    else:
+        with pytest.raises(RuntimeError, match=r"Timed out|Connection"):
+            norm(torch.randn(3, 4))
+        torch.testing.assert_close(norm.state_dict(), before)
+    os._exit(0)
+
+
+def death(rank, world):
+    outlive(rank, lambda: time.sleep(1))
+
+
+def absence(rank, world):
+    outlive(rank, lambda: time.sleep(6))
+
+
+if __name__ == "__main__":
+    scenario, store, world, rank = *sys.argv[1:3], *map(int, sys.argv[3:])
+    dist.init_process_group("gloo", f"file://{store}", timedelta(seconds=300), world, rank)
+    torch.manual_seed(0)
+    globals()[scenario](rank, world)
+    dist.destroy_process_group()

@@ -1,0 +1,81 @@
+"""Comparing a function, and all its gradients, with a float64 formula."""
+
+import subprocess
+import sys
+
+import torch
+
+DTYPES = [torch.float32, torch.bfloat16, torch.float16]
+
+
+def interleave(x):
+    """Channels-last, at any rank."""
+    return x.movedim(1, -1).contiguous().movedim(-1, 1) if x.dim() > 2 else x
+
+
+def with_gaps(x):
+    """The same values in every second element of a larger buffer."""
+    return torch.stack([x, torch.full_like(x, torch.nan)], -1)[..., 0]
+
+
+LAYOUTS = {"planar": lambda x: x, "interleaved": interleave, "gaps": with_gaps}
+
+
+def assert_near(actual, exact, what="output", floor=0.0):
+    """Within one rounding to the result's dtype, plus a few float32 roundings of its largest value or of `floor`."""
+    assert actual.shape == exact.shape, what
+    exact = exact.detach().cpu().double()
+    size = max(floor, exact.abs().max().item()) if exact.numel() else 0.0
+    info = torch.finfo(actual.dtype)
+    tolerance = {"rtol": info.eps, "atol": 2e-6 * size + info.smallest_normal * info.eps}
+    torch.testing.assert_close(actual.detach().cpu().double(), exact, **tolerance, msg=lambda text: f"{what}: {text}")
+
+
+def _leaves(tensors, convert):
+    return {
+        name: convert(tensor).detach().requires_grad_() if tensor.is_floating_point() else convert(tensor)
+        for name, tensor in tensors.items()
+        if tensor is not None
+    }
+
+
+def _moved(tensor, device):
+    """As `to`, but keeping strides that leave gaps."""
+    if tensor.device.type == device:
+        return tensor
+    return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device=device).copy_(tensor)
+
+
+def assert_matches(function, formula, tensors, device="cpu", dy_layout=LAYOUTS["planar"]):
+    """Calls both on `tensors`, by name. Returns the function's output."""
+    ours = _leaves(tensors, lambda tensor: _moved(tensor, device))
+    exact = _leaves(tensors, lambda tensor: tensor.double() if tensor.is_floating_point() else tensor)
+    y, expected = function(**ours), formula(**exact)
+    assert_near(y, expected)
+
+    dy = _moved(dy_layout(torch.randn(y.shape).to(y.dtype)), device)
+    before = dy.clone()
+    y.backward(dy)
+    expected.backward(dy.cpu().double())
+    assert torch.equal(dy, before), "backward changed dy"
+    for name, tensor in ours.items():
+        if tensor.requires_grad:
+            # A sum of terms of random sign may cancel; its error follows the size that such sums usually have.
+            usual = (y.numel() / tensor.numel()) ** 0.5 if y.numel() else 0.0
+            assert_near(tensor.grad, exact[name].grad, f"gradient of {name}", floor=usual)
+    return y
+
+
+def padding_mask(shape):
+    """Random holes, one sample that is all padding, and one whose first positions are."""
+    mask = torch.rand(shape[0], *shape[2:]) > 0.3
+    mask[-1] = False
+    if len(shape) > 2:
+        mask[0].view(-1)[: mask[0].numel() // 3] = False
+    return mask
+
+
+def run_python(code, timeout=600, **options):
+    done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, timeout=timeout, **options)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout

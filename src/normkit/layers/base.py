@@ -9,30 +9,26 @@ from torch.nn.modules import module as every_module
 from normkit.reference.activation import Act
 
 
-class Layer(nn.Module):
-    """A layer computes in `normalize`. Its `forward` only adds `record`, for a symbolic input."""
-
-    def record(self, input: Proxy, *args: Any, **kwargs: Any) -> Any:
-        """Record a call of the layer itself, so that the traced model follows `train()` and `eval()`."""
-        tracer: Any = input.tracer
-        if tracer.root is self:  # a graph cannot call its own root, so the layer becomes the child of a new one
-            tracer.root, tracer.submodule_paths = nn.ModuleDict({"layer": self}), None
-        path = tracer.path_of_module(self)
-        if is_unobserved(self) and type(self).forward.__module__.startswith("normkit."):
-            given = {name: value for name, value in kwargs.items() if value is not None}
-            return tracer.create_proxy("call_module", path, (input, *args), given)
-        # Hooks, or a subclass's own forward, are being traced through and must not run a second time.
-        layer = tracer.create_proxy("get_attr", path, (), {})
-        return tracer.create_proxy("call_method", "normalize", (layer, input, *args), kwargs)
+def record(layer: nn.Module, forward: Any, input: Proxy, **kwargs: Any) -> Any:
+    """For torch.fx, from `forward`: record a call of the layer itself, so that the graph follows its mode."""
+    tracer: Any = input.tracer
+    if tracer.root is layer:  # a graph cannot call its own root, so the layer becomes the child of a new one
+        tracer.root, tracer.submodule_paths = nn.ModuleDict({"layer": layer}), None
+    path = tracer.path_of_module(layer)
+    if runs_only(layer, forward):
+        given = {name: value for name, value in kwargs.items() if value is not None}
+        return tracer.create_proxy("call_module", path, (input,), given)
+    # Hooks, or a subclass's own forward, are being traced through and must not run a second time.
+    return tracer.create_proxy("call_method", "normalize", (tracer.create_proxy("get_attr", path, (), {}), input), kwargs)
 
 
-class ChannelwiseLayer(Layer):
+class ChannelwiseLayer(nn.Module):
     def forward(
         self, input: Tensor, *, act: Act = None, skip: Tensor | None = None, mask: Tensor | None = None
     ) -> Tensor:
         """`act(norm(input) + skip)`, with the positions where `mask` is False left out and set to zero."""
         if isinstance(input, Proxy):
-            return self.record(input, act=act, skip=skip, mask=mask)  # type: ignore[no-any-return]
+            return record(self, ChannelwiseLayer.forward, input, act=act, skip=skip, mask=mask)  # type: ignore[no-any-return]
         return self.normalize(input, act, skip, mask)
 
     def normalize(self, input: Tensor, act: Act, skip: Tensor | None, mask: Tensor | None) -> Tensor:
@@ -59,6 +55,11 @@ def is_unobserved(module: nn.Module) -> bool:
         or every_module._global_backward_pre_hooks
         or "forward" in module.__dict__
     )
+
+
+def runs_only(module: Any, forward: Any) -> bool:
+    """Whether calling the module runs this `forward` and nothing else."""
+    return getattr(type(module), "forward", None) is forward and is_unobserved(module)
 
 
 def parameter(module: nn.Module, name: str) -> Any:

@@ -5,19 +5,15 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from normkit.layers.base import ChannelwiseLayer, is_unobserved
+from normkit.layers.base import ChannelwiseLayer, is_unobserved, runs_only
 from normkit.layers.rowwise import RowwiseLayer
 from normkit.reference.activation import identify
-
-
-def _takes_act(module: Any) -> bool:
-    return type(module).forward is ChannelwiseLayer.forward and is_unobserved(module)
 
 
 def _add_then_normalize(norm: nn.Module, branch: Any, stream: Any) -> tuple[Any, Any]:
     """`norm(stream + branch)`, and the sum."""
     are_real = isinstance(branch, Tensor) and isinstance(stream, Tensor) and not torch.jit.is_tracing()
-    if are_real and branch.shape == stream.shape and type(norm).forward is RowwiseLayer.forward and is_unobserved(norm):
+    if are_real and branch.shape == stream.shape and runs_only(norm, RowwiseLayer.forward):
         return norm(branch, residual=stream)  # type: ignore[no-any-return]
     total = stream + branch
     return norm(total), total
@@ -52,10 +48,6 @@ class PostNorm(_Placement):
         return _add_then_normalize(self.norm, output, input)[0]
 
 
-def _is_plain_pre_norm(module: Any) -> bool:
-    return type(module) is PreNorm and is_unobserved(module)
-
-
 class Sequential(nn.Sequential):
     """`torch.nn.Sequential` that fuses a norm with the activation after it, and a `PreNorm`'s sum with the next norm.
 
@@ -68,12 +60,12 @@ class Sequential(nn.Sequential):
         while index < len(modules) - 1:
             module, following = modules[index], modules[index + 1]
             index += 1
-            if _takes_act(module) and identify(following) is not None and is_unobserved(following):
+            if runs_only(module, ChannelwiseLayer.forward) and identify(following) is not None and is_unobserved(following):
                 input = module(input, act=following)
                 index += 1
-            elif _is_plain_pre_norm(module):
+            elif runs_only(module, PreNorm.forward):
                 output = module.sublayer(module.norm(input) if normalized is None else normalized)
-                if _is_plain_pre_norm(following) and not isinstance(output, tuple):
+                if runs_only(following, PreNorm.forward) and not isinstance(output, tuple):
                     normalized, input = _add_then_normalize(following.norm, output, input)
                 else:
                     normalized, input = None, _join(input, output)

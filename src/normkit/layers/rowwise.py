@@ -6,10 +6,10 @@ from torch import Tensor, nn
 from torch.fx import Proxy
 
 from normkit import functional
-from normkit.layers.base import Layer, parameter
+from normkit.layers.base import parameter, record
 
 
-class RowwiseLayer(Layer):
+class RowwiseLayer(nn.Module):
     @overload
     def forward(self, input: Tensor, *, residual: None = None) -> Tensor: ...
 
@@ -19,7 +19,7 @@ class RowwiseLayer(Layer):
     def forward(self, input: Tensor, *, residual: Tensor | None = None) -> Any:
         """`norm(input)` or, given a residual, `(norm(h), h)` with `h = input + residual`."""
         if isinstance(input, Proxy):
-            return self.record(input, residual=residual)
+            return record(self, RowwiseLayer.forward, input, residual=residual)
         return self.normalize(input, residual)
 
     def normalize(self, input: Tensor, residual: Tensor | None) -> Any:

@@ -74,6 +74,18 @@ def is_watched() -> bool:
     )
 
 
+def is_graphed() -> bool:
+    """Whether a compiler, an exporter or a transform is turning the running code into a graph."""
+    return torch.compiler.is_compiling() or _is_tracing() or is_transformed()
+
+
+def runs_on_kernels(x: object) -> bool:
+    """Whether a norm of `x` would go to a backend that is either fused or forced."""
+    if type(x) is not Tensor or x.dtype not in KERNEL_DTYPES:
+        return False
+    return x.is_cpu or chosen.name != "auto" or (x.is_cuda and len(FASTER_ON_TRITON) > 0)
+
+
 def has_own_dispatch(tensor: Tensor) -> bool:
     """DTensor and its like, which know torch's operators but not ours."""
     kind = type(tensor)

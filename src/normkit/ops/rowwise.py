@@ -49,6 +49,8 @@ class _Rowwise(Family):
         shape, eps = list(options.shape), options.eps
         if torch.jit.is_tracing():  # sizes are then tensors, and ONNX needs these to be constants
             shape = [int(size) for size in shape]
+            if not options.centred:  # the tracing ONNX exporter has no rms_norm
+                return self.reference(options, h, weight, bias, None)
         is_uniform = all(parameter is None or parameter.dtype == h.dtype for parameter in (weight, bias))
         if is_uniform and not options.unit_offset and options.round_to is None and (options.centred or bias is None):
             y = F.layer_norm(h, shape, weight, bias, eps) if options.centred else F.rms_norm(h, shape, weight, eps)

@@ -1,0 +1,227 @@
+"""The `normkit` command."""
+
+import argparse
+import json
+import os
+import re
+import sys
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any, NoReturn
+
+import torch
+
+import normkit
+from normkit.errors import ArgumentError
+from normkit.extras import require
+from normkit.lab.bench.cases import SETS, Case
+from normkit.lab.bench.layers import bench_layers
+from normkit.lab.bench.models import bench_models
+from normkit.lab.compare.results import METHODS
+from normkit.lab.explain import POOLED_OVER, cubes
+from normkit.lab.factories import build_model
+from normkit.lab.files import load_state, load_tensor, write_json
+
+FOUND_PROBLEMS, FAILED, INTERRUPTED = 1, 2, 130
+
+_SHAPE = re.compile(r"[1-9]\d*([,x×] ?[1-9]\d*)*")
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        self.exit(FAILED, f"{self.prog}: {message}\n")
+
+
+def _shape(text: str) -> tuple[int, ...]:
+    if not _SHAPE.fullmatch(text):
+        raise argparse.ArgumentTypeError(f"expected positive sizes such as 8,3,224,224, got {text!r}")
+    return tuple(map(int, re.findall(r"\d+", text)))
+
+
+def _shape_or_file(text: str) -> tuple[int, ...] | Path:
+    return Path(text) if Path(text).suffix or Path(text).exists() else _shape(text)
+
+
+def _output(text: str) -> str:
+    """Checked now, so that no work is lost to a mistyped path."""
+    if Path(text).is_dir() or not Path(text).parent.is_dir():
+        raise argparse.ArgumentTypeError(f"cannot write {text}: it is a folder, or its folder does not exist")
+    return text
+
+
+def _add_list(parser: Any, flag: str, kind: Callable[[str], Any], help: str) -> None:
+    """Values may be separated by commas or spaces."""
+
+    class Flatten(argparse.Action):
+        def __call__(self, parser: Any, namespace: Any, values: Any, option_string: Any = None) -> None:
+            try:
+                setattr(namespace, self.dest, [kind(item) for value in values for item in value.split(",") if item])
+            except ValueError as error:
+                parser.error(f"argument {flag}: {error}")
+
+    parser.add_argument(flag, nargs="+", action=Flatten, metavar="A,B", help=help)
+
+
+def _add_json(parser: Any) -> None:
+    parser.add_argument("--json", nargs="?", const="-", type=_output, metavar="FILE", help="write JSON; without FILE, print it")
+
+
+def _show(result: Any, json_path: str | None) -> None:
+    print(json.dumps(result.to_dict(), indent=1) if json_path == "-" else result)
+    if json_path not in (None, "-"):
+        write_json(json_path, result.to_dict())
+
+
+def _given(options: argparse.Namespace, *names: str) -> dict[str, Any]:
+    """Defaults stay with the functions."""
+    return {name: getattr(options, name) for name in names if getattr(options, name) is not None}
+
+
+def _bench(options: argparse.Namespace) -> int:
+    if options.device.startswith("cuda") and not torch.cuda.is_available():
+        raise ArgumentError("--device cuda needs a GPU, and torch sees none")
+    if options.threads is not None:
+        torch.set_num_threads(options.threads)
+    if options.model:
+        _show(bench_models(options.model, options.shape, options.device, **_given(options, "seconds")), options.json)
+        return 0
+    if (options.layer is None) != (options.shape is None):
+        raise ArgumentError("--layer and --shape go together, as in: --layer batch+relu --shape 16,64,56,56")
+    names = options.set or (["gpu"] if options.device.startswith("cuda") else ["large", "small"])
+    for name, known in ((names, SETS), (options.dtype or [], ("float32", "bfloat16", "float16"))):
+        if unknown := set(name) - set(known):
+            raise ArgumentError(f"unknown choice {unknown.pop()!r}; choose from {', '.join(known)}")
+    sets = {"all": [Case.parse(options.layer, options.shape)]} if options.layer else {name: SETS[name] for name in names}
+    dtypes = [getattr(torch, name) for name in options.dtype or ("float32", "bfloat16")]
+    result = bench_layers(sets, dtypes, options.device, not options.no_compile, **_given(options, "seconds"))
+    _show(result, options.json)
+    return 0 if all(timing.agrees for timing in result.timings) else FOUND_PROBLEMS
+
+
+def _inputs(sources: Sequence[Any], model: torch.nn.Module, tokens: int | None) -> tuple[torch.Tensor, ...]:
+    generator, like = torch.Generator().manual_seed(0), next(model.parameters(), torch.zeros(()))
+
+    def tensor(source: Any) -> torch.Tensor:
+        if isinstance(source, Path):
+            loaded = load_tensor(source)
+            return loaded.to(like) if loaded.is_floating_point() else loaded.to(like.device)
+        if tokens is not None:
+            return torch.randint(tokens, source, generator=generator).to(like.device)
+        return torch.randn(source, generator=generator).to(like)
+
+    return tuple(map(tensor, sources))
+
+
+def _doctor(options: argparse.Namespace) -> int:
+    if options.plot:
+        require("matplotlib")
+    model = build_model(options.model)
+    if options.weights:
+        model.load_state_dict(load_state(options.weights, model.state_dict()))
+    if options.eval:
+        model.eval()
+    report = normkit.doctor(
+        model,
+        _inputs(options.input, model, options.tokens),
+        other_inputs=options.other_input and _inputs(options.other_input, model, options.tokens),
+        other_state=options.other_weights and load_state(options.other_weights, model.state_dict()),
+        real_data=all(isinstance(source, Path) for source in options.input),
+    )
+    _show(report, options.json)
+    if options.plot:
+        report.plot(options.plot)
+    return FOUND_PROBLEMS if report.errors else 0
+
+
+def _compare(options: argparse.Namespace) -> int:
+    require("matplotlib")
+    names = "methods", "batch_sizes", "learning_rates", "init_scales", "seeds", "epochs", "train_size", "device"
+    result = normkit.compare(options.data, results=options.out / "results.json", **_given(options, *names))
+    _show(result, options.json)
+    result.plot(options.out / "errors.png")
+    print(f"Results and plot are in {options.out}.", file=sys.stderr)
+    return 0
+
+
+def _explain(options: argparse.Namespace) -> int:
+    if options.figure:
+        cubes(options.figure)
+        print(f"Wrote {options.figure}.")
+        return 0
+    source = load_tensor(options.input) if isinstance(options.input, Path) else options.input
+    print(normkit.explain(options.method, source, **_given(options, "groups")))
+    return 0
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = _Parser(prog="normkit", description="Benchmark, compare, diagnose and explain normalization.")
+    commands = parser.add_subparsers(dest="command", required=True)
+
+    def command(run: Callable[[argparse.Namespace], int], summary: str) -> Any:
+        added = commands.add_parser(run.__name__.lstrip("_"), help=summary, description=summary)
+        added.set_defaults(run=run)
+        return added
+
+    bench = command(_bench, "time layers against eager and torch.compile, or models with and without accelerate")
+    _add_list(bench, "--set", str, f"cases to run: {', '.join(SETS)} (default: large,small)")
+    bench.add_argument("--layer", help="a method and what is fused with it: layer, rms+residual, batch+skip+relu, group32+silu+mask")
+    bench.add_argument("--shape", type=_shape, help="the input of --layer or --model, such as 16,64,56,56")
+    _add_list(bench, "--model", str, "a timm name, hf:NAME or package.module:factory")
+    _add_list(bench, "--dtype", str, "default: float32,bfloat16")
+    bench.add_argument("--device", default="cpu")
+    bench.add_argument("--threads", type=int)
+    bench.add_argument("--seconds", type=float, help="time to spend on each measurement")
+    bench.add_argument("--no-compile", action="store_true", help="leave out torch.compile, which takes most of the time")
+    _add_json(bench)
+
+    compare = command(_compare, "train one network with each method, and say which to use")
+    compare.add_argument("--data", default="digits", help="digits (default), fashion-mnist, an .npz, or a folder of class folders")
+    _add_list(compare, "--methods", str, f"default: {','.join(METHODS)}")
+    _add_list(compare, "--batch-sizes", int, "default: 32,8")
+    _add_list(compare, "--learning-rates", float, "at batch size 32, and scaled with it (default: 0.05)")
+    _add_list(compare, "--init-scales", float, "factors on the initial weights (default: 1)")
+    compare.add_argument("--seeds", type=int, help="how many (default: 3)")
+    compare.add_argument("--epochs", type=int, help="default: 3")
+    compare.add_argument("--train-size", type=int, help="use only this many training images")
+    compare.add_argument("--device")
+    compare.add_argument("--out", type=Path, default=Path("normkit-compare"), help="the folder for results; a run resumes from it")
+    _add_json(compare)
+
+    doctor = command(_doctor, "find what is wrong with a model's normalization; exits with 1 on errors")
+    doctor.add_argument("model", metavar="package.module:factory")
+    data = {"type": _shape_or_file, "action": "append", "metavar": "SHAPE|FILE.npy"}
+    doctor.add_argument("--input", required=True, help="one for each argument; only real data can reveal stale statistics", **data)
+    doctor.add_argument("--tokens", type=int, metavar="N", help="generate whole numbers below N, for a language model")
+    doctor.add_argument("--weights", help="a state dict or checkpoint to load")
+    doctor.add_argument("--eval", action="store_true", help="examine the model in eval mode")
+    doctor.add_argument("--other-input", help="a second batch, to show how each layer's input shifts", **data)
+    doctor.add_argument("--other-weights", help="a second checkpoint, likewise")
+    doctor.add_argument("--plot", nargs="?", const="normkit-doctor.png", type=_output, metavar="FILE")
+    _add_json(doctor)
+
+    explain = command(_explain, "work through a norm step by step")
+    explain.add_argument("method", nargs="?", default="batch", choices=POOLED_OVER)
+    explain.add_argument("input", nargs="?", type=_shape_or_file, metavar="SHAPE|FILE.npy", help="default: a 4×4 image")
+    explain.add_argument("--groups", type=int, help="for group (default: 2)")
+    explain.add_argument("--figure", nargs="?", const="normkit-cubes.png", type=_output, metavar="FILE", help="draw what each method pools")
+    return parser
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    if hasattr(sys.stdout, "reconfigure"):
+        sys.stdout.reconfigure(errors="replace")
+    options = _parser().parse_args(arguments)
+    try:
+        return options.run(options)  # type: ignore[no-any-return]
+    except KeyboardInterrupt:
+        print("normkit: interrupted" + "; the same command resumes" * (options.command == "compare"), file=sys.stderr)
+        return INTERRUPTED
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 0
+    except Exception as error:  # the user's own model may raise anything
+        if sys.flags.dev_mode:
+            raise
+        kind = "" if isinstance(error, (ArgumentError, ImportError, OSError)) else f"{type(error).__name__}: "
+        print(f"normkit: {kind}{' '.join(str(error).split())}", file=sys.stderr)
+        return FAILED

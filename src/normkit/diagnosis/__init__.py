@@ -1,0 +1,1 @@
+"""`normkit.doctor`: one observed training step, and a small rule for each thing that can be wrong with it."""

@@ -1,0 +1,1 @@
+"""`normkit compare`: one network trained with each method."""

@@ -1,0 +1,80 @@
+"""One network with Batch Norm, and its conversion to each of the methods."""
+
+import copy
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.modules.conv import _ConvNd
+
+import normkit
+from normkit.errors import ArgumentError
+from normkit.lab.compare.data import Data
+from normkit.surgery.convert import obstacle_to_converting, remove
+from normkit.surgery.recognize import find_norms
+
+Model = nn.Module | Callable[[], nn.Module] | None
+
+
+def small_network(data: Data) -> nn.Module:
+    """Six convolutions. Two of them halve the image, while it is at least 8 wide."""
+    layers: list[nn.Module] = []
+    width, side = data.train_images.shape[1], min(data.train_images.shape[2:])
+    for index, outputs in enumerate((16, 32, 32, 64, 64, 64)):
+        stride = 2 if index in (1, 3) and side >= 8 else 1
+        convolution = nn.Conv2d(width, outputs, 3, stride, padding=1, bias=False)
+        nn.init.kaiming_normal_(convolution.weight, nonlinearity="relu")
+        layers += [convolution, normkit.BatchNorm2d(outputs), nn.ReLU()]
+        width, side = outputs, side // stride
+    return normkit.Sequential(*layers, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(width, data.classes))
+
+
+def fresh(model: Model, data: Data) -> nn.Module:
+    if model is None:
+        return small_network(data)
+    if not isinstance(model, nn.Module):
+        return model()
+    network = copy.deepcopy(model)
+    for module in network.modules():
+        if callable(reset := getattr(module, "reset_parameters", None)):
+            reset()
+    return network
+
+
+def _without_norms(network: nn.Module, hidden: list[Any]) -> None:
+    for found in list(find_norms(network)):
+        if found.norm is not None and found.norm.method == "batch":
+            remove(found.module, found.norm)
+    for layer in hidden:
+        if layer.bias is None:  # in place of the norm's
+            layer.bias = nn.Parameter(layer.weight.new_zeros(getattr(layer, "out_features", None) or layer.out_channels))
+
+
+def build(model: Model, data: Data, method: str, init_scale: float, first_batch: Tensor) -> nn.Module:
+    network = fresh(model, data).train()
+    norms = [found for found in find_norms(network) if found.norm is not None and found.norm.method == "batch"]
+    if not norms:
+        raise ArgumentError("the model has no BatchNorm layer; build it with BatchNorm where the methods should go")
+    for found in norms:
+        if (obstacle := obstacle_to_converting(found)) is not None:
+            raise ArgumentError(f"cannot replace the norm {found.name!r}: {obstacle}")
+
+    hidden = [module for module in network.modules() if isinstance(module, (nn.Linear, _ConvNd))][:-1]  # not the classifier
+    with torch.no_grad():
+        for layer in hidden:
+            layer.weight.mul_(init_scale)
+    if method in ("none", "weight", "normalizer-free"):
+        _without_norms(network, hidden)
+    elif method != "batch":
+        normkit.swap(network, "batch", method, groups=8)
+    if method == "weight":
+        for layer in hidden:
+            normkit.weight_norm(layer)
+        normkit.init_weight_norm(network, (first_batch,), scale=init_scale)
+    if method == "normalizer-free":
+        for index, layer in enumerate(hidden):
+            normkit.weight_standardization(layer, scaled=True, gamma="relu" if index else 1.0)
+    if model is not None:
+        normkit.accelerate(network)
+    return network

@@ -1,0 +1,76 @@
+"""Noticing the things that traced code does behind the back of its symbolic values."""
+
+import contextlib
+import dis
+import functools
+import sys
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from types import CodeType, FrameType
+from typing import Any
+
+from normkit.surgery.graph import Untraceable, Value
+
+_HIDDEN_EFFECTS = {"STORE_GLOBAL": "it sets a global", "IMPORT_NAME": "it imports"}
+
+Hazard = Callable[[FrameType], str | None]
+
+
+def _may_be_none(name: str, frame: FrameType) -> str | None:
+    value = frame.f_locals.get(name)
+    return "it asks whether a computed value is None" if type(value) is Value and not value.facts_ else None
+
+
+def _always(reason: str, frame: FrameType) -> str:
+    return reason
+
+
+def _hazard(code: CodeType, line: list[dis.Instruction]) -> Hazard | None:
+    """What could go wrong at the last instruction of `line`."""
+    name = line[-1].opname
+    if name in _HIDDEN_EFFECTS or (name == "STORE_DEREF" and line[-1].argval in code.co_freevars):
+        return functools.partial(_always, _HIDDEN_EFFECTS.get(name, "it sets a nonlocal"))
+    if name != "IS_OP" and not name.endswith(("IF_NONE", "IF_NOT_NONE")):
+        return None
+    # `is` cannot be overloaded. It gives the right answer between a literal and something that the trace knows.
+    operands = line[:-1] if name != "IS_OP" else line[:-2] if len(line) > 2 and line[-2].opname == "LOAD_CONST" else []
+    if operands and operands[-1].opname.startswith(("LOAD_FAST", "LOAD_DEREF")) and isinstance(operands[-1].argval, str):
+        return functools.partial(_may_be_none, operands[-1].argval)
+    is_lookup = any(instruction.argval in ("get", "getattr") for instruction in operands)
+    if operands and (operands[-1].opname == "LOAD_ATTR" or (operands[-1].opname == "CALL" and is_lookup)):
+        return None
+    return functools.partial(_always, "it compares objects by identity")
+
+
+@functools.cache
+def _hazards_by_line(code: CodeType) -> dict[Any, list[Hazard]]:
+    instructions = [found for found in dis.get_instructions(code) if found.opname != "EXTENDED_ARG"]
+    lines, hazards = defaultdict(list), defaultdict(list)
+    for instruction, following in zip(instructions, instructions[1:], strict=False):
+        number = instruction.positions and instruction.positions.lineno
+        lines[number].append(instruction)
+        if (hazard := _hazard(code, lines[number])) is not None:
+            hazards[number].append(hazard)
+        if instruction.opname == "PUSH_EXC_INFO" and following.opname != "WITH_EXCEPT_START":
+            hazards["any"].append(functools.partial(_always, "it catches exceptions"))
+    return dict(hazards)
+
+
+@contextlib.contextmanager
+def vetting(is_traced: Callable[[FrameType], bool]) -> Iterator[None]:
+    """Raises `Untraceable` just before a traced frame would run a line that a graph cannot repeat."""
+
+    def on_event(frame: FrameType, event: str, _: Any) -> Any:
+        if event == "call" and not is_traced(frame):
+            return None
+        for hazard in _hazards_by_line(frame.f_code).get({"call": "any", "line": frame.f_lineno}.get(event, "none"), ()):
+            if (reason := hazard(frame)) is not None:
+                raise Untraceable(reason)
+        return on_event
+
+    previous = sys.gettrace()
+    sys.settrace(on_event)
+    try:
+        yield
+    finally:
+        sys.settrace(previous)

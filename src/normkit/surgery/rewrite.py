@@ -1,0 +1,148 @@
+"""What every rewrite shares: its report, the choice of layers by name, checking, and all-or-nothing."""
+
+import contextlib
+import dataclasses
+import fnmatch
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from normkit.errors import ArgumentError
+from normkit.state import Example, Snapshot, require_module, tensors_in, untouched
+from normkit.surgery.recognize import Found, find_norms
+from normkit.table import Table, Tabular
+
+Only = str | Iterable[str] | Callable[[str], bool] | None
+
+
+class RewriteError(RuntimeError):
+    """A rewrite changed the model's output, and was undone."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Entry:
+    layer: str  # its name in `named_modules`
+    type: str  # its class before the rewrite
+    changed: bool
+    detail: str  # what was done, or why nothing was
+
+
+@dataclasses.dataclass(repr=False)
+class Report(Tabular):
+    """One entry for each norm. It prints as a table."""
+
+    verb: str
+    entries: list[Entry] = dataclasses.field(default_factory=list)
+    notes: list[str] = dataclasses.field(default_factory=list)
+
+    def __iter__(self) -> Iterator[Entry]:
+        return iter(self.entries)
+
+    def __len__(self) -> int:
+        return len(self.entries)
+
+    @property
+    def changed(self) -> list[str]:
+        return [entry.layer for entry in self.entries if entry.changed]
+
+    def add(self, found: Found, changed: bool, detail: str) -> None:
+        self.entries.append(Entry(found.name, found.type, changed, detail))
+
+    def table(self) -> Table:
+        rows = [[e.layer or "(model)", e.type, self.verb if e.changed else "left alone", e.detail] for e in self.entries]
+        summary = f"{len(self.changed)} of {len(self)} norms {self.verb}."
+        return Table(["layer", "type", "result", "detail"], rows, " ".join([summary, *self.notes]))
+
+    def to_dict(self) -> dict[str, Any]:
+        return dataclasses.asdict(self)
+
+
+@contextlib.contextmanager
+def all_or_nothing(model: nn.Module) -> Iterator[Callable[[Tensor, Tensor], None]]:
+    """On any error the model is put back. Gives `assign(tensor, values)`, for changes that must be undone too."""
+    require_module(model)
+    snapshot, undo = Snapshot(model), []
+
+    def assign(tensor: Tensor, values: Tensor) -> None:
+        undo.append((tensor, tensor.detach().clone()))
+        with torch.no_grad():
+            tensor.copy_(values)
+
+    try:
+        yield assign
+    except BaseException:
+        snapshot.restore()
+        for tensor, values in reversed(undo):
+            tensor.data.copy_(values)
+        raise
+
+
+def selected_norms(model: nn.Module, only: Only, report: Report) -> Iterator[Found]:
+    """The norms that `only` picks. The others go into the report.
+
+    A pattern is a glob on the names in `named_modules`, and takes in everything below the module that it matches.
+    """
+    norms = list(find_norms(model))
+    if only is None or callable(only):
+        chosen = {found.name for found in norms if only is None or only(found.name)}
+    else:
+        chosen = set()
+        for pattern in [only] if isinstance(only, str) else only:
+            globs = pattern, f"{pattern}.*"
+            matches = {found.name for found in norms if any(fnmatch.fnmatchcase(found.name, glob) for glob in globs)}
+            if not matches:
+                raise ArgumentError(f"no norm's name matches {pattern!r}")
+            chosen |= matches
+    for found in norms:
+        if found.name in chosen:
+            yield found
+        else:
+            report.add(found, False, "not selected")
+
+
+def outputs_of(model: nn.Module, example: Example) -> list[Tensor]:
+    with untouched(model), torch.no_grad():
+        return [tensor for tensor in tensors_in(example.run(model)) if tensor.is_floating_point()]
+
+
+def _difference(first: list[Tensor], second: list[Tensor]) -> float:
+    """The largest relative root-mean-square difference. Entries that are not finite must match."""
+    if [(t.shape, t.dtype) for t in first] != [(t.shape, t.dtype) for t in second]:
+        return torch.inf
+    worst = 0.0
+    for old, new in zip(first, second, strict=True):
+        if not torch.equal(old.isfinite(), new.isfinite()):
+            return torch.inf
+        old, new = (tensor.cpu().double().nan_to_num(0, 0, 0) for tensor in (old, new))
+        worst = max(worst, float((old - new).norm() / old.norm().clamp_min(1e-30)))
+    return worst
+
+
+def verify(model: nn.Module, example: Example, before: list[Tensor], touched: Iterable[nn.Module]) -> str:
+    """Raise unless the outputs are as `before`, up to what rounding in the `touched` modules explains."""
+    if not before:
+        return "The model returned no floating-point tensor, so its output was not compared."
+    after = outputs_of(model, example)
+    difference = _difference(before, after)
+    if difference > 1e-5:
+        # A deep network can magnify rounding without limit, so measure how much this one does.
+        generator = torch.Generator().manual_seed(0)
+
+        def jitter(module: nn.Module, args: Any, output: Any) -> Any:
+            if not isinstance(output, Tensor):
+                return None
+            noise = torch.randn(output.shape, generator=generator).to(output.device)
+            return output.mul_(1 + noise * max(1e-6, torch.finfo(output.dtype).eps))
+
+        with contextlib.ExitStack() as hooks:
+            for module in touched:
+                hooks.enter_context(module.register_forward_hook(jitter))
+            explained = 10 * _difference(after, outputs_of(model, example))
+        if difference > explained or difference == torch.inf:
+            raise RewriteError(
+                f"the rewrite changed the output by {difference:.1e} of its size, where rounding explains "
+                f"{explained:.1e}, so the model was left as it was"
+            )
+    return f"The output on the example differs by {difference:.1e} of its size."

@@ -109,6 +109,18 @@ def training(rank, world):
         torch.testing.assert_close(train(parallel, sequences), train(norm, batches))
 
 
+def whole_models(rank, world):
+    model, whole = nn.Sequential(nn.BatchNorm1d(4)), torch.randn(9, 8, 4) * torch.arange(9).view(-1, 1, 1)
+    wrapped = nn.parallel.DistributedDataParallel(model)
+    normkit.recalibrate(wrapped, list(whole[:2] if rank == 0 else whole[2:]), show_progress=False)
+    assert_near(model[0].running_var, whole.double().var((0, 1), correction=0))
+
+    (finding,) = normkit.doctor(model, (whole[5],)).findings
+    assert finding.code == "unsynced"
+    exec(finding.fix, {"model": model, "normkit": normkit})
+    assert normkit.doctor(model, (whole[5],)).findings == []
+
+
 def outlive(rank, vanish):
     norm = normkit.SyncBatchNorm(4)
     norm(torch.randn(3, 4))

@@ -38,6 +38,10 @@ def test_a_lost_rank_raises_and_leaves_the_statistics(scenario, tmp_path):
     launch(2, scenario, tmp_path)
 
 
+def test_recalibrate_and_the_doctor_across_ranks(tmp_path):
+    launch(2, "whole_models", tmp_path)
+
+
 def test_without_a_process_group_it_is_batch_norm():
     synced, plain, x = normkit.SyncBatchNorm(3), normkit.BatchNorm2d(3), torch.randn(4, 3, 5, 5)
     assert torch.equal(synced(x, act="relu"), plain(x, act="relu"))

@@ -58,6 +58,11 @@ class Examination:
     failure: Exception | None = None  # what the forward pass raised
 
 
+def _skipped(found: Found) -> tuple[int, int]:
+    counts = getattr(found.module, "skipped_updates", None)
+    return (0, 0) if counts is None or counts.is_meta else (int(counts[0]), int(counts[1]))
+
+
 def _size(tensor: Tensor) -> float:
     size = float(torch.linalg.vector_norm(widened(tensor)))
     peak = float(tensor.abs().max()) if size in (0, math.inf) else 0.0  # the squares may have left float32's range
@@ -66,7 +71,7 @@ def _size(tensor: Tensor) -> float:
 
 class _Recorder:
     def __init__(self, model: nn.Module, with_quantiles: bool) -> None:
-        self.visits = {found.module: NormVisit(found) for found in find_norms(model)}
+        self.visits = {found.module: NormVisit(found, skipped=_skipped(found)) for found in find_norms(model)}
         self.depths: list[Depth] = []
         self.with_quantiles = with_quantiles
         self._quantiles: tuple[float, ...] | None = None
@@ -192,5 +197,5 @@ def examine(
         for visit, buffers in zip(tracking, before, strict=True):
             pairs = zip(visit.found.module.buffers(), buffers, strict=True)
             visit.updated_in_backward = any(not torch.equal(new.nan_to_num(), old.nan_to_num()) for new, old in pairs)
-            visit.skipped = tuple(getattr(visit.found.module, "skipped_updates", torch.zeros(2)).int().tolist())
+            visit.skipped = tuple(map(max, visit.skipped, _skipped(visit.found)))  # type: ignore[assignment]
     return examination

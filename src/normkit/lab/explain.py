@@ -113,6 +113,6 @@ def cubes(path: str | Path | None = None) -> Any:
         panel.set_box_aspect((1, 1, 1))
         panel.set_axis_off()
         panel.set_title(f"{method.capitalize()} Norm")
-        for label, position in (("C", (3, -1.2, -0.6)), ("N", (-1.2, 3, -0.6)), ("H, W", (-1.0, 7.0, 3))):
+        for label, position in (("C", (3, -1.2, -0.6)), ("N", (-1.2, 3, -0.6)), ("H\nW", (-0.5, 6.5, 3))):
             panel.text(*position, label, ha="center", va="center", fontsize=12)
     return saved(figure, path)

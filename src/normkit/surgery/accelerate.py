@@ -14,6 +14,7 @@ from normkit.surgery.fusion import RESIDUAL
 from normkit.surgery.programs import Accelerated, FusesOnlyResiduals, program_for, signature_of
 from normkit.surgery.recognize import Found, find_norms, likely_signatures
 from normkit.surgery.rewrite import Report, all_or_nothing, outputs_of, verify
+from normkit.surgery.sites import TORCH_LAYERS
 from normkit.surgery.traits import add_trait, original_forward, remove_trait
 
 
@@ -83,12 +84,12 @@ def _noting(seen: dict[Any, None]) -> Any:
 
 
 def _fusions(module: nn.Module, observed: list[Any]) -> list[tuple[nn.Module, str]]:
-    """What the module's programs fuse, for the calls observed or else for the first likely one that traces."""
-    for signatures in [observed] if observed else [[tuple(likely)] for likely in likely_signatures(module)]:
-        programs = [program_for(module, signature) for signature in signatures if signature is not None]
-        if any(program is not None and program.run is not None for program in programs):
-            return [(norm_of(module), partner) for program in programs if program for norm_of, partner in program.fusions]
-    return []
+    """What the module fuses in the calls observed, or else in likely ones. This also prepares those calls."""
+    if original_forward(module) in TORCH_LAYERS:
+        return []
+    signatures = observed or [tuple(likely) for likely in likely_signatures(module)]
+    programs = [program_for(module, signature) for signature in signatures if signature is not None]
+    return [(norm_of(module), partner) for program in programs if program for norm_of, partner in program.fusions]
 
 
 def restore(model: nn.Module) -> Report:

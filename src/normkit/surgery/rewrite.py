@@ -120,29 +120,30 @@ def _difference(first: list[Tensor], second: list[Tensor]) -> float:
     return worst
 
 
+def _sensitivity(model: nn.Module, example: Example, modules: Iterable[nn.Module]) -> float:
+    """How much the output moves if each module's output is off by one rounding. Depth can magnify that without limit."""
+    generator, is_jittering = torch.Generator().manual_seed(0), False
+
+    def jitter(module: nn.Module, args: Any, output: Any) -> None:
+        if is_jittering and isinstance(output, Tensor):
+            noise = torch.randn(output.shape, generator=generator).to(output.device)
+            output.mul_(1 + noise * max(1e-6, torch.finfo(output.dtype).eps))
+
+    with contextlib.ExitStack() as hooks:  # on in both runs, since they switch fusion off
+        for module in modules:
+            hooks.enter_context(module.register_forward_hook(jitter))
+        steady, is_jittering = outputs_of(model, example), True
+        return _difference(steady, outputs_of(model, example))
+
+
 def verify(model: nn.Module, example: Example, before: list[Tensor], touched: Iterable[nn.Module]) -> str:
     """Raise unless the outputs are as `before`, up to what rounding in the `touched` modules explains."""
     if not before:
         return "The model returned no floating-point tensor, so its output was not compared."
-    after = outputs_of(model, example)
-    difference = _difference(before, after)
-    if difference > 1e-5:
-        # A deep network can magnify rounding without limit, so measure how much this one does.
-        generator = torch.Generator().manual_seed(0)
-
-        def jitter(module: nn.Module, args: Any, output: Any) -> Any:
-            if not isinstance(output, Tensor):
-                return None
-            noise = torch.randn(output.shape, generator=generator).to(output.device)
-            return output.mul_(1 + noise * max(1e-6, torch.finfo(output.dtype).eps))
-
-        with contextlib.ExitStack() as hooks:
-            for module in touched:
-                hooks.enter_context(module.register_forward_hook(jitter))
-            explained = 10 * _difference(after, outputs_of(model, example))
-        if difference > explained or difference == torch.inf:
-            raise RewriteError(
-                f"the rewrite changed the output by {difference:.1e} of its size, where rounding explains "
-                f"{explained:.1e}, so the model was left as it was"
-            )
+    difference = _difference(before, outputs_of(model, example))
+    if difference > 1e-5 and (difference == torch.inf or difference > 10 * _sensitivity(model, example, touched)):
+        raise RewriteError(
+            f"the rewrite changed the output by {difference:.1e} of its size, which rounding does not explain, "
+            "so the model was left as it was"
+        )
     return f"The output on the example differs by {difference:.1e} of its size."

@@ -22,7 +22,7 @@ def train(model: Model, data: Data, setting: Setting, seed: int, epochs: int, de
     images, labels, size = data.train_images, data.train_labels, setting.batch_size
     network = build(model, data, setting.method, setting.init_scale, images[:256]).to(device)
     with untouched(network):
-        memory = activation_bytes(network, lambda: network(images[:size].to(device)))
+        memory = activation_bytes(network, lambda: network(images[:size].to(device, copy=True)))
 
     optimizer = torch.optim.SGD(network.parameters(), lr=0.0, momentum=0.9, weight_decay=1e-4, fused=True)
     classifier = [module for module in network.modules() if isinstance(module, (nn.Linear, nn.modules.conv._ConvNd))][-1]

@@ -1,0 +1,130 @@
+import itertools
+import json
+import sys
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+
+import normkit
+from normkit.cli import main
+from normkit.lab.bench.cases import SETS, Case
+from normkit.lab.bench.layers import bench_layers
+from normkit.lab.explain import shared_cells
+
+FACTORY = "tests.lab.test_commands:network"
+
+
+def network():
+    return nn.Sequential(nn.Conv2d(3, 4, 1, bias=False), nn.BatchNorm2d(4), nn.ReLU())
+
+
+@pytest.fixture
+def run(capsys, tmp_path, monkeypatch):
+    """Runs the command in an empty folder, and gives its status, output and errors."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("normkit.lab.bench.layers.pin_allocator", lambda: None)
+
+    def command(line):
+        try:
+            status = main(line.split())
+        except SystemExit as stop:
+            status = stop.code
+        return status, *capsys.readouterr()
+
+    return command
+
+
+def test_explain_walks_through_the_example(run):
+    status, output, _ = run("explain")
+    positions = [output.index(value) for value in ("1.625000", "3.984375", "-0.814091", "-1.128181", "3.881607")]
+    assert status == 0 and positions == sorted(positions)
+
+
+@pytest.mark.parametrize("method, dims", [("batch", (0, 2)), ("layer", (1, 2)), ("instance", (2,))])
+def test_explain_an_array(run, method, dims):
+    x = np.random.default_rng(0).normal(size=(2, 4, 3))
+    np.save("x.npy", x)
+    output = run(f"explain {method} x.npy")[1]
+    standardized = (x - x.mean(dims, keepdims=True)) / np.sqrt(x.var(dims, keepdims=True) + 1e-5)
+    assert all(f"{value:.6f}" in output for value in (*x.var(dims).flat, *standardized.flat))
+
+
+def test_cubes(run, tmp_path):
+    extents = {method: (shared_cells(method).nonzero().amax(0) + 1).tolist() for method in ("batch", "layer", "instance", "group")}
+    assert extents == {"batch": [6, 1, 6], "layer": [1, 6, 6], "instance": [1, 1, 6], "group": [1, 3, 6]}
+    assert run("explain --figure cubes.png")[0] == 0 and (tmp_path / "cubes.png").exists()
+
+
+def test_every_benchmark_case_agrees_with_its_peer(run):
+    names = {case.name for case in itertools.chain(*SETS.values())}
+    cases = [Case.parse(name, (3, 64, 5, 6)) for name in sorted(names)]
+    assert all(timing.agrees for timing in bench_layers({"all": cases}, [torch.float32], compiled=False, seconds=0).timings)
+
+
+def test_bench_writes_json(run, tmp_path):
+    status, output, errors = run("bench --layer rms+residual --shape 4,33 --dtype float32 --seconds 0 --json out.json")
+    timings = json.loads((tmp_path / "out.json").read_text())["timings"]
+    assert status == 0 and "the better peer" in output and "[2/2]" in errors
+    assert [set(timing["seconds"]) for timing in timings] == [{"normkit", "eager", "compile", "floor"}] * 2
+
+
+def test_bench_a_model(run):
+    (timing,) = json.loads(run(f"bench --model {FACTORY} --shape 2,3,8,8 --seconds 0 --json")[1])["timings"]
+    assert timing["norms"] == 1 and timing["activation_bytes"]["after"] < timing["activation_bytes"]["before"]
+
+
+def test_compare(run, tmp_path):
+    status, output, _ = run("compare --methods batch,none --batch-sizes 16 32 --seeds 2 --epochs 1 --train-size 64 --out here")
+    assert status == 0 and "At batch size 16" in output
+    assert sorted(path.name for path in (tmp_path / "here").iterdir()) == ["errors.png", "results.json"]
+
+
+@pytest.mark.parametrize("wrap", [lambda state: state, lambda state: {"epoch": 3, "model": {f"module.{k}": v for k, v in state.items()}}])
+def test_doctor_fails_on_errors(run, tmp_path, wrap):
+    assert run(f"doctor {FACTORY} --input 8,3,4,4 --plot plot.png")[0] == 0 and (tmp_path / "plot.png").exists()
+    torch.save(wrap(network().state_dict() | {"1.running_var": torch.full((4,), torch.nan)}), "weights.pt")
+    status, output, _ = run(f"doctor {FACTORY} --input 8,3,4,4 --weights weights.pt --eval --json")
+    assert status == 1 and [finding["code"] for finding in json.loads(output)["findings"]] == ["nonfinite-statistics"]
+
+
+def test_doctor_judges_statistics_on_real_data_alone(run):
+    torch.save(network().state_dict() | {"1.running_mean": torch.full((4,), 9.0)}, "weights.pt")
+    np.save("x.npy", np.random.default_rng(0).normal(size=(8, 3, 4, 4)))
+    outputs = [run(f"doctor {FACTORY} --weights weights.pt --input {source}")[1] for source in ("8,3,4,4", "x.npy")]
+    assert ["stale-statistics" in output for output in outputs] == [False, True]
+
+
+@pytest.mark.parametrize(
+    "line, cause",
+    [
+        ("bench --layer batch+tanh --shape 2,3", "cannot be fused with 'tanh'"),
+        ("bench --layer group5 --shape 2,8,3 --no-compile", "divisible"),
+        ("bench --set huge", "unknown choice 'huge'"),
+        ("bench --json missing/out.json", "cannot write"),
+        ("compare --data nowhere.npz", "does not exist"),
+        ("compare --batch-sizes 4,x", "--batch-sizes"),
+        ("compare --methods bn", "unknown method 'bn'"),
+        ("doctor nowhere:factory --input 1,2", "No module named 'nowhere'"),
+        (f"doctor {FACTORY} --input 8,0", "positive sizes"),
+        (f"doctor {FACTORY} --input 8,5,4,4", "channels"),
+        (f"doctor {FACTORY} --input 8,3,4,4 --weights text.txt", "not a state dict"),
+        ("explain batch text.txt", "not an .npy"),
+        ("explain group 2,5,3", "5 channels"),
+    ],
+)
+def test_a_mistake_gets_one_line(run, tmp_path, line, cause):
+    (tmp_path / "text.txt").write_text("no data")
+    status, output, errors = run(line)
+    (message,) = [text for text in errors.splitlines() if not text.startswith("bench [")]
+    assert (status, output) == (2, "") and cause in message
+
+
+def test_a_missing_extra_names_the_install_command(run, monkeypatch):
+    monkeypatch.setitem(sys.modules, "matplotlib.figure", None)
+    assert 'pip install ".[lab]"' in run("explain --figure")[2]
+
+
+def test_the_public_names_exist():
+    assert all(callable(getattr(normkit, name)) for name in normkit.__all__ if name != "functional")

@@ -1,0 +1,126 @@
+import json
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+from torch import nn
+
+import normkit
+from normkit.lab.compare import data, experiment
+from normkit.lab.compare.report import Comparison
+from normkit.lab.compare.results import METHODS, Run, Store
+
+QUICK = {"batch_sizes": [32], "seeds": 1, "epochs": 1, "train_size": 64, "show_progress": False}
+
+
+def test_every_method_learns():
+    result = normkit.compare(**QUICK | {"epochs": 2, "train_size": None})
+    assert [run.method for run in result.runs] == list(METHODS)
+    assert all(run.test_error < 0.6 for run in result.runs) and result.runs[0].test_error < 0.05
+
+
+def test_an_interrupted_run_resumes(tmp_path, monkeypatch):
+    trained, train, options = [], experiment.train, QUICK | {"methods": ["batch", "group", "none"]}
+
+    def interrupted_once(*arguments):
+        trained.append(arguments[2].method)
+        if len(trained) == 2:
+            raise KeyboardInterrupt
+        return train(*arguments)
+
+    monkeypatch.setattr(experiment, "train", interrupted_once)
+    with pytest.raises(KeyboardInterrupt):
+        normkit.compare(results=tmp_path / "runs.json", **options)
+    resumed = normkit.compare(results=tmp_path / "runs.json", **options)
+    assert trained == ["batch", "group", "group", "none"]
+    assert [run.test_error for run in resumed.runs] == [run.test_error for run in normkit.compare(**options).runs]
+
+    normkit.compare(results=tmp_path / "runs.json", **options | {"train_size": 32})
+    assert [len(entry["runs"]) for entry in json.loads((tmp_path / "runs.json").read_text())["experiments"]] == [3, 3]
+
+
+def test_format_1_opens():
+    path = Path(__file__).parents[2] / "docs/figures/fashion-mnist.json"
+    assert len(Store(path, json.loads(path.read_text())["experiments"][0]["experiment"]).runs) == 30
+
+
+def test_another_file_is_never_overwritten(tmp_path):
+    (tmp_path / "notes.json").write_text('{"mine": 1}')
+    with pytest.raises(normkit.ArgumentError, match="not a results file"):
+        normkit.compare(results=tmp_path / "notes.json", **QUICK)
+    assert (tmp_path / "notes.json").read_text() == '{"mine": 1}'
+
+
+def test_divergence_is_a_result(tmp_path):
+    result = normkit.compare(methods=["none"], learning_rates=[1e12], **QUICK | {"epochs": 4})
+    assert result.runs[0].test_error is None and "every run diverged" in str(result)
+    result.plot(tmp_path / "plot.png")
+
+
+def test_a_users_model_is_copied():
+    model = nn.Sequential(nn.Conv2d(1, 8, 3), nn.BatchNorm2d(8), nn.ReLU(), nn.Flatten(), nn.Linear(288, 10))
+    weight = model[0].weight.clone()
+    assert all(run.test_error is not None for run in normkit.compare(model=model, **QUICK).runs)
+    assert torch.equal(model[0].weight, weight) and type(model[1]) is nn.BatchNorm2d
+
+
+def test_a_winner_is_named_only_when_the_seeds_tell():
+    errors = {("batch", 32): [0.10, 0.11, 0.10], ("group", 32): [0.20, 0.21, 0.19], ("batch", 2): [0.2, 0.3, 0.1], ("group", 2): [0.19, 0.2, 0.18]}
+    runs = [Run(*key, 0.1, 1.0, seed, error, 0.01, 1) for key, values in errors.items() for seed, error in enumerate(values)]
+    advice = Comparison({}, runs).recommendations()
+    assert advice[32].startswith("use batch") and advice[2].startswith("the seeds cannot tell group")
+
+
+IMAGES, LABELS = np.random.default_rng(0).integers(0, 255, (20, 3, 9, 8), np.uint8), np.arange(20) % 2
+
+
+@pytest.mark.parametrize(
+    "arrays",
+    [
+        {"images": IMAGES.transpose(0, 2, 3, 1), "labels": LABELS[:, None]},
+        {"X": np.asfortranarray(IMAGES.astype(">f8")), "Y": np.eye(2)[LABELS]},
+        {"arr_0": IMAGES, "arr_1": np.array(["cat", "dog"])[LABELS]},
+        {"data": IMAGES, "target": LABELS * 7.0 + 1},
+    ],
+)
+def test_npz_however_it_is_saved(tmp_path, arrays):
+    np.savez_compressed(tmp_path / "data.npz", **arrays)
+    assert data.load(tmp_path / "data.npz").digest() == data.load((IMAGES, LABELS)).digest()
+
+
+@pytest.mark.parametrize(
+    "arrays, message",
+    [
+        ({"pictures": IMAGES}, "needs arrays named x and y"),
+        ({"x": IMAGES, "y": LABELS[:5]}, "one label each"),
+        ({"x": IMAGES * np.nan, "y": LABELS}, "finite"),
+        ({"x": IMAGES, "y": LABELS * 0}, "two or more classes"),
+        ({"x": IMAGES, "y": LABELS.astype(object)}, "plain arrays"),
+    ],
+)
+def test_bad_npz(tmp_path, arrays, message):
+    np.savez(tmp_path / "data.npz", **arrays)
+    with pytest.raises(normkit.ArgumentError, match=message):
+        data.load(tmp_path / "data.npz")
+
+
+def test_a_folder_of_mixed_images_among_stray_files(tmp_path):
+    for name, level in (("dark", 50), ("light", 200)):
+        (tmp_path / name).mkdir()
+        grey = Image.new("L", (40, 25), level)
+        for mode, file in (("L", "a.PNG"), ("RGB", "b.JPG"), ("RGBA", "c.png"), ("P", "d.gif"), ("CMYK", "e.tiff")):
+            grey.convert(mode).save(tmp_path / name / file)
+        Image.fromarray(np.full((7, 90), level * 257, np.uint16)).save(tmp_path / name / "f.png")
+        for stray in ("Thumbs.db", ".DS_Store", "._a.PNG", "notes.txt", "paper.pdf"):
+            (tmp_path / name / stray).write_text("no image")
+    (tmp_path / "README.md").touch()
+    (tmp_path / ".ipynb_checkpoints").mkdir()
+    loaded = data.load(tmp_path)
+    assert (loaded.classes, len(loaded.train_labels), len(loaded.test_labels)) == (2, 10, 2)
+    assert (loaded.train_images - (2 * loaded.train_labels - 1).view(-1, 1, 1, 1)).abs().max() < 0.02
+
+    (tmp_path / "dark/broken.jpg").write_text("no image")
+    with pytest.raises(normkit.ArgumentError, match=r"broken\.jpg"):
+        data.load(tmp_path)

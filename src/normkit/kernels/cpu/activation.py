@@ -8,7 +8,7 @@ from numba.extending import overload
 
 from normkit.kernels.cpu.compiler import HELPER_OPTIONS, helper
 from normkit.kernels.cpu.elementary import LOG2_E, exp2
-from normkit.kernels.cpu.vector import Vector, absolute, reciprocal, where
+from normkit.kernels.cpu.vector import Vector, absolute, where
 from normkit.reference.activation import FORMULAS
 
 CODES = {name: code for code, name in enumerate(FORMULAS)}
@@ -20,16 +20,10 @@ PEAK_DENSITY = 1 / math.sqrt(2 * math.pi)
 
 
 @helper
-def sigmoid(z: Vector) -> Vector:
-    return reciprocal(1.0 + exp2(z * -LOG2_E))
-
-
-@helper
 def normal_distribution(z: Vector) -> tuple[Vector, Vector]:
     """Φ(z) within 1e-7 (Abramowitz and Stegun 26.2.17), and the density φ(z)."""
     density = PEAK_DENSITY * exp2(z * z * (-0.5 * LOG2_E))
-    distance = absolute(z)
-    t = reciprocal(1.0 + 0.2316419 * where(distance > 20.0, 20.0, distance))
+    t = 1.0 / (1.0 + 0.2316419 * absolute(z))
     tail = density * t * (0.319381530 + t * (-0.356563782 + t * (1.781477937 + t * (-1.821255978 + t * 1.330274429))))
     return where(z < 0.0, tail, 1.0 - tail), density
 
@@ -55,9 +49,9 @@ def leaky_relu(z: Vector, dy: Vector, code: int, slope: float) -> tuple[Vector, 
 
 
 def silu(z: Vector, dy: Vector, code: int, slope: float) -> tuple[Vector, Vector]:
-    gate = sigmoid(z)
-    y = z * gate
-    return y, dy * (gate + (y - y * gate))
+    divisor = 1.0 + exp2(z * -LOG2_E)
+    gate = 1.0 / divisor
+    return z / divisor, dy * gate * (1.0 + (z - z * gate))
 
 
 def gelu(z: Vector, dy: Vector, code: int, slope: float) -> tuple[Vector, Vector]:
@@ -67,9 +61,9 @@ def gelu(z: Vector, dy: Vector, code: int, slope: float) -> tuple[Vector, Vector
 
 def gelu_tanh(z: Vector, dy: Vector, code: int, slope: float) -> tuple[Vector, Vector]:
     square = z * z
-    gate = sigmoid(z * (LINEAR + CUBIC * square))
-    y = z * gate
-    return y, dy * (gate + (y - y * gate) * (LINEAR + 3 * CUBIC * square))
+    divisor = 1.0 + exp2(z * (-LOG2_E * LINEAR - LOG2_E * CUBIC * square))
+    gate = 1.0 / divisor
+    return z / divisor, dy * (gate + gate * (z - z * gate) * (LINEAR + 3 * CUBIC * square))
 
 
 def hardswish(z: Vector, dy: Vector, code: int, slope: float) -> tuple[Vector, Vector]:

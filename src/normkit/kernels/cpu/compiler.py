@@ -10,9 +10,9 @@ from typing import Any
 
 import numba
 from numba.core.ccallback import CFunc
-from numba.core.registry import cpu_target
 
 from normkit.kernels.cpu.record import Record, Variant
+from normkit.kernels.cpu.vector import TARGET
 
 # A kernel never raises or allocates: an exception in a cfunc is only printed.
 OPTIONS = {"error_model": "numpy", "_nrt": False, "boundscheck": False}
@@ -63,5 +63,5 @@ def _compiled(kernel: Callable[..., None], leading: tuple[Any, ...], record: Rec
 @functools.cache
 def _environment() -> str:
     sources = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.rglob("*.py")))
-    target = repr((numba.__version__, cpu_target.target_context.codegen().magic_tuple()))
+    target = repr((numba.__version__, TARGET))
     return hashlib.sha256(sources + target.encode()).hexdigest()[:12]

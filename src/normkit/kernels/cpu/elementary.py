@@ -3,20 +3,17 @@
 import math
 
 from normkit.kernels.cpu.compiler import helper
-from normkit.kernels.cpu.vector import Vector, floor, split_exponent, times_power_of_two, where
+from normkit.kernels.cpu.vector import Vector, fraction, split_exponent, times_power_of_two
 
 LOG2_E = 1 / math.log(2)
 
 
 @helper
 def exp2(t: Vector) -> Vector:
-    """2^t, saturating at 2^126 so that its reciprocal is still a normal number. NaN gives NaN."""
-    t = where(t > 126.0, 126.0, t)
-    t = where(t < -160.0, -160.0, t)
-    whole = floor(t)
-    f = t - whole
+    """2^t. NaN gives NaN."""
+    f = fraction(t)
     power = 1.0 + f * (0.693151312 + f * (0.24016445 + f * (0.0557999132 + f * (0.00901703028 + f * 0.00186713009))))
-    return times_power_of_two(power, whole)
+    return times_power_of_two(power, t)
 
 
 @helper

@@ -6,7 +6,7 @@ import torch
 from llvmlite import ir
 from numba import types
 
-from normkit.kernels.cpu.vector import F32, I32, call, constant, has_feature, lanes_of
+from normkit.kernels.cpu.vector import F32, I32, TARGET, call, constant, has_feature, joined, lanes_of, registers
 
 # Numba has no 16-bit floats on the CPU, so two integer types stand for them.
 BFLOAT16, FLOAT16 = types.uint16, types.int16
@@ -30,12 +30,12 @@ class _BFloat(ir.Type):
         return "bfloat"
 
 
-def decode(context: Any, builder: Any, stored: ir.Value, element: types.Type) -> ir.Value:
+def decode(builder: Any, stored: ir.Value, element: types.Type) -> ir.Value:
     if element == BFLOAT16:
         return builder.bitcast(builder.shl(builder.zext(stored, WORDS), _words(16)), FLOATS)
     if element != FLOAT16:
         return stored
-    if _converts_float16(context):
+    if _converts_float16():
         return builder.fpext(builder.bitcast(stored, IEEE_HALVES), FLOATS)
     bits = builder.zext(stored, WORDS)
     shifted = builder.shl(builder.and_(bits, _words(0x7FFF)), _words(13))
@@ -45,13 +45,13 @@ def decode(context: Any, builder: Any, stored: ir.Value, element: types.Type) ->
     return builder.bitcast(builder.or_(magnitude, builder.shl(builder.and_(bits, _words(0x8000)), _words(16))), FLOATS)
 
 
-def encode(context: Any, builder: Any, value: ir.Value, element: types.Type) -> ir.Value:
+def encode(builder: Any, value: ir.Value, element: types.Type) -> ir.Value:
     """Round to nearest even. NaN stays NaN."""
     if element == BFLOAT16:
-        return _encode_bfloat16(context, builder, value)
+        return _encode_bfloat16(builder, value)
     if element != FLOAT16:
         return value
-    if _converts_float16(context):
+    if _converts_float16():
         return builder.bitcast(builder.fptrunc(value, IEEE_HALVES), HALVES)
     return _encode_float16(builder, value)
 
@@ -60,9 +60,9 @@ def _words(value: int) -> ir.Constant:
     return constant(I32, value)
 
 
-def _converts_float16(context: Any) -> bool:
+def _converts_float16() -> bool:
     # Without F16C, LLVM would call a compiler runtime that the JIT does not have.
-    return has_feature(context, "f16c") or context.codegen().magic_tuple()[0].startswith(("aarch64", "arm64"))
+    return has_feature("f16c") or TARGET[0].startswith(("aarch64", "arm64"))
 
 
 def _drop_bits(builder: Any, bits: ir.Value, count: int) -> ir.Value:
@@ -70,10 +70,12 @@ def _drop_bits(builder: Any, bits: ir.Value, count: int) -> ir.Value:
     return builder.lshr(builder.add(builder.add(bits, _words((1 << count - 1) - 1)), odd), _words(count))
 
 
-def _encode_bfloat16(context: Any, builder: Any, value: ir.Value) -> ir.Value:
-    if has_feature(context, "avx512bf16"):
-        name = "llvm.x86.avx512bf16.cvtneps2bf16.512"
-        return builder.bitcast(call(builder, name, lanes_of(_BFloat()), [value]), HALVES)
+def _encode_bfloat16(builder: Any, value: ir.Value) -> ir.Value:
+    if has_feature("avx512bf16"):
+        name, pieces = "llvm.x86.avx512bf16.cvtne2ps2bf16.512", registers(builder, value)
+        pairs = zip(pieces[1::2], pieces[::2], strict=True)
+        converted = [call(builder, name, ir.VectorType(_BFloat(), 32), pair) for pair in pairs]
+        return builder.bitcast(joined(builder, converted), HALVES)
     rounded = _drop_bits(builder, builder.bitcast(value, WORDS), 16)
     return builder.trunc(builder.select(builder.fcmp_unordered("uno", value, value), _words(0x7FC0), rounded), HALVES)
 

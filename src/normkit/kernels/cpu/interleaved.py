@@ -7,6 +7,8 @@ registers. Meanwhile the next block is prefetched in address order.
 
 import math
 
+import numpy as np
+
 from normkit.kernels.cpu.activation import activate
 from normkit.kernels.cpu.compiler import helper
 from normkit.kernels.cpu.memory import Pointer, advance, is_valid, load, prefetch, store, valid_lanes
@@ -112,7 +114,7 @@ def moments(tile: Tile, args: Arguments) -> None:
             for channel in range(group * size, (group + 1) * size):
                 first += tile.first[channel]
                 second += tile.second[channel]
-            mean, squares, accurate = from_sums(tile.pivot[group * size], first, second, count)
+            mean, squares, accurate = from_sums(np.float64(tile.pivot[group * size]), first, second, count)
             tile.first[group], tile.second[group] = mean, squares
             all_accurate &= accurate
         if all_accurate:
@@ -135,6 +137,7 @@ def apply(tile: Tile, args: Arguments) -> None:
                 index = start + row * width + column
                 prefetch(args.x, ahead + column * rows + row * LANES)
                 prefetch(args.skip, ahead + column * rows + row * LANES)
+                prefetch(args.y, ahead + column * rows + row * LANES)
                 z = (load(args.x, index, lanes) - centre) * scale + shift + load(args.skip, index, lanes)
                 y = activate(z, z, args.act, args.slope)[0]
                 store(args.y, index, lanes, where(is_valid(args.mask, position + row), y, 0.0))
@@ -157,6 +160,7 @@ def gradient_sums(tile: Tile, args: Arguments) -> None:
                 prefetch(args.x, ahead + column * rows + row * LANES)
                 prefetch(args.dy, ahead + column * rows + row * LANES)
                 prefetch(args.skip, ahead + column * rows + row * LANES)
+                prefetch(args.gated, ahead + column * rows + row * LANES)
                 deviation = where(valid, load(args.x, index, lanes) - centre, 0.0)
                 z = deviation * scale + shift + load(args.skip, index, lanes)
                 dz = where(valid, activate(z, load(args.dy, index, lanes), args.act, args.slope)[1], 0.0)
@@ -184,6 +188,7 @@ def input_gradient(tile: Tile, args: Arguments) -> None:
             for row in range(rows):
                 index, valid = start + row * width + column, is_valid(args.mask, position + row)
                 prefetch(args.x, ahead + column * rows + row * LANES)
+                prefetch(args.y, ahead + column * rows + row * LANES)
                 deviation = load(args.x, index, lanes) - centre
                 if args.has_gated:
                     prefetch(args.gated, ahead + column * rows + row * LANES)

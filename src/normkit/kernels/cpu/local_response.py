@@ -17,7 +17,7 @@ from normkit.kernels.cpu.memory import Pointer, advance, load, prefetch, store
 from normkit.kernels.cpu.record import Arguments, Record
 from normkit.kernels.cpu.totals import padded
 from normkit.kernels.cpu.tuning import ACROSS_TILE_ELEMENTS
-from normkit.kernels.cpu.vector import LANES, Vector, reciprocal
+from normkit.kernels.cpu.vector import LANES, Vector
 from normkit.kernels.shapes import ChannelShape
 from normkit.reference.across import LocalResponse
 
@@ -67,7 +67,7 @@ def respond(first_worker: int, end_worker: int, args: Arguments) -> None:
                 if args.has_dy:
                     scaled = load(args.dy, index, lanes) * power
                     store(direct, cell, LANES, scaled)
-                    store(ratios, cell, lanes, scaled * load(args.x, index, lanes) * reciprocal(divisor))
+                    store(ratios, cell, lanes, scaled * load(args.x, index, lanes) / divisor)
                 else:
                     store(args.result, index, lanes, load(args.x, index, lanes) * power)
 

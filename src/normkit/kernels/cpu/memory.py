@@ -70,10 +70,8 @@ def _load(context: Any, builder: Any, pointer: types.Type, base: ir.Value, index
     return _whole_or_tail(
         builder,
         lanes,
-        lambda: decode(context, builder, builder.load(address, align=1, typ=stored), pointer.dtype),
-        lambda mask: decode(
-            context,
-            builder,
+        lambda: decode(builder, builder.load(address, align=1, typ=stored), pointer.dtype),
+        lambda mask: decode(builder,
             call(builder, f"llvm.masked.load.{suffix}", stored, [address, I32(1), mask, zeros]),
             pointer.dtype,
         ),
@@ -100,7 +98,7 @@ def store(_: Any, pointer: types.Type, index: types.Type, lanes: types.Type, val
         if pointer == types.none:
             return
         address, _stored, suffix = _address(context, builder, pointer, args[0], args[1])
-        encoded = encode(context, builder, convert(context, builder, args[3], value, _vector_at(pointer)), pointer.dtype)
+        encoded = encode(builder, convert(context, builder, args[3], value, _vector_at(pointer)), pointer.dtype)
         _whole_or_tail(
             builder,
             args[2],
@@ -140,7 +138,7 @@ def rounded_for(_: Any, pointer: types.Type, value: types.Type) -> Any:
         vector = convert(context, builder, args[1], value, _vector_at(pointer))
         if pointer == types.none:
             return vector
-        return decode(context, builder, encode(context, builder, vector, pointer.dtype), pointer.dtype)
+        return decode(builder, encode(builder, vector, pointer.dtype), pointer.dtype)
 
     return _vector_at(pointer)(pointer, value), emit
 
@@ -154,7 +152,7 @@ def read(_: Any, pointer: types.Type, index: types.Type, absent: types.Type) -> 
             return args[2]
         value, element = builder.load(builder.gep(args[0], [args[1]])), pointer.dtype
         if element in (BFLOAT16, FLOAT16):
-            value = builder.extract_element(decode(context, builder, broadcast(builder, value), element), I32(0))
+            value = builder.extract_element(decode(builder, broadcast(builder, value), element), I32(0))
             element = types.float32
         return context.cast(builder, value, element, types.float64)
 
@@ -170,7 +168,7 @@ def write(_: Any, pointer: types.Type, index: types.Type, value: types.Type) -> 
             return
         if pointer.dtype in (BFLOAT16, FLOAT16):
             vector = convert(context, builder, args[2], value, narrow_vector)
-            element = builder.extract_element(encode(context, builder, vector, pointer.dtype), I32(0))
+            element = builder.extract_element(encode(builder, vector, pointer.dtype), I32(0))
         else:
             element = context.cast(builder, args[2], value, pointer.dtype)
         builder.store(element, builder.gep(args[0], [args[1]]))
@@ -190,12 +188,14 @@ def advance(_: Any, pointer: types.Type, count: types.Type) -> Any:
 
 @intrinsic
 def prefetch(_: Any, pointer: types.Type, index: types.Type) -> Any:
-    """Ask for a cache line. This is a hint that never faults, so the index may lie past the end."""
+    """Ask for the cache lines of one vector. This is a hint that never faults, so the index may lie past the end."""
 
     def emit(context: Any, builder: Any, _: Any, args: Any) -> None:
         if pointer != types.none:
             address = builder.bitcast(builder.gep(args[0], [args[1]]), cgutils.voidptr_t)
-            call(builder, "llvm.prefetch.p0", ir.VoidType(), [address, I32(0), I32(2), I32(1)])  # read, L2, data
+            for offset in range(0, LANES * pointer.dtype.bitwidth // 8, 64):
+                line = builder.gep(address, [I64(offset)])
+                call(builder, "llvm.prefetch.p0", ir.VoidType(), [line, I32(0), I32(3), I32(1)])  # read, L1, data
 
     return types.void(pointer, types.int64), emit
 

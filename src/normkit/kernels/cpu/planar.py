@@ -5,8 +5,8 @@ from normkit.kernels.cpu.memory import advance, is_valid, load, prefetch, store,
 from normkit.kernels.cpu.record import Arguments
 from normkit.kernels.cpu.schedule import Tile
 from normkit.kernels.cpu.sums import measure
-from normkit.kernels.cpu.tuning import PREFETCH_AHEAD, RUN
-from normkit.kernels.cpu.vector import LANES, narrow, total, where, wide
+from normkit.kernels.cpu.tuning import PREFETCH_AHEAD, SHORT_SUM
+from normkit.kernels.cpu.vector import LANES, narrow, total, where
 
 
 def moments(tile: Tile, args: Arguments) -> None:
@@ -40,41 +40,41 @@ def apply(tile: Tile, args: Arguments) -> None:
             start = (sample * args.channels + tile.first_channel + channel) * args.positions
             for position in range(tile.first_position, end, LANES):
                 index, lanes = start + position, end - position
+                prefetch(args.skip, index + PREFETCH_AHEAD)
+                prefetch(args.y, index + PREFETCH_AHEAD)
                 z = (load(args.x, index, lanes) - centre) * scale + shift + load(args.skip, index, lanes)
                 y = activate(z, z, args.act, args.slope)[0]
                 store(args.y, index, lanes, where(valid_lanes(mask, position, lanes), y, 0.0))
 
 
 def gradient_sums(tile: Tile, args: Arguments) -> None:
+    end = tile.end_position
     for channel in range(tile.channels):
         centre, scale, shift = tile.centre[channel], tile.scale[channel], tile.shift[channel]
-        gradients = products = wide(0.0)
-        gradient_a = gradient_b = product_a = product_b = narrow(0.0)
+        first = second = 0.0
+        gradients = products = zero = narrow(0.0)
         pending = 0
         for sample in range(tile.first_sample, tile.end_sample):
             mask = advance(args.mask, sample * args.positions)
             start = (sample * args.channels + tile.first_channel + channel) * args.positions
-            for run in range(tile.first_position, tile.end_position, RUN):
-                end = min(tile.end_position, run + RUN)
-                for position in range(run, end, LANES):
-                    index, lanes = start + position, end - position
-                    prefetch(args.x, index + PREFETCH_AHEAD)
-                    prefetch(args.dy, index + PREFETCH_AHEAD)
-                    valid = valid_lanes(mask, position, lanes)
-                    deviation = where(valid, load(args.x, index, lanes) - centre, 0.0)
-                    z = deviation * scale + shift + load(args.skip, index, lanes)
-                    dz = where(valid, activate(z, load(args.dy, index, lanes), args.act, args.slope)[1], 0.0)
-                    store(args.gated, index, lanes, dz)
-                    gradient_a, gradient_b = gradient_b, gradient_a + dz
-                    product_a, product_b = product_b, product_a + dz * deviation
-                pending += end - run + LANES
-                if pending >= RUN:
-                    gradients += gradient_a + gradient_b
-                    products += product_a + product_b
-                    gradient_a = gradient_b = product_a = product_b = narrow(0.0)
-                    pending = 0
-        tile.first[channel] = total(gradients + (gradient_a + gradient_b))
-        tile.second[channel] = total(products + (product_a + product_b))
+            for position in range(tile.first_position, end, LANES):
+                index, lanes = start + position, end - position
+                prefetch(args.x, index + PREFETCH_AHEAD)
+                prefetch(args.dy, index + PREFETCH_AHEAD)
+                prefetch(args.skip, index + PREFETCH_AHEAD)
+                prefetch(args.gated, index + PREFETCH_AHEAD)
+                valid = valid_lanes(mask, position, lanes)
+                deviation = where(valid, load(args.x, index, lanes) - centre, 0.0)
+                z = deviation * scale + shift + load(args.skip, index, lanes)
+                dz = where(valid, activate(z, load(args.dy, index, lanes), args.act, args.slope)[1], 0.0)
+                store(args.gated, index, lanes, dz)
+                gradients += dz
+                products += dz * deviation
+                pending += 1
+                if pending == SHORT_SUM:
+                    first, second = first + total(gradients), second + total(products)
+                    gradients, products, pending = zero, zero, 0
+        tile.first[channel], tile.second[channel] = first + total(gradients), second + total(products)
 
 
 def input_gradient(tile: Tile, args: Arguments) -> None:
@@ -88,6 +88,7 @@ def input_gradient(tile: Tile, args: Arguments) -> None:
             start = (sample * args.channels + tile.first_channel + channel) * args.positions
             for position in range(tile.first_position, end, LANES):
                 index, lanes = start + position, end - position
+                prefetch(args.y, index + PREFETCH_AHEAD)
                 valid = valid_lanes(mask, position, lanes)
                 deviation = load(args.x, index, lanes) - centre
                 if args.has_gated:

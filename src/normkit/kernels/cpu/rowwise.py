@@ -13,8 +13,8 @@ from normkit.kernels.cpu.memory import advance, is_null, load, load_factor, pref
 from normkit.kernels.cpu.record import Arguments, Record
 from normkit.kernels.cpu.sums import measure, sum_of_squares
 from normkit.kernels.cpu.totals import ParameterGradients, padded
-from normkit.kernels.cpu.tuning import ROWS_PER_FLUSH, RUN
-from normkit.kernels.cpu.vector import LANES, Vector, narrow, total, where, wide
+from normkit.kernels.cpu.tuning import PREFETCH_AHEAD, SHORT_SUM
+from normkit.kernels.cpu.vector import LANES, Vector, narrow, total, where
 from normkit.kernels.shapes import RowwiseShape, contiguous
 from normkit.reference.rowwise import Rowwise
 
@@ -36,6 +36,7 @@ def forward(first_worker: int, end_worker: int, args: Arguments) -> None:
         if args.has_residual:
             for column in range(0, width, LANES):
                 index, lanes = start + column, width - column
+                prefetch(args.h, index + PREFETCH_AHEAD)
                 store(args.h, index, lanes, load(args.x, index, lanes) + load(args.residual, index, lanes))
 
         source = advance(args.h, start)  # without a residual, h is x
@@ -44,7 +45,7 @@ def forward(first_worker: int, end_worker: int, args: Arguments) -> None:
         else:
             mean, squares = 0.0, sum_of_squares(source, width)
         # A lone element has no spread; a zero scale makes its gradient exactly zero.
-        scale = 0.0 if args.centred and width == 1 else 1 / math.sqrt(squares / width + args.eps)
+        scale = 0.0 if args.centred and width == 1 else 1 / math.sqrt(squares * (1 / width) + args.eps)
         centre = np.float32(mean)
         shift = (centre - mean) * scale if args.centred else -0.0  # what rounding the mean to float32 lost
         if not is_null(args.statistics):
@@ -56,6 +57,7 @@ def forward(first_worker: int, end_worker: int, args: Arguments) -> None:
             index, lanes = start + column, width - column
             prefetch(args.x, index + width)
             prefetch(args.residual, index + width)
+            prefetch(args.y, index + PREFETCH_AHEAD)
             normalized = rounded_for(args.rounded, (load(source, column, lanes) - centre) * scale + shift)
             weighted = normalized * effective_weight(args, column, lanes)
             store(args.y, index, lanes, weighted + load(args.bias, column, lanes))
@@ -73,38 +75,40 @@ def backward(first_worker: int, end_worker: int, args: Arguments) -> None:
             centre = args.statistics[args.rows + row] if args.centred else np.float32(0.0)
             shift = args.statistics[2 * args.rows + row] if args.centred else np.float32(-0.0)
 
-            gradients = products = wide(0.0)
-            for run in range(0, width, RUN):
-                gradient_a = gradient_b = product_a = product_b = narrow(0.0)
-                for column in range(run, min(width, run + RUN), LANES):
+            gradients = products = 0.0
+            for run in range(0, width, SHORT_SUM * LANES):
+                gradient_sum = product_sum = narrow(0.0)
+                for column in range(run, min(width, run + SHORT_SUM * LANES), LANES):
                     lanes = width - column
                     normalized = (load(x, column, lanes) - centre) * scale + shift
                     normalized = where(valid_lanes(None, 0, lanes), normalized, 0.0)
                     upstream = load(dy, column, lanes)
                     gradient = upstream * effective_weight(args, column, lanes)
-                    gradient_a, gradient_b = gradient_b, gradient_a + gradient
-                    product_a, product_b = product_b, product_a + gradient * normalized
+                    gradient_sum += gradient
+                    product_sum += gradient * normalized
                     if args.sums_weight:
                         product = upstream * rounded_for(args.rounded, normalized)
                         store(recent, column, LANES, load(recent, column, LANES) + product)
                     if args.sums_bias:
                         store(recent, pitch + column, LANES, load(recent, pitch + column, LANES) + upstream)
-                gradients += gradient_a + gradient_b
-                products += product_a + product_b
+                gradients += total(gradient_sum)
+                products += total(product_sum)
 
             if args.has_dx:
-                mean_gradient = total(gradients) / width if args.centred else 0.0
-                mean_product = total(products) / width
+                mean_gradient = gradients * (1 / width) if args.centred else 0.0
+                mean_product = products * (1 / width)
                 for column in range(0, width, LANES):
                     index, lanes = row * width + column, width - column
                     prefetch(x, width + column)
                     prefetch(dy, width + column)
+                    prefetch(args.dh, index + PREFETCH_AHEAD)
+                    prefetch(args.dx, index + PREFETCH_AHEAD)
                     normalized = (load(x, column, lanes) - centre) * scale + shift
                     gradient = load(dy, column, lanes) * effective_weight(args, column, lanes) - mean_gradient
                     dx = (gradient - normalized * mean_product) * scale
                     store(args.dx, index, lanes, dx + load(args.dh, index, lanes))
 
-            if (row - first_row + 1) % ROWS_PER_FLUSH == 0 or row + 1 == end_row:
+            if (row - first_row + 1) % SHORT_SUM == 0 or row + 1 == end_row:
                 for column in range(0 if args.sums_weight else pitch, 2 * pitch if args.sums_bias else pitch, LANES):
                     store(totals, column, LANES, load(totals, column, LANES) + load(recent, column, LANES))
                     store(recent, column, LANES, 0.0)

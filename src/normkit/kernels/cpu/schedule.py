@@ -19,7 +19,7 @@ from normkit.kernels.cpu.launch import Launch, count_workers
 from normkit.kernels.cpu.memory import advance, as_float32
 from normkit.kernels.cpu.record import Arguments, Record, Variant, call_kernel, stack_allocator
 from normkit.kernels.cpu.totals import padded
-from normkit.kernels.cpu.tuning import FOLD_BELOW, TILE_ELEMENTS, TOLERATED_IMBALANCE
+from normkit.kernels.cpu.tuning import MAP_ROWS, TILE_ELEMENTS, TOLERATED_WASTE
 from normkit.kernels.cpu.vector import LANES
 from normkit.kernels.shapes import ChannelShape
 
@@ -95,8 +95,8 @@ class Schedule:
             if across_samples:
                 samples, positions = 1, samples * positions
             tile_channels = channels
-            if channels < FOLD_BELOW and positions >= LANES * LANES and not masked:
-                fold = LANES // math.gcd(channels, LANES)  # this many positions fill whole vectors
+            while not masked and padded(fold * channels) > fold * channels * (1 + TOLERATED_WASTE) and fold * MAP_ROWS < positions:
+                fold += 1
         else:
             group_elements = samples // sets * group_size * positions
             tile_groups = max(1, min(TILE_ELEMENTS // group_elements, sets * groups // (4 * workers), groups))
@@ -106,7 +106,7 @@ class Schedule:
         units = sets * tiles
         splits_samples = samples // sets >= max(workers, 2) and samples // sets * LANES >= positions // LANES
         self.parts = 1
-        if -(-units // workers) * workers > units * (1 + TOLERATED_IMBALANCE):
+        if -(-units // workers) * workers > units * (1 + TOLERATED_WASTE):
             self.parts = min(workers // math.gcd(units, workers), samples if splits_samples else positions)
 
         pitch = padded(tile_channels * fold)

@@ -7,16 +7,18 @@ outlier, or the data is constant) or a square overflowed, the same code runs onc
 
 import math
 
+import numpy as np
+
 from normkit.kernels.cpu.compiler import helper
-from normkit.kernels.cpu.memory import Pointer, advance, load, prefetch, valid_lanes
-from normkit.kernels.cpu.tuning import PREFETCH_AHEAD, RUN
+from normkit.kernels.cpu.memory import Pointer, load, prefetch, valid_lanes
+from normkit.kernels.cpu.tuning import PREFETCH_AHEAD, SHORT_SUM
 from normkit.kernels.cpu.vector import LANES, Vector, like, narrow, total, where, wide
 
 
 @helper
 def from_sums(pivot: float, first: float, second: float, count: int) -> tuple[float, float, bool]:
     """The mean, the centred sum of squares, and whether that kept all but two bits of its precision."""
-    offset = first / count if count > 0 else 0.0
+    offset = first * (1 / count) if count > 0 else 0.0
     squares = second - first * offset
     return pivot + offset, 0.0 if squares < 0 else squares, second <= 4 * squares and second < math.inf
 
@@ -26,29 +28,21 @@ def deviations(
     x: Pointer, mask: Pointer, pivot: Vector, length: int, runs: int, stride: int, mask_stride: int
 ) -> tuple[float, float]:
     """Σ(x − pivot) and Σ(x − pivot)² over `runs` runs of `length` elements, in the precision of `pivot`."""
-    first = second = wide(0.0)
-    sum_a = sum_b = squares_a = squares_b = zero = like(pivot, 0.0)
+    first = second = 0.0
+    sums = squares = zero = like(pivot, 0.0)
     pending = 0
-    for _ in range(runs):
-        index = 0
-        while index < length:
-            end = min(length, index + RUN)
-            pending += end - index + LANES
-            while index < end:
-                prefetch(x, index + PREFETCH_AHEAD)
-                lanes = end - index
-                deviation = where(valid_lanes(mask, index, lanes), load(x, index, lanes) - pivot, 0.0)
-                # Two accumulators take turns, which hides the latency of the addition.
-                sum_a, sum_b = sum_b, sum_a + deviation
-                squares_a, squares_b = squares_b, squares_a + deviation * deviation
-                index += LANES
-            if pending >= RUN:
-                first += sum_a + sum_b
-                second += squares_a + squares_b
-                sum_a = sum_b = squares_a = squares_b = zero
-                pending = 0
-        x, mask = advance(x, stride), advance(mask, mask_stride)
-    return total(first + (sum_a + sum_b)), total(second + (squares_a + squares_b))
+    for run in range(runs):
+        for index in range(0, length, LANES):
+            prefetch(x, run * stride + index + PREFETCH_AHEAD)
+            valid = valid_lanes(mask, run * mask_stride + index, length - index)
+            deviation = where(valid, load(x, run * stride + index, length - index) - pivot, 0.0)
+            sums += deviation
+            squares += deviation * deviation
+            pending += 1
+            if pending == SHORT_SUM:
+                first, second = first + total(sums), second + total(squares)
+                sums, squares, pending = zero, zero, 0
+    return first + total(sums), second + total(squares)
 
 
 @helper
@@ -57,11 +51,10 @@ def measure(
 ) -> tuple[float, float]:
     """The mean and the centred sum of squares of the `count` valid elements in the runs."""
     valid = valid_lanes(mask, 0, length)
-    pivot = total(where(valid, load(x, 0, length), 0.0)) / total(where(valid, 1.0, 0.0))
-    if math.isnan(pivot):  # the first elements are padding
-        pivot = total(narrow(0.0))
+    sampled = min(length, LANES) if mask is None else total(where(valid, 1.0, 0.0))
+    pivot = np.float32(total(where(valid, load(x, 0, length), 0.0)) * (1 / sampled) if sampled > 0 else 0.0)
     first, second = deviations(x, mask, narrow(pivot), length, runs, stride, mask_stride)
-    mean, squares, accurate = from_sums(pivot, first, second, count)
+    mean, squares, accurate = from_sums(np.float64(pivot), first, second, count)
     if not accurate:
         better = mean if math.isfinite(mean) else 0.0
         first, second = deviations(x, mask, wide(better), length, runs, stride, mask_stride)

@@ -5,11 +5,8 @@ CACHE_LINE = 64
 # Waking a second thread costs about as much as normalizing this many elements.
 ELEMENTS_PER_WORKER = 16384
 
-# Elements summed in float32 before the sum moves to float64: 32 additions in each lane of two accumulators.
-RUN = 1024
-
-# Rows of weight gradients summed in float32 before they move to float64.
-ROWS_PER_FLUSH = 32
+# Additions that a lane makes in float32 before its sum moves to float64.
+SHORT_SUM = 32
 
 # Planar tiles: enough channels to hide the pooling's fixed cost, few enough to stay in L2 between the two passes.
 TILE_ELEMENTS = 16384
@@ -19,13 +16,11 @@ SUM_ROWS = 32
 MAP_ROWS = 8
 
 # How many elements ahead planar kernels prefetch.
-PREFETCH_AHEAD = 512
+PREFETCH_AHEAD = 1024
 
-# Interleaved rows narrower than this are folded together until they fill whole vectors.
-FOLD_BELOW = 128
-
-# Units are split over workers once the busiest worker would get this much more than its share.
-TOLERATED_IMBALANCE = 0.1
+# The share of idle lanes at which interleaved rows are folded together (17% faster at 24 channels), and of idle
+# workers at which units are split.
+TOLERATED_WASTE = 0.08
 
 # Interleaved layout: positions sampled for a channel's pivot.
 PIVOT_ROWS = 16

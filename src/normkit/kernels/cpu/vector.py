@@ -1,4 +1,4 @@
-"""A 16-lane vector for Numba. LLVM lowers it to AVX-512, AVX2 or NEON.
+"""A vector for Numba. LLVM lowers it to two or more registers of AVX-512, AVX2 or NEON.
 
 Vectors hold float32, or float64 once widened. Operators mix them freely with scalars and promote as NumPy does,
 except that a scalar never widens a vector. Comparisons give a predicate for `where`.
@@ -11,15 +11,29 @@ from typing import Any
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
+from numba.core.registry import cpu_target
 from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
 
-LANES = 16
+
+def has_feature(feature: str) -> bool:
+    """Whether the target has an x86 feature. This follows NUMBA_CPU_FEATURES."""
+    return f"+{feature}" in TARGET[2].split(",")
+
+
+TARGET = cpu_target.target_context.codegen().magic_tuple()  # triple, processor, features
+
+HAS_AVX512 = has_feature("avx512f") and has_feature("avx512dq")
+
+# Two registers or more give each loop independent chains to overlap: 11% faster than one on AVX-512, and four no better.
+LANES = 32 if HAS_AVX512 else 16
+_REGISTER = 16  # float32 lanes in one of AVX-512
 
 # For annotations in kernels, which Numba ignores.
 Vector = Any
 Predicate = Any
 
 F32, F64, I1, I32, I64 = ir.FloatType(), ir.DoubleType(), ir.IntType(1), ir.IntType(32), ir.IntType(64)
+_ALL, _AS_SET = ir.IntType(_REGISTER)(-1), I32(4)  # for AVX-512 intrinsics: every lane, and the current rounding mode
 
 
 class VectorType(types.Type):
@@ -55,9 +69,21 @@ def call(builder: Any, name: str, result: ir.Type, operands: Sequence[ir.Value],
     return builder.call(cgutils.get_or_insert_function(builder.module, signature, name), operands, **options)
 
 
-def has_feature(context: Any, feature: str) -> bool:
-    """Whether the target has an x86 feature. This follows NUMBA_CPU_FEATURES."""
-    return f"+{feature}" in context.codegen().magic_tuple()[2].split(",")
+def registers(builder: Any, vector: ir.Value) -> list[ir.Value]:
+    """The pieces that AVX-512's own intrinsics take."""
+    starts = range(0, LANES, _REGISTER)
+    return [builder.shuffle_vector(vector, vector, _indices(start, start + _REGISTER)) for start in starts]
+
+
+def joined(builder: Any, pieces: list[ir.Value]) -> ir.Value:
+    while len(pieces) > 1:
+        indices = _indices(0, 2 * pieces[0].type.count)
+        pieces = [builder.shuffle_vector(*pieces[index : index + 2], indices) for index in range(0, len(pieces), 2)]
+    return pieces[0]
+
+
+def _indices(start: int, end: int) -> ir.Constant:
+    return ir.Constant(ir.VectorType(I32, end - start), list(range(start, end)))
 
 
 def convert(context: Any, builder: Any, value: ir.Value, source: types.Type, target: VectorType) -> ir.Value:
@@ -148,7 +174,6 @@ def _elementwise(name: str) -> Any:
 
 
 absolute = _elementwise("fabs")
-floor = _elementwise("floor")
 square_root = _elementwise("sqrt")
 
 
@@ -164,35 +189,38 @@ def total(_: Any, value: VectorType) -> Any:
     return value.element(value), emit
 
 
+def _floor_within(builder: Any, value: ir.Value, lowest: float, highest: float) -> tuple[ir.Value, ir.Value]:
+    """The clamped value, and its floor. NaN stays NaN."""
+    for symbol, bound in (("<", constant(F32, lowest)), (">", constant(F32, highest))):
+        value = builder.select(builder.fcmp_ordered(symbol, value, bound), bound, value)
+    return value, call(builder, f"llvm.floor.v{LANES}f32", value.type, [value])
+
+
 @intrinsic
-def reciprocal(_: Any, value: VectorType) -> Any:
-    """1 / value, for finite nonzero float32 values. With AVX-512, an estimate and a Newton step beat the divider."""
+def fraction(_: Any, exponent: VectorType) -> Any:
+    """exponent − ⌊exponent⌋, or any finite number where 2^exponent is beyond float32. NaN stays NaN."""
 
     def emit(context: Any, builder: Any, _: Any, args: Any) -> ir.Value:
-        one = constant(F32, 1.0)
-        if not has_feature(context, "avx512f"):
-            return builder.fdiv(one, args[0])
-        estimate = call(builder, "llvm.x86.avx512.rcp14.ps.512", one.type, [args[0], one, ir.IntType(16)(-1)])
-        add, subtract, multiply = _arithmetic("fadd"), _arithmetic("fsub"), _arithmetic("fmul")
-        error = subtract(builder, one, multiply(builder, args[0], estimate))
-        return add(builder, estimate, multiply(builder, estimate, error))
+        if not HAS_AVX512:
+            return builder.fsub(*_floor_within(builder, args[0], -127, 128))
+        name, round_down = "llvm.x86.avx512.mask.reduce.ps.512", I32(9)
+        return joined(builder, [call(builder, name, x.type, [x, round_down, x, _ALL, _AS_SET]) for x in registers(builder, args[0])])
 
-    return narrow_vector(value), emit
+    return narrow_vector(exponent), emit
 
 
 @intrinsic
 def times_power_of_two(_: Any, value: VectorType, exponent: VectorType) -> Any:
-    """value · 2^exponent, for whole exponents up to 127. Below −126 the result may be flushed to zero."""
+    """value · 2^⌊exponent⌋. Below −126 the result may be flushed to zero."""
 
     def emit(context: Any, builder: Any, _: Any, args: Any) -> ir.Value:
-        value, exponent = args
-        if has_feature(context, "avx512f"):
-            operands = [value, exponent, value, ir.IntType(16)(-1), I32(4)]  # all lanes, current rounding mode
-            return call(builder, "llvm.x86.avx512.mask.scalef.ps.512", value.type, operands)
-        lowest = constant(F32, -127.0)
-        exponent = builder.select(builder.fcmp_ordered(">", exponent, lowest), exponent, lowest)
-        biased = builder.add(builder.fptosi(exponent, lanes_of(I32)), constant(I32, 127))
-        return builder.fmul(value, builder.bitcast(builder.shl(biased, constant(I32, 23)), value.type))
+        if HAS_AVX512:
+            name, pairs = "llvm.x86.avx512.mask.scalef.ps.512", zip(*[registers(builder, arg) for arg in args], strict=True)
+            return joined(builder, [call(builder, name, x.type, [x, n, x, _ALL, _AS_SET]) for x, n in pairs])
+        # Adding 2^23 leaves the biased exponent in the low bits, with no conversion that NaN could upset.
+        biased = builder.fadd(_floor_within(builder, args[1], -127, 128)[1], constant(F32, 2**23 + 127))
+        power = builder.shl(builder.bitcast(biased, lanes_of(I32)), constant(I32, 23))
+        return builder.fmul(args[0], builder.bitcast(power, args[0].type))
 
     return narrow_vector(value, exponent), emit
 

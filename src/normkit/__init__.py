@@ -1,10 +1,10 @@
 """Every normalization method for PyTorch: drop-in, fused, and numerically careful."""
 
+import importlib
+from typing import TYPE_CHECKING, Any
+
 from normkit import functional
-from normkit.diagnosis.doctor import doctor
 from normkit.errors import ArgumentError, BackendError
-from normkit.lab.compare.experiment import compare
-from normkit.lab.explain import explain
 from normkit.layers.across import ChannelNorm, LocalResponseNorm
 from normkit.layers.batch_instance_norm import BatchInstanceNorm1d, BatchInstanceNorm2d, BatchInstanceNorm3d
 from normkit.layers.batch_norm import BatchNorm1d, BatchNorm2d, BatchNorm3d, SyncBatchNorm
@@ -14,16 +14,37 @@ from normkit.layers.instance_norm import AdaptiveInstanceNorm, InstanceNorm1d, I
 from normkit.layers.rowwise import LayerNorm, RMSNorm
 from normkit.layers.switchable_norm import SwitchableNorm1d, SwitchableNorm2d, SwitchableNorm3d
 from normkit.ops.backend import backend
-from normkit.surgery.accelerate import accelerate, restore
-from normkit.surgery.fold import fold
-from normkit.surgery.freeze import freeze, unfreeze
-from normkit.surgery.recalibrate import recalibrate
-from normkit.surgery.rewrite import RewriteError
-from normkit.surgery.swap import swap, sync
 from normkit.weights.normalizer_free import NFBlock, clip_grad_adaptive_
 from normkit.weights.spectral_norm import spectral_norm
 from normkit.weights.standardization import weight_standardization
 from normkit.weights.weight_norm import init_weight_norm, weight_norm
+
+if TYPE_CHECKING:
+    from normkit.diagnosis.doctor import doctor
+    from normkit.lab.compare.experiment import compare
+    from normkit.lab.explain import explain
+    from normkit.surgery.accelerate import accelerate, restore
+    from normkit.surgery.fold import fold
+    from normkit.surgery.freeze import freeze, unfreeze
+    from normkit.surgery.recalibrate import recalibrate
+    from normkit.surgery.rewrite import RewriteError
+    from normkit.surgery.swap import swap, sync
+
+# The tools for whole models are imported on first use.
+_TOOLS = {
+    "doctor": "diagnosis.doctor",
+    "compare": "lab.compare.experiment",
+    "explain": "lab.explain",
+    "accelerate": "surgery.accelerate",
+    "restore": "surgery.accelerate",
+    "fold": "surgery.fold",
+    "freeze": "surgery.freeze",
+    "unfreeze": "surgery.freeze",
+    "recalibrate": "surgery.recalibrate",
+    "RewriteError": "surgery.rewrite",
+    "swap": "surgery.swap",
+    "sync": "surgery.swap",
+}
 
 __all__ = [
     "AdaptiveInstanceNorm",
@@ -71,3 +92,13 @@ __all__ = [
     "weight_norm",
     "weight_standardization",
 ]
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _TOOLS:
+        raise AttributeError(f"module 'normkit' has no attribute {name!r}")
+    return getattr(importlib.import_module(f"normkit.{_TOOLS[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

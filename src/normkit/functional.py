@@ -15,7 +15,6 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-import torch
 import torch.distributed as dist
 from torch import Tensor
 
@@ -25,7 +24,7 @@ from normkit.ops.across import CHANNEL_NORM, LOCAL_RESPONSE
 from normkit.ops.channelwise import CHANNELWISE
 from normkit.ops.engine import run
 from normkit.ops.pooled import run_rule
-from normkit.ops.rowwise import ROWWISE
+from normkit.ops.rowwise import run_rowwise
 from normkit.ops.running import split_buffers
 from normkit.ops.style import style_affine
 from normkit.ops.tracing import traceable
@@ -34,7 +33,6 @@ from normkit.reference.across import AcrossChannels, LocalResponse
 from normkit.reference.activation import Act, parse
 from normkit.reference.channelwise import Channelwise
 from normkit.reference.layout import is_interleaved
-from normkit.reference.rowwise import Rowwise
 
 __all__ = [
     "adaptive_instance_norm",
@@ -53,10 +51,6 @@ __all__ = [
 Shape = int | Sequence[int]
 
 
-def _as_tuple(shape: Shape) -> tuple[int, ...]:
-    return shape if type(shape) is tuple else tuple(shape) if isinstance(shape, Sequence) else (shape,)
-
-
 @traceable
 def layer_norm(
     input: Tensor,
@@ -68,9 +62,7 @@ def layer_norm(
     residual: Tensor | None = None,
 ) -> Any:
     """Layer Norm over the trailing dimensions. Given a residual: `(norm(h), h)`, with `h = input + residual`."""
-    out_dtype = torch.float32 if autocast.is_any_enabled() and autocast.widens("layer_norm", input) else None
-    options = Rowwise(_as_tuple(normalized_shape), eps, True, False, None, out_dtype)
-    return run(ROWWISE, options, (input, weight, bias, residual))
+    return run_rowwise(True, input, normalized_shape, weight, bias, eps, residual)
 
 
 @traceable
@@ -83,11 +75,7 @@ def rms_norm(
     residual: Tensor | None = None,
 ) -> Any:
     """RMS Norm, with `residual` as in `layer_norm`. `eps=None` is the machine epsilon of the type computed in."""
-    if eps is None:
-        eps = 2.0**-52 if getattr(input, "dtype", None) == torch.float64 else 2.0**-23
-    out_dtype = torch.float32 if autocast.is_any_enabled() and autocast.widens("rms_norm", input) else None
-    options = Rowwise(_as_tuple(normalized_shape), eps, False, False, None, out_dtype)
-    return run(ROWWISE, options, (input, weight, None, residual))
+    return run_rowwise(False, input, normalized_shape, weight, None, eps, residual)
 
 
 @traceable
@@ -180,7 +168,8 @@ def group_norm(
     mask: Tensor | None = None,
 ) -> Tensor:
     """Group Norm: statistics over each sample's groups of consecutive channels, and space."""
-    checks.integer("num_groups", num_groups)
+    if type(num_groups) is not int or num_groups < 1:
+        checks.integer("num_groups", num_groups)
     if autocast.is_any_enabled():
         input, weight, bias = autocast.as_for("group_norm", input, weight, bias)
     options = Channelwise(False, num_groups, eps, *parse(act))

@@ -1,7 +1,8 @@
 """How the kernels of every backend see a call: sizes, layout, and the dtypes and shapes of the results."""
 
+import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -20,6 +21,11 @@ def all_contiguous(*tensors: Tensor | None) -> bool:
     return all(tensor is None or tensor.is_contiguous() for tensor in tensors)
 
 
+def allocator(x: Tensor, dtype: torch.dtype, *shape: int) -> Callable[[], Tensor]:
+    """The cheapest way to get many uninitialized tensors of one shape on the device of `x`."""
+    return functools.partial(torch.empty, *shape, dtype=dtype, device=x.device)
+
+
 class RowwiseShape:
     """The input as a matrix of `rows` × `width`."""
 
@@ -31,11 +37,8 @@ class RowwiseShape:
         self.h_dtype = output_dtype(x, residual)
         self.y_dtype = options.out_dtype or self.h_dtype
         self.is_dense = all_contiguous(x, weight, bias, residual)
-        self._statistics = (3 if options.centred else 1, self.rows)
-
-    def empty_statistics(self, x: Tensor) -> Tensor:
-        """For each row: scale, then centre and shift if centred. Normalized = (x − centre)·scale + shift."""
-        return x.new_empty(self._statistics, dtype=torch.float32)
+        # For each row: scale, then centre and shift if centred. Normalized = (x − centre)·scale + shift.
+        self.empty_statistics = allocator(x, torch.float32, 3 if options.centred else 1, self.rows)
 
 
 class ChannelShape:

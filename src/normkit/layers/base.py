@@ -66,3 +66,9 @@ def parameter(module: nn.Module, name: str) -> Any:
     """`getattr(module, name)`, which takes a tenth of a small call's time when it goes through `nn.Module`."""
     parameters = module._parameters
     return parameters[name] if name in parameters else getattr(module, name)
+
+
+def buffer(module: nn.Module, name: str) -> Any:
+    """Likewise for a buffer."""
+    buffers = module._buffers
+    return buffers[name] if name in buffers else getattr(module, name)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from normkit.errors import ArgumentError
-from normkit.layers.base import ChannelwiseLayer, reset_affine
+from normkit.layers.base import ChannelwiseLayer, buffer, reset_affine
 from normkit.ops import checks
 
 _HALF = (torch.float16, torch.bfloat16)
@@ -39,10 +39,10 @@ def running_arguments(layer: Any) -> tuple[Tensor | None, Tensor | None, bool, d
     """For a layer with torch's BatchNorm fields: the buffers to pass, whether to use the batch, and the counters."""
     if layer.training and not layer.track_running_stats:
         return None, None, True, {}
-    mean, variance = layer.running_mean, layer.running_var
+    mean, variance = buffer(layer, "running_mean"), buffer(layer, "running_var")
     if mean is None or not layer.training:
         return mean, variance, mean is None and variance is None, {}
-    counters = {"num_batches_tracked": layer.num_batches_tracked, "skipped_updates": skipped_updates(layer, mean)}
+    counters = {"num_batches_tracked": buffer(layer, "num_batches_tracked"), "skipped_updates": skipped_updates(layer, mean)}
     return mean, variance, True, counters
 
 
@@ -70,8 +70,8 @@ class TrackingLayer(ChannelwiseLayer):
         self._widen_statistics()
 
     def _check_input_dim(self, input: Tensor) -> None:
-        checks.tensor("input", input)
-        if input.dim() not in self.dimensions:
+        if not isinstance(input, Tensor) or input.dim() not in self.dimensions:
+            checks.tensor("input", input)
             expected = " or ".join(f"{count}D" for count in self.dimensions)
             raise ArgumentError(f"expected {expected} input (got {input.dim()}D input of shape {tuple(input.shape)})")
 
@@ -86,9 +86,9 @@ class TrackingLayer(ChannelwiseLayer):
 
     def _widen_statistics(self) -> None:
         for name in _BUFFERS[:2]:
-            buffer = self._buffers.get(name)
-            if buffer is not None and buffer.dtype in _HALF:
-                self._buffers[name] = buffer.float()
+            values = self._buffers.get(name)
+            if values is not None and values.dtype in _HALF:
+                self._buffers[name] = values.float()
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         before = dict(self._buffers)

@@ -1,21 +1,14 @@
 """Derivatives: the first from the kernels, all higher ones from the reference formula."""
 
-import functools
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor, is_grad_enabled
 from torch._C import _has_storage  # type: ignore[attr-defined]
 
 from normkit.ops.backend import PLAIN_TYPES, has_own_dispatch, is_transformed, is_watched
-from normkit.ops.family import Family, Needs, Outputs, Tensors
+from normkit.ops.family import Call, Needs, Outputs, Tensors
 from normkit.ops.plans import plan_for
-
-
-class Call(NamedTuple):
-    family: Family
-    backend: str
-    options: Any
 
 
 def formula_gradients(call: Call, needs: Needs, dy: Tensor, tensors: Tensors) -> list[Tensor | None]:
@@ -30,41 +23,52 @@ def formula_gradients(call: Call, needs: Needs, dy: Tensor, tensors: Tensors) ->
 
 
 def _differentiate(
-    call: Call, statistics: Tensor, needs: Needs, dy: Tensor, tensors: Tensors, dh: Tensor | None = None
+    ctx: Any, needs: Needs, dy: Tensor, statistics: Tensor, tensors: Tensors, dh: Tensor | None = None
 ) -> Tensors:
     """`dh`, a gradient that reached the input directly, is added to dx. Kernels take it as their last tensor."""
-    family, backend, options = call
-    if not any(needs):
-        return [None] * len(needs)
+    family, backend, options, _, _ = call = ctx.call
     operands = tensors if dh is None else (*tensors[:-1], dh)
-    if not is_grad_enabled():
-        if not is_watched() and _is_plain(dy) and (dh is None or _is_plain(dh)):
-            plan = plan_for(family, backend, options, operands)
+    if is_grad_enabled():
+        pass
+    elif not is_watched():
+        # A batch of gradients has no storage.
+        if type(dy) in PLAIN_TYPES and _has_storage(dy) and (dh is None or (type(dh) is Tensor and _has_storage(dh))):
+            # Hooks, `.data =` and sharding can replace what was saved. If its memory is the same, so is the plan.
+            is_same = dh is None and ctx.addresses == [None if tensor is None else tensor.data_ptr() for tensor in operands]
+            plan = ctx.plan if is_same else plan_for(family, backend, options, operands)
             return plan.backward(needs, dy, statistics.contiguous(), *operands)  # type: ignore[no-any-return]
-        if is_watched() and not is_transformed() and not has_own_dispatch(dy):
-            operator = getattr(torch.ops.normkit, f"{family.name}_backward")
-            found = iter(operator(dy, statistics, operands[0], list(operands[1:]), list(needs), backend, *options))
-            return [next(found) if need else None for need in needs]
+    elif not is_transformed() and not has_own_dispatch(dy):
+        operator = getattr(torch.ops.normkit, f"{family.name}_backward")
+        found = iter(operator(dy, statistics, operands[0], list(operands[1:]), list(needs), backend, *options))
+        return [next(found) if need else None for need in needs]
     dx, *others = formula_gradients(call, needs, dy, tensors)
     return dx if dh is None else dx + dh, *others  # type: ignore[operator]
 
 
-def _is_plain(gradient: Tensor) -> bool:
-    return type(gradient) in PLAIN_TYPES and _has_storage(gradient)  # a batch of gradients has no storage
-
-
 def save(ctx: Any, call: Call, tensors: Tensors, outputs: Outputs) -> None:
     ctx.call = call
-    ctx.set_materialize_grads(False)
-    ctx.save_for_backward(outputs[1], *call.family.keep(call.options, tensors, outputs))
+    if call.returns_sum:
+        ctx.set_materialize_grads(False)
+        tensors = outputs[-1], *tensors[1:3], None
+    elif call.only_adds:
+        tensors = *tensors[:3], None, *tensors[4:]
+    ctx.save_for_backward(outputs[1], *tensors)
 
 
-def gradients(ctx: Any, needs: Needs, dy: Tensor | None, dh: Tensor | None) -> Tensors:
-    if dy is None and dh is None:
-        return [None] * len(needs)
-    statistics, *kept = ctx.saved_tensors
-    call = ctx.call
-    return call.family.gradients(functools.partial(_differentiate, call, statistics), needs, kept, dy, dh)  # type: ignore[no-any-return]
+def gradients(ctx: Any, dy: Tensor | None, dh: Tensor | None) -> Tensors:
+    """One for each tensor given to `save`."""
+    call, needs, (statistics, *tensors) = ctx.call, ctx.needs_input_grad[1:], ctx.saved_tensors
+    if dy is None:
+        return (dh, None, None, dh) if call.returns_sum else [None] * len(needs)
+    if call.returns_sum:
+        needs = needs[0] or needs[3], needs[1], needs[2], False
+        dx, dweight, dbias, _ = _differentiate(ctx, needs, dy, statistics, tensors, dh if needs[0] else None)
+        return dx, dweight, dbias, dx
+    if call.only_adds:
+        needs = *needs[:3], False, *needs[4:]
+        found = _differentiate(ctx, needs, dy, statistics, tensors) if any(needs) else [None] * len(needs)
+        return *found[:3], dy, *found[4:]
+    return _differentiate(ctx, needs, dy, statistics, tensors)
 
 
 class Fused(torch.autograd.Function):
@@ -75,11 +79,12 @@ class Fused(torch.autograd.Function):
         call, plan, extra = prepared
         outputs = plan.forward(True, *tensors, *extra)
         save(ctx, call, tensors, outputs)
-        return (outputs[0], outputs[-1]) if call.family.returns_sum(tensors) else outputs[0]
+        ctx.plan, ctx.addresses = plan, [None if tensor is None else tensor.data_ptr() for tensor in tensors]
+        return (outputs[0], outputs[-1]) if call.returns_sum else outputs[0]
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor | None, dh: Tensor | None = None) -> Any:  # type: ignore[override]
-        return None, *gradients(ctx, ctx.needs_input_grad[1:], dy, dh)
+        return None, *gradients(ctx, dy, dh)
 
 
 # Function.apply spends microseconds preparing for torch.func, under which this function never runs.

@@ -12,7 +12,8 @@ from torch._C import _are_functorch_transforms_active, _is_tracing, _len_torch_d
 from torch._subclasses.fake_tensor import FakeTensor
 from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.autograd import forward_ad
-from torch.utils._python_dispatch import is_in_torch_dispatch_mode
+from torch.compiler import is_dynamo_compiling
+from torch.utils import _python_dispatch
 
 from normkit.errors import ArgumentError, BackendError
 from normkit.ops.checks import KERNEL_DTYPES
@@ -64,10 +65,10 @@ def is_exported() -> bool:
 
 def is_watched() -> bool:
     """Whether anything records or transforms operators. It would not see a kernel write through a pointer."""
-    return bool(
-        torch.compiler.is_dynamo_compiling()
-        or _len_torch_dispatch_stack()
-        or is_in_torch_dispatch_mode()
+    return (
+        is_dynamo_compiling()
+        or _len_torch_dispatch_stack() > 0
+        or _python_dispatch._is_in_torch_dispatch_mode
         or _is_tracing()
         or _are_functorch_transforms_active()
         or forward_ad._current_level >= 0

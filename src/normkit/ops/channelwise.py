@@ -1,7 +1,6 @@
 """Batch, Instance and Group Norm. The tensors are x, weight, bias, skip, mask, and a given mean and variance."""
 
 import math
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -12,7 +11,7 @@ from normkit.errors import ArgumentError
 from normkit.kernels.shapes import ChannelShape
 from normkit.ops import checks
 from normkit.ops.backend import kernels
-from normkit.ops.family import Family, Needs, Outputs, Tensors
+from normkit.ops.family import Call, Family, Outputs, Tensors
 from normkit.ops.library import register
 from normkit.reference import channelwise as reference
 from normkit.reference.channelwise import Channelwise, finish, output_dtype
@@ -72,19 +71,9 @@ class _Channelwise(Family):
     def dtype(self, options: Channelwise, x: Tensor, weight: Any, bias: Any, skip: Any, *_: Any) -> torch.dtype:
         return output_dtype(x, skip)
 
-    def keep(self, options: Channelwise, tensors: Tensors, outputs: Outputs) -> Tensors:
-        """A skip that is only added need not be kept: its gradient is dy."""
-        if options.act == "identity" and tensors[3] is not None and tensors[4] is None:
-            return (*tensors[:3], None, *tensors[4:])
-        return tensors
-
-    def gradients(
-        self, differentiate: Callable[..., Tensors], needs: Needs, kept: Tensors, dy: Any, dh: Tensor | None
-    ) -> Tensors:
-        if not needs[3] or kept[3] is not None:
-            return differentiate(needs, dy, kept)
-        found = differentiate((*needs[:3], False, *needs[4:]), dy, kept)
-        return (*found[:3], dy, *found[4:])
+    def call(self, backend: str, options: Channelwise, tensors: Tensors) -> Call:
+        only_adds = options.act == "identity" and tensors[3] is not None and tensors[4] is None
+        return Call(self, backend, options, only_adds=only_adds)
 
 
 def _values_per_channel(options: Channelwise, x: Tensor) -> int:

@@ -1,7 +1,7 @@
 """What the engine needs to know about a family of norms."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -41,16 +41,14 @@ class Family:
         """Whether other ranks wait for this call, even if its input is empty."""
         return False
 
-    def returns_sum(self, tensors: Tensors) -> bool:
-        """Whether the last output is differentiable too."""
-        return False
+    def call(self, backend: str, options: Any, tensors: Tensors) -> "Call":
+        return Call(self, backend, options)
 
-    def keep(self, options: Any, tensors: Tensors, outputs: Outputs) -> Tensors:
-        """The tensors that backward is given."""
-        return tensors
 
-    def gradients(
-        self, differentiate: Callable[..., Tensors], needs: Needs, kept: Tensors, dy: Any, dh: Tensor | None
-    ) -> Tensors:
-        """The gradient of each input, where `differentiate(needs, dy, kept)` gives those of the kept tensors."""
-        return differentiate(needs, dy, kept)
+class Call(NamedTuple):
+    family: Family
+    backend: str
+    options: Any
+    # For an addend at index 3, which backward need not keep:
+    returns_sum: bool = False  # it is added to x, and the sum, the last output, stands in for both
+    only_adds: bool = False  # it is added to y, so its gradient is dy

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from normkit.ops.autograd import Call, gradients, save
-from normkit.ops.family import Family, Tensors
+from normkit.ops.autograd import gradients, save
+from normkit.ops.family import Call, Family, Tensors
 from normkit.ops.plans import plan_for
 from normkit.ops.running import update_now
 
@@ -94,18 +94,19 @@ class _Recorded(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, call: Call, *tensors: Any) -> tuple[Tensor, ...]:
-        family, backend, options = call
+        family, backend, options, returns_sum, _ = call
         with torch._C._AutoDispatchBelowAutograd():
             outputs = getattr(torch.ops.normkit, family.name)(tensors[0], list(tensors[1:]), backend, *options)
-        ctx.has_sum = family.returns_sum(tensors)
-        ctx.mark_non_differentiable(*outputs[1 : 2 if ctx.has_sum else None])
+        ctx.set_materialize_grads(False)
+        ctx.mark_non_differentiable(*outputs[1 : 2 if returns_sum else None])
         save(ctx, call, tensors, outputs)
+        ctx.addresses = None  # backward finds its own plan
         return tuple(outputs)
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor | None, *others: Tensor | None) -> Any:  # type: ignore[override]
-        return None, *gradients(ctx, ctx.needs_input_grad[1:], dy, others[-1] if ctx.has_sum else None)
+        return None, *gradients(ctx, dy, others[-1] if ctx.call.returns_sum else None)
 
 
 def _differentiable_forward(family: Family, x: Tensor, others: Tensors, backend: str, *fields: Any) -> list[Tensor]:
-    return list(_Recorded.apply(Call(family, backend, _options(family, fields)), x, *others))
+    return list(_Recorded.apply(family.call(backend, _options(family, fields), (x, *others)), x, *others))

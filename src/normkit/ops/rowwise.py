@@ -1,6 +1,6 @@
 """The rowwise family. Its tensors are x, weight, bias and residual."""
 
-from collections.abc import Callable
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -9,9 +9,10 @@ from torch import Tensor
 
 from normkit.errors import ArgumentError
 from normkit.kernels.shapes import RowwiseShape
-from normkit.ops import checks
+from normkit.ops import autocast, checks
 from normkit.ops.backend import kernels
-from normkit.ops.family import Family, Needs, Outputs, Tensors
+from normkit.ops.engine import run
+from normkit.ops.family import Call, Family, Outputs, Tensors
 from normkit.ops.library import register
 from normkit.reference import rowwise as reference
 from normkit.reference.channelwise import output_dtype
@@ -28,8 +29,8 @@ class _Rowwise(Family):
         checks.number("eps", options.eps)
         for size in options.shape:
             checks.integer("each size in normalized_shape", size, lowest=0)
-        if x.is_nested:
-            return  # torch's operator checks these
+        if x.is_nested or torch.jit.is_tracing():
+            return  # their sizes cannot be compared, and torch's operator checks them
         if len(options.shape) == 0 or tuple(x.shape[-len(options.shape) :]) != options.shape:
             raise ArgumentError(
                 f"normalized_shape {options.shape} must be the last dimensions of the input, got {tuple(x.shape)}"
@@ -63,30 +64,26 @@ class _Rowwise(Family):
 
     def allocate(self, options: Rowwise, x: Tensor, weight: Any, bias: Any, residual: Any) -> Outputs:
         shape = RowwiseShape(options, x, weight, bias, residual)
-        outputs = x.new_empty(x.shape, dtype=shape.y_dtype), shape.empty_statistics(x)
+        outputs = x.new_empty(x.shape, dtype=shape.y_dtype), x.new_empty((3 if options.centred else 1, shape.rows), dtype=torch.float32)
         return outputs if residual is None else (*outputs, x.new_empty(x.shape, dtype=shape.h_dtype))
 
     def dtype(self, options: Rowwise, x: Tensor, weight: Any, bias: Any, residual: Any) -> torch.dtype:
         return output_dtype(x, residual)
 
-    def returns_sum(self, tensors: Tensors) -> bool:
-        return tensors[3] is not None
-
-    def keep(self, options: Rowwise, tensors: Tensors, outputs: Outputs) -> Tensors:
-        """The sum stands in for both its terms."""
-        return tensors if tensors[3] is None else (outputs[-1], tensors[1], tensors[2], None)
-
-    def gradients(
-        self, differentiate: Callable[..., Tensors], needs: Needs, kept: Tensors, dy: Any, dh: Tensor | None
-    ) -> Tensors:
-        if dy is None:
-            return dh, None, None, dh
-        if dh is None and not needs[3]:
-            return differentiate(needs, dy, kept)
-        needs_sum = needs[0] or needs[3]
-        dx, dweight, dbias, _ = differentiate((needs_sum, needs[1], needs[2], False), dy, kept, dh if needs_sum else None)
-        return dx, dweight, dbias, dx
+    def call(self, backend: str, options: Rowwise, tensors: Tensors) -> Call:
+        return Call(self, backend, options, returns_sum=tensors[3] is not None)
 
 
 ROWWISE = _Rowwise()
 register(ROWWISE)
+
+
+def run_rowwise(centred: bool, x: Tensor, shape: Any, weight: Any, bias: Any, eps: float | None, residual: Any) -> Any:
+    """`layer_norm` or `rms_norm`. Layers call this directly: for one token, each Python call costs a few percent."""
+    if type(shape) is not tuple:
+        shape = tuple(shape) if isinstance(shape, Sequence) else (shape,)
+    if eps is None and not centred:
+        eps = 2.0**-52 if getattr(x, "dtype", None) == torch.float64 else 2.0**-23
+    is_widened = autocast.is_any_enabled() and autocast.widens("layer_norm" if centred else "rms_norm", x)
+    options = Rowwise(shape, eps, centred, False, None, torch.float32 if is_widened else None)  # type: ignore[arg-type]
+    return run(ROWWISE, options, (x, weight, bias, residual))

@@ -16,6 +16,7 @@ from normkit.layers.batch_norm import batch_norm
 from normkit.layers.instance_norm import instance_norm
 from normkit.layers.running import skipped_updates
 from normkit.ops.backend import runs_on_kernels
+from normkit.ops.rowwise import run_rowwise
 from normkit.surgery.graph import Graph, Step, Symbol, Value, is_constant
 
 ROWWISE = ("layer", "rms")
@@ -72,7 +73,7 @@ def _group_norm_layer(x: Tensor, layer: Any, **fusion: Any) -> Tensor:
 
 def _layer_norm_layer(x: Tensor, layer: Any, residual: Any = None) -> Any:
     weight, bias = parameter(layer, "weight"), parameter(layer, "bias")
-    return functional.layer_norm(x, layer.normalized_shape, weight, bias, layer.eps, residual=residual)
+    return run_rowwise(True, x, layer.normalized_shape, weight, bias, layer.eps, residual)
 
 
 def _rms_norm(x: Tensor, *operands: Any, residual: Any = None) -> Any:

@@ -1,12 +1,8 @@
 """Activations and their derivatives on vectors. All of them pass NaN through."""
 
 import math
-from typing import Any
 
-from numba import types
-from numba.extending import overload
-
-from normkit.kernels.cpu.compiler import HELPER_OPTIONS, helper
+from normkit.kernels.cpu.helpers import helper, one_of
 from normkit.kernels.cpu.elementary import LOG2_E, exp2
 from normkit.kernels.cpu.vector import Vector, absolute, where
 from normkit.reference.activation import FORMULAS
@@ -31,51 +27,44 @@ def normal_distribution(z: Vector) -> tuple[Vector, Vector]:
 # Each function gives the activation of z, and dy times its derivative. LLVM drops the half that is not used.
 
 
-def identity(z: Vector, dy: Vector, code: int, slope: float) -> tuple[Vector, Vector]:
+def identity(z: Vector, dy: Vector, slope: float) -> tuple[Vector, Vector]:
     return z, dy
 
 
-def relu(z: Vector, dy: Vector, code: int, slope: float) -> tuple[Vector, Vector]:
+def relu(z: Vector, dy: Vector, slope: float) -> tuple[Vector, Vector]:
     return where(z < 0.0, 0.0, z), where(z <= 0.0, 0.0, dy)
 
 
-def relu6(z: Vector, dy: Vector, code: int, slope: float) -> tuple[Vector, Vector]:
+def relu6(z: Vector, dy: Vector, slope: float) -> tuple[Vector, Vector]:
     positive = where(z < 0.0, 0.0, z)
     return where(positive > 6.0, 6.0, positive), where(z <= 0.0, 0.0, where(z >= 6.0, 0.0, dy))
 
 
-def leaky_relu(z: Vector, dy: Vector, code: int, slope: float) -> tuple[Vector, Vector]:
+def leaky_relu(z: Vector, dy: Vector, slope: float) -> tuple[Vector, Vector]:
     return where(z > 0.0, z, z * slope), where(z > 0.0, dy, dy * slope)
 
 
-def silu(z: Vector, dy: Vector, code: int, slope: float) -> tuple[Vector, Vector]:
+def silu(z: Vector, dy: Vector, slope: float) -> tuple[Vector, Vector]:
     divisor = 1.0 + exp2(z * -LOG2_E)
     gate = 1.0 / divisor
     return z / divisor, dy * gate * (1.0 + (z - z * gate))
 
 
-def gelu(z: Vector, dy: Vector, code: int, slope: float) -> tuple[Vector, Vector]:
+def gelu(z: Vector, dy: Vector, slope: float) -> tuple[Vector, Vector]:
     gate, density = normal_distribution(z)
     return z * gate, dy * (gate + z * density)
 
 
-def gelu_tanh(z: Vector, dy: Vector, code: int, slope: float) -> tuple[Vector, Vector]:
+def gelu_tanh(z: Vector, dy: Vector, slope: float) -> tuple[Vector, Vector]:
     square = z * z
     divisor = 1.0 + exp2(z * (-LOG2_E * LINEAR - LOG2_E * CUBIC * square))
     gate = 1.0 / divisor
     return z / divisor, dy * (gate + gate * (z - z * gate) * (LINEAR + 3 * CUBIC * square))
 
 
-def hardswish(z: Vector, dy: Vector, code: int, slope: float) -> tuple[Vector, Vector]:
+def hardswish(z: Vector, dy: Vector, slope: float) -> tuple[Vector, Vector]:
     y = z * where(z <= -3.0, 0.0, where(z >= 3.0, 1.0, (z + 3.0) * (1 / 6)))
     return y, where(z <= -3.0, 0.0, where(z >= 3.0, dy, dy * (z * (1 / 3) + 0.5)))
 
 
-def activate(z: Vector, dy: Vector, code: int, slope: float) -> tuple[Vector, Vector]:
-    """For kernels: the function above that the compile-time constant `code` selects."""
-    raise NotImplementedError
-
-
-@overload(activate, prefer_literal=True, strict=False, jit_options=HELPER_OPTIONS)
-def _select(z: Any, dy: Any, code: Any, slope: Any) -> Any:
-    return globals()[list(CODES)[code.literal_value]] if isinstance(code, types.IntegerLiteral) else None
+activate = one_of([globals()[name] for name in FORMULAS])  # (code, z, dy, slope)

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from normkit.kernels.cpu.compiler import helper
+from normkit.kernels.cpu.helpers import helper
 from normkit.kernels.cpu.launch import Launch, address, count_workers, dtype_of, zeroed_scratch
 from normkit.kernels.cpu.memory import Pointer, advance, as_float32, load, prefetch, read, store
 from normkit.kernels.cpu.record import Arguments, Record

@@ -12,7 +12,7 @@ from normkit.kernels.cpu.launch import Launch, dtype_of, zeroed_scratch
 from normkit.kernels.cpu.running import update
 from normkit.kernels.cpu.schedule import RECORD, Schedule, Step
 from normkit.kernels.cpu.totals import ParameterGradients
-from normkit.kernels.shapes import ChannelShape, all_contiguous, contiguous
+from normkit.kernels.shapes import ChannelShape, all_contiguous, allocator, contiguous
 from normkit.reference.channelwise import Channelwise, output_dtype
 from normkit.reference.running import Running
 
@@ -36,7 +36,7 @@ class _Steps:
         self.shape = shape = ChannelShape(x)
         groups = options.groups or shape.channels
         self.schedule = Schedule(shape, options.across_samples, groups, masked=mask is not None)
-        self.statistics_shape = (3, 1 if options.across_samples else shape.samples, groups)
+        self.empty_statistics = allocator(x, torch.float64, 3, 1 if options.across_samples else shape.samples, groups)
         self.y_dtype = output_dtype(x, skip)
         layout = interleaved if shape.interleaved else planar
         self._moments, self._apply, self._sums, self._dx = (
@@ -104,7 +104,7 @@ class ChannelwisePlan(_Steps):
         x, skip = self.shape.dense(x), self.shape.dense(skip)
         if not self.is_dense:
             weight, bias, mask, mean, variance = contiguous(weight, bias, mask, mean, variance)
-        y, statistics = self.shape.empty(x, self.y_dtype), x.new_empty(self.statistics_shape, dtype=torch.float64)
+        y, statistics = self.shape.empty(x, self.y_dtype), self.empty_statistics()
         self._run(self._forward, x, weight, bias, skip, mask, mean, variance, statistics, y, None, None, None, None)
         if running is not None:
             update(running, statistics)
@@ -191,7 +191,7 @@ class PlanesPlan(_Steps):
         key = (steps, dtype_of(y), dtype_of(dy), dtype_of(dskip))
         if key not in self._launches:
             self._launches[key] = self._plan(steps, y=key[1], dy=key[2], dskip=key[3])
-        statistics = x.new_empty(self.statistics_shape, dtype=torch.float64)
+        statistics = self.empty_statistics()
         centre, scale, shift = affine
         self._run(self._launches[key], x, scale, shift, skip, mask, centre, None, statistics, y, dy, dskip, None, sums)
         return statistics

@@ -2,23 +2,19 @@
 
 import contextlib
 import functools
+import gc
 import hashlib
 import types as python_types
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
 import numba
 from numba.core.ccallback import CFunc
 
+from normkit.kernels.cpu.helpers import HELPERS, OPTIONS
 from normkit.kernels.cpu.record import Record, Variant
 from normkit.kernels.cpu.vector import TARGET
-
-# A kernel never raises or allocates: an exception in a cfunc is only printed.
-OPTIONS = {"error_model": "numpy", "_nrt": False, "boundscheck": False}
-HELPER_OPTIONS = {**OPTIONS, "forceinline": True, "no_cpython_wrapper": True, "no_cfunc_wrapper": True}
-
-helper = numba.njit(**HELPER_OPTIONS)  # for functions that kernels call
 
 RANGE = (numba.int64, numba.int64)
 
@@ -37,8 +33,9 @@ def compile_kernel(kernel: Callable[..., None], leading: tuple[Any, ...], record
 def _names_in(function: Callable[..., Any]) -> frozenset[str]:
     names = {name.removeprefix("has_") for name in function.__code__.co_names}
     for name in function.__code__.co_names:
-        if hasattr(function.__globals__.get(name), "py_func"):
-            names |= _names_in(function.__globals__[name].py_func)
+        called = function.__globals__.get(name)
+        if callable(called) and called in HELPERS:
+            names |= _names_in(called)
     return frozenset(names)
 
 
@@ -55,9 +52,22 @@ def _compiled(kernel: Callable[..., None], leading: tuple[Any, ...], record: Rec
     compiled = CFunc(renamed, ((*leading, arguments), numba.void), locals={}, options=dict(OPTIONS))
     with contextlib.suppress(RuntimeError):  # no directory is writable, not even the user's cache
         compiled.enable_caching()
-    compiled.compile()
+    with _without_garbage_collection():
+        compiled.compile()
     _ALIVE.append(compiled)
     return compiled
+
+
+@contextlib.contextmanager
+def _without_garbage_collection() -> Iterator[None]:
+    """Numba allocates enough to set off several full collections, each of which walks all of torch."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 @functools.cache

@@ -2,7 +2,7 @@
 
 import math
 
-from normkit.kernels.cpu.compiler import helper
+from normkit.kernels.cpu.helpers import helper
 from normkit.kernels.cpu.vector import Vector, fraction, split_exponent, times_power_of_two
 
 LOG2_E = 1 / math.log(2)

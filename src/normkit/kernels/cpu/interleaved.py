@@ -10,7 +10,7 @@ import math
 import numpy as np
 
 from normkit.kernels.cpu.activation import activate
-from normkit.kernels.cpu.compiler import helper
+from normkit.kernels.cpu.helpers import helper
 from normkit.kernels.cpu.memory import Pointer, advance, is_valid, load, prefetch, store, valid_lanes
 from normkit.kernels.cpu.pooling import repeat_for_fold
 from normkit.kernels.cpu.record import Arguments
@@ -139,7 +139,7 @@ def apply(tile: Tile, args: Arguments) -> None:
                 prefetch(args.skip, ahead + column * rows + row * LANES)
                 prefetch(args.y, ahead + column * rows + row * LANES)
                 z = (load(args.x, index, lanes) - centre) * scale + shift + load(args.skip, index, lanes)
-                y = activate(z, z, args.act, args.slope)[0]
+                y = activate(args.act, z, z, args.slope)[0]
                 store(args.y, index, lanes, where(is_valid(args.mask, position + row), y, 0.0))
         position = following
 
@@ -163,7 +163,7 @@ def gradient_sums(tile: Tile, args: Arguments) -> None:
                 prefetch(args.gated, ahead + column * rows + row * LANES)
                 deviation = where(valid, load(args.x, index, lanes) - centre, 0.0)
                 z = deviation * scale + shift + load(args.skip, index, lanes)
-                dz = where(valid, activate(z, load(args.dy, index, lanes), args.act, args.slope)[1], 0.0)
+                dz = where(valid, activate(args.act, z, load(args.dy, index, lanes), args.slope)[1], 0.0)
                 store(args.gated, index, lanes, dz)
                 gradients += dz
                 products += dz * deviation
@@ -196,7 +196,7 @@ def input_gradient(tile: Tile, args: Arguments) -> None:
                 else:
                     prefetch(args.dy, ahead + column * rows + row * LANES)
                     z = deviation * scale + shift + load(args.skip, index, lanes)
-                    dz = activate(z, load(args.dy, index, lanes), args.act, args.slope)[1]
+                    dz = activate(args.act, z, load(args.dy, index, lanes), args.slope)[1]
                     store(args.dskip, index, lanes, where(valid, dz, 0.0))
                 dx = dz * scale + (deviation * unit * slope + offset) if args.training else dz * scale
                 store(args.y, index, lanes, where(valid, dx, 0.0))

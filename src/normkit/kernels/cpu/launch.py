@@ -15,9 +15,7 @@ from normkit.kernels.cpu.tuning import CACHE_LINE, ELEMENTS_PER_WORKER
 # torch has loaded its library already. Windows finds it by name; elsewhere a symbol lookup in torch's extension
 # module goes on to the libraries that it links, wherever the packager put them.
 _parallel_for = ctypes.CDLL("torch_cpu.dll" if sys.platform == "win32" else torch._C.__file__).torch_parallel_for
-_parallel_for.argtypes = [ctypes.c_int64] * 3 + [ctypes.c_void_p, ctypes.c_char_p]  # begin, end, grain, kernel, args
-
-_Kernel = ctypes.CFUNCTYPE(None, ctypes.c_int64, ctypes.c_int64, ctypes.c_char_p)
+_Function = type(_parallel_for)  # without `argtypes`, whose conversions would double the cost of a call
 
 
 def count_workers(elements: int) -> int:
@@ -38,10 +36,11 @@ class Launch:
     ) -> None:
         compiled = compile_kernel(kernel, RANGE, record, variant)
         self.fixed = record.pack_fixed(values)
+        begin, end, grain = map(ctypes.c_int64.from_param, (0, workers, 1))
         self.run: Callable[[bytes], object] = (
-            functools.partial(_Kernel(compiled), 0, 1)
+            functools.partial(ctypes.cast(compiled, _Function), begin, end)
             if workers == 1
-            else functools.partial(_parallel_for, 0, workers, 1, compiled)
+            else functools.partial(_parallel_for, begin, end, grain, ctypes.c_void_p(compiled))
         )
 
     def __call__(self, pointers: bytes) -> None:
@@ -56,10 +55,12 @@ def dtype_of(tensor: Tensor | None) -> torch.dtype | None:
     return None if tensor is None else tensor.dtype
 
 
+@functools.lru_cache(maxsize=4096)
+def _buffer_type(size: int) -> type[ctypes.Array[ctypes.c_char]]:
+    return ctypes.c_char * (size + CACHE_LINE)
+
+
 def zeroed_scratch(size: int) -> tuple[object, int]:
     """An owner to hold during the call, and the aligned address of `size` zero bytes. Far cheaper than a tensor."""
-    owner = bytearray(size + CACHE_LINE)
-    return owner, (ctypes.addressof(_view(owner)) + CACHE_LINE - 1) & -CACHE_LINE
-
-
-_view = ctypes.c_char.from_buffer
+    owner = _buffer_type(size)()
+    return owner, (ctypes.addressof(owner) + CACHE_LINE - 1) & -CACHE_LINE

@@ -43,7 +43,7 @@ def apply(tile: Tile, args: Arguments) -> None:
                 prefetch(args.skip, index + PREFETCH_AHEAD)
                 prefetch(args.y, index + PREFETCH_AHEAD)
                 z = (load(args.x, index, lanes) - centre) * scale + shift + load(args.skip, index, lanes)
-                y = activate(z, z, args.act, args.slope)[0]
+                y = activate(args.act, z, z, args.slope)[0]
                 store(args.y, index, lanes, where(valid_lanes(mask, position, lanes), y, 0.0))
 
 
@@ -66,7 +66,7 @@ def gradient_sums(tile: Tile, args: Arguments) -> None:
                 valid = valid_lanes(mask, position, lanes)
                 deviation = where(valid, load(args.x, index, lanes) - centre, 0.0)
                 z = deviation * scale + shift + load(args.skip, index, lanes)
-                dz = where(valid, activate(z, load(args.dy, index, lanes), args.act, args.slope)[1], 0.0)
+                dz = where(valid, activate(args.act, z, load(args.dy, index, lanes), args.slope)[1], 0.0)
                 store(args.gated, index, lanes, dz)
                 gradients += dz
                 products += dz * deviation
@@ -95,7 +95,7 @@ def input_gradient(tile: Tile, args: Arguments) -> None:
                     dz = load(args.gated, index, lanes)
                 else:
                     z = deviation * scale + shift + load(args.skip, index, lanes)
-                    dz = activate(z, load(args.dy, index, lanes), args.act, args.slope)[1]
+                    dz = activate(args.act, z, load(args.dy, index, lanes), args.slope)[1]
                     store(args.dskip, index, lanes, where(valid, dz, 0.0))
                 dx = dz * scale + (deviation * unit * slope + offset) if args.training else dz * scale
                 store(args.y, index, lanes, where(valid, dx, 0.0))

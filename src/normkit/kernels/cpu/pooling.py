@@ -7,7 +7,7 @@ import math
 
 import numpy as np
 
-from normkit.kernels.cpu.compiler import helper
+from normkit.kernels.cpu.helpers import helper
 from normkit.kernels.cpu.memory import Pointer, advance, read
 from normkit.kernels.cpu.record import Arguments
 from normkit.kernels.cpu.schedule import Tile

@@ -2,17 +2,18 @@
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from normkit.kernels.cpu.compiler import helper
-from normkit.kernels.cpu.launch import Launch, address, count_workers, dtype_of, zeroed_scratch
+from normkit.kernels.cpu.helpers import helper
+from normkit.kernels.cpu.launch import Launch, count_workers, dtype_of, zeroed_scratch
 from normkit.kernels.cpu.memory import advance, is_null, load, load_factor, prefetch, rounded_for, store, valid_lanes
 from normkit.kernels.cpu.record import Arguments, Record
 from normkit.kernels.cpu.sums import measure, sum_of_squares
-from normkit.kernels.cpu.totals import ParameterGradients, padded
+from normkit.kernels.cpu.totals import ParameterGradients, add_rows, padded
 from normkit.kernels.cpu.tuning import PREFETCH_AHEAD, SHORT_SUM
 from normkit.kernels.cpu.vector import LANES, Vector, narrow, total, where
 from normkit.kernels.shapes import RowwiseShape, contiguous
@@ -20,7 +21,7 @@ from normkit.reference.rowwise import Rowwise
 
 # `rounded` is never dereferenced: its dtype is that of the option `round_to`.
 FORWARD = Record("x weight bias residual y h statistics rounded", sizes="rows width workers", reals="eps")
-BACKWARD = Record("dy x weight dh dx statistics totals recent rounded", sizes="rows width workers pitch")
+BACKWARD = Record("dy x weight dh dx dweight dbias statistics totals recent rounded", sizes="rows width workers pitch")
 
 
 @helper
@@ -86,10 +87,10 @@ def backward(first_worker: int, end_worker: int, args: Arguments) -> None:
                     gradient = upstream * effective_weight(args, column, lanes)
                     gradient_sum += gradient
                     product_sum += gradient * normalized
-                    if args.sums_weight:
+                    if args.has_dweight:
                         product = upstream * rounded_for(args.rounded, normalized)
                         store(recent, column, LANES, load(recent, column, LANES) + product)
-                    if args.sums_bias:
+                    if args.has_dbias:
                         store(recent, pitch + column, LANES, load(recent, pitch + column, LANES) + upstream)
                 gradients += total(gradient_sum)
                 products += total(product_sum)
@@ -109,9 +110,11 @@ def backward(first_worker: int, end_worker: int, args: Arguments) -> None:
                     store(args.dx, index, lanes, dx + load(args.dh, index, lanes))
 
             if (row - first_row + 1) % SHORT_SUM == 0 or row + 1 == end_row:
-                for column in range(0 if args.sums_weight else pitch, 2 * pitch if args.sums_bias else pitch, LANES):
+                for column in range(0 if args.has_dweight else pitch, 2 * pitch if args.has_dbias else pitch, LANES):
                     store(totals, column, LANES, load(totals, column, LANES) + load(recent, column, LANES))
                     store(recent, column, LANES, 0.0)
+    if args.workers == 1:  # which saves a small call its second launch
+        add_rows(args.totals, 1, pitch, width, args.dweight, args.dbias)
 
 
 class RowwisePlan:
@@ -145,7 +148,7 @@ class RowwisePlan:
             x, weight, bias, residual = contiguous(x, weight, bias, residual)
         y = torch.empty_like(x) if shape.y_dtype is x.dtype else torch.empty_like(x, dtype=shape.y_dtype)
         h = x if residual is None else torch.empty_like(x, dtype=shape.h_dtype)
-        statistics = shape.empty_statistics(x) if for_backward else None
+        statistics = shape.empty_statistics() if for_backward else None
         self._forward(
             FORWARD.pack_pointers(
                 x.data_ptr(),
@@ -166,21 +169,37 @@ class RowwisePlan:
         dy: Tensor,
         statistics: Tensor,
         x: Tensor,
-        weight: Tensor | None,
-        bias: Tensor | None,
+        weight: Any,
+        bias: Any,
         dh: Tensor | None,
     ) -> tuple[Tensor | None, ...]:
         """`x` is the tensor that was normalized, and `dh` the gradient that reached it directly."""
-        key = (needs, dy.dtype)
-        launch, gradients = self._backward.get(key) or self._plan_backward(needs, dy.dtype)
+        launch, gradients = self._backward.get((needs, dy.dtype)) or self._plan_backward(needs, dy.dtype)
         if not self.shape.is_dense:
             x, weight, bias, dh = contiguous(x, weight, bias, dh)
         dy = dy.contiguous()
         dx = torch.empty_like(x) if needs[0] else None
+        dweight = torch.empty_like(weight) if needs[1] else None
+        dbias = torch.empty_like(bias) if needs[2] else None
         _owner, totals = zeroed_scratch(gradients.bytes * 3 // 2)
-        pointers = dy.data_ptr(), x.data_ptr(), address(weight), address(dh), address(dx), statistics.data_ptr()
-        launch(BACKWARD.pack_pointers(*pointers, totals, totals + gradients.bytes, 0))
-        return dx, *gradients.collect(totals, weight, bias), None
+        launch(
+            BACKWARD.pack_pointers(
+                dy.data_ptr(),
+                x.data_ptr(),
+                0 if weight is None else weight.data_ptr(),
+                0 if dh is None else dh.data_ptr(),
+                0 if dx is None else dx.data_ptr(),
+                0 if dweight is None else dweight.data_ptr(),
+                0 if dbias is None else dbias.data_ptr(),
+                statistics.data_ptr(),
+                totals,
+                totals + gradients.bytes,
+                0,
+            )
+        )
+        if self.workers > 1:
+            gradients.add_up(totals, dweight, dbias)
+        return dx, dweight, dbias, None
 
     def _plan_backward(self, needs: Sequence[bool], dy_dtype: torch.dtype) -> tuple[Launch, ParameterGradients]:
         variant = {
@@ -190,8 +209,8 @@ class RowwisePlan:
             "dx": self.variant["x"] if needs[0] else None,
             "totals": torch.float64,
             "recent": torch.float32,
-            "sums_weight": needs[1],
-            "sums_bias": needs[2],
+            "dweight": self.variant["weight"] if needs[1] else None,
+            "dbias": self.variant["bias"] if needs[2] else None,
         }
         values = {**self.values, "pitch": padded(self.shape.width)}
         planned = self._backward[needs, dy_dtype] = (

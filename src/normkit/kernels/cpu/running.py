@@ -7,13 +7,11 @@ import torch
 from torch import Tensor
 
 from normkit.kernels.cpu.launch import Launch, address, dtype_of, zeroed_scratch
-from normkit.kernels.cpu.memory import advance, load, read, rounded_for, store, valid_lanes, write
+from normkit.kernels.cpu.memory import read, write
 from normkit.kernels.cpu.record import Arguments, Record
-from normkit.kernels.cpu.totals import padded
-from normkit.kernels.cpu.vector import LANES, total, where, wide
 from normkit.reference.running import Running
 
-RECORD = Record("statistics mean variance batches skipped proposed", sizes="sets channels pitch", reals="momentum")
+RECORD = Record("statistics mean variance batches skipped new_mean new_variance", "sets channels", "momentum")
 
 _CUMULATIVE = math.nan
 
@@ -22,45 +20,37 @@ def move_statistics(_first_worker: int, _end_worker: int, args: Arguments) -> No
     momentum = args.momentum
     if math.isnan(momentum):
         momentum = 1 / (read(args.batches, 0, 0.0) + 1)
-    channels, table = args.channels, args.sets * args.channels
-    poison = wide(0.0)  # stays zero while everything is finite
-    for column in range(0, channels, LANES):
-        lanes = channels - column
-        rows = means = variances = wide(0.0)
-        for row in range(args.sets):
-            statistics = advance(args.statistics, row * channels + column)
-            count = load(statistics, 0, lanes)
-            usable = count > 1.0
-            rows += where(usable, 1.0, 0.0)
-            means += where(usable, load(statistics, table, lanes), 0.0)
-            variances += where(usable, load(statistics, 2 * table, lanes) * count / (count - 1.0), 0.0)
+    channels, table, accepted = args.channels, args.sets * args.channels, True
+    for channel in range(channels):
+        rows = means = variances = 0.0
+        for cell in range(channel, table, channels):
+            count = args.statistics[cell]
+            if count > 1:
+                rows += 1
+                means += args.statistics[table + cell]
+                variances += args.statistics[2 * table + cell] * (count / (count - 1))
         share = momentum / rows
-        mean = rounded_for(args.mean, wide(load(args.mean, column, lanes)) * (1 - momentum) + means * share)
-        variance = wide(load(args.variance, column, lanes)) * (1 - momentum) + variances * share
-        variance = rounded_for(args.variance, variance)
-        store(args.proposed, column, LANES, mean)
-        store(args.proposed, args.pitch + column, LANES, variance)
-        poison += where(valid_lanes(None, 0, lanes), mean * 0.0 + variance * 0.0, 0.0)
+        # They are tried out in scratch of the buffers' own dtypes, since it is there that they must be finite.
+        write(args.new_mean, channel, read(args.mean, channel, 0.0) * (1 - momentum) + means * share)
+        write(args.new_variance, channel, read(args.variance, channel, 0.0) * (1 - momentum) + variances * share)
+        accepted &= math.isfinite(read(args.new_mean, channel, 0.0) + read(args.new_variance, channel, 0.0))
 
-    if total(poison) == 0:
-        for column in range(0, channels, LANES):
-            store(args.mean, column, channels - column, load(args.proposed, column, LANES))
-            store(args.variance, column, channels - column, load(args.proposed, args.pitch + column, LANES))
-        write(args.batches, 0, read(args.batches, 0, 0.0) + 1)
-        write(args.skipped, 1, 0)
-    else:
-        write(args.skipped, 0, read(args.skipped, 0, 0.0) + 1)
-        write(args.skipped, 1, read(args.skipped, 1, 0.0) + 1)
+    if accepted:
+        for channel in range(channels):
+            args.mean[channel], args.variance[channel] = args.new_mean[channel], args.new_variance[channel]
+    write(args.batches, 0, read(args.batches, 0, 0.0) + accepted)
+    write(args.skipped, 0, read(args.skipped, 0, 0.0) + (not accepted))
+    write(args.skipped, 1, 0.0 if accepted else read(args.skipped, 1, 0.0) + 1)
 
 
 @functools.lru_cache(maxsize=1024)
 def _launch(sets: int, channels: int, momentum: float | None, *dtypes: torch.dtype | None) -> Launch:
     variant = dict(zip(("mean", "variance", "batches", "skipped"), dtypes, strict=True))
-    values = {"sets": sets, "channels": channels, "pitch": padded(channels)}
+    values = {"sets": sets, "channels": channels}
     return Launch(
         move_statistics,
         RECORD,
-        {**variant, "statistics": torch.float64, "proposed": torch.float32},
+        {**variant, "statistics": torch.float64, "new_mean": dtypes[0], "new_variance": dtypes[1]},
         {**values, "momentum": _CUMULATIVE if momentum is None else momentum},
         workers=1,
     )
@@ -71,6 +61,6 @@ def update(running: Running, statistics: Tensor) -> None:
     mean, variance, batches, skipped, momentum = running
     _, sets, channels = statistics.shape
     launch = _launch(sets, channels, momentum, mean.dtype, variance.dtype, dtype_of(batches), dtype_of(skipped))
-    _owner, proposed = zeroed_scratch(8 * (channels + LANES))
+    _owner, scratch = zeroed_scratch(8 * channels)
     pointers = statistics.data_ptr(), mean.data_ptr(), variance.data_ptr(), address(batches), address(skipped)
-    launch(RECORD.pack_pointers(*pointers, proposed))
+    launch(RECORD.pack_pointers(*pointers, scratch, scratch + 4 * channels))

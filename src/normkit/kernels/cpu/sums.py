@@ -9,7 +9,7 @@ import math
 
 import numpy as np
 
-from normkit.kernels.cpu.compiler import helper
+from normkit.kernels.cpu.helpers import helper
 from normkit.kernels.cpu.memory import Pointer, load, prefetch, valid_lanes
 from normkit.kernels.cpu.tuning import PREFETCH_AHEAD, SHORT_SUM
 from normkit.kernels.cpu.vector import LANES, Vector, like, narrow, total, where, wide

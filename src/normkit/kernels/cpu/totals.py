@@ -1,10 +1,13 @@
 """The last step of every backward: adding up the workers' float64 sums of the weight and bias gradients."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
+from normkit.kernels.cpu.helpers import helper
 from normkit.kernels.cpu.launch import Launch, address
-from normkit.kernels.cpu.memory import load, store
+from normkit.kernels.cpu.memory import Pointer, load, store
 from normkit.kernels.cpu.record import Arguments, Record, Variant
 from normkit.kernels.cpu.vector import LANES, wide
 
@@ -16,14 +19,19 @@ def padded(width: int) -> int:
     return -(-width // LANES) * LANES
 
 
+@helper
+def add_rows(totals: Pointer, rows: int, pitch: int, width: int, dweight: Pointer, dbias: Pointer) -> None:
+    for column in range(0, width, LANES):
+        weights = biases = wide(0.0)
+        for row in range(rows):
+            weights += load(totals, 2 * row * pitch + column, LANES)
+            biases += load(totals, (2 * row + 1) * pitch + column, LANES)
+        store(dweight, column, width - column, weights)
+        store(dbias, column, width - column, biases)
+
+
 def add_up(_first_worker: int, _end_worker: int, args: Arguments) -> None:
-    for column in range(0, args.width, LANES):
-        dweight = dbias = wide(0.0)
-        for row in range(args.rows):
-            dweight += load(args.totals, 2 * row * args.pitch + column, LANES)
-            dbias += load(args.totals, (2 * row + 1) * args.pitch + column, LANES)
-        store(args.dweight, column, args.width - column, dweight)
-        store(args.dbias, column, args.width - column, dbias)
+    add_rows(args.totals, args.rows, args.pitch, args.width, args.dweight, args.dbias)
 
 
 class ParameterGradients:
@@ -40,10 +48,13 @@ class ParameterGradients:
             }
             self._launch = Launch(add_up, RECORD, dtypes, {"width": width, "pitch": padded(width), "rows": workers}, 1)
 
-    def collect(self, totals: int, weight: Tensor | None, bias: Tensor | None) -> tuple[Tensor | None, Tensor | None]:
-        """`weight` and `bias` must be contiguous."""
-        dweight = torch.empty_like(weight) if weight is not None and self.needs_weight else None
-        dbias = torch.empty_like(bias) if bias is not None and self.needs_bias else None
+    def add_up(self, totals: int, dweight: Tensor | None, dbias: Tensor | None) -> None:
         if dweight is not None or dbias is not None:
             self._launch(RECORD.pack_pointers(totals, address(dweight), address(dbias)))
+
+    def collect(self, totals: int, weight: Any, bias: Any) -> tuple[Tensor | None, Tensor | None]:
+        """`weight` and `bias` must be contiguous."""
+        dweight = torch.empty_like(weight) if self.needs_weight else None
+        dbias = torch.empty_like(bias) if self.needs_bias else None
+        self.add_up(totals, dweight, dbias)
         return dweight, dbias

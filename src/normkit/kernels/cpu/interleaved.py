@@ -11,11 +11,11 @@ import numpy as np
 
 from normkit.kernels.cpu.activation import activate
 from normkit.kernels.cpu.helpers import helper
-from normkit.kernels.cpu.memory import Pointer, advance, is_valid, load, prefetch, store, valid_lanes
+from normkit.kernels.cpu.memory import Pointer, advance, load, prefetch, read, store, valid_lanes, valid_row
 from normkit.kernels.cpu.pooling import repeat_for_fold
 from normkit.kernels.cpu.record import Arguments
 from normkit.kernels.cpu.schedule import Tile
-from normkit.kernels.cpu.sums import from_sums
+from normkit.kernels.cpu.sums import count_valid, from_sums
 from normkit.kernels.cpu.tuning import MAP_ROWS, PIVOT_ROWS, SUM_ROWS
 from normkit.kernels.cpu.vector import LANES, Vector, like, narrow, where, wide
 
@@ -62,7 +62,7 @@ def sum_deviations(tile: Tile, x: Pointer, mask: Pointer, position: int, end: in
             first = second = zero
             for row in range(rows):
                 prefetch(x, ahead + column * rows + row * LANES)
-                deviation = where(is_valid(mask, position + row), load(x, start + row * width + column, lanes) - pivot, 0)
+                deviation = where(valid_row(mask, position + row), load(x, start + row * width + column, lanes) - pivot, 0)
                 first += deviation
                 second += deviation * deviation
             store(tile.first, column, LANES, load(tile.first, column, LANES) + first)
@@ -77,7 +77,7 @@ def choose_pivots(tile: Tile, x: Pointer, mask: Pointer, begin: int, end: int, g
     for column in range(0, tile.channels, LANES):
         sampled, count = narrow(0.0), 0
         for position in range(begin + step // 2, end, step):
-            if is_valid(mask, position):
+            if read(mask, position, 1.0):
                 sampled += load(x, position * tile.channels + column, tile.channels - column)
                 count += 1
         store(tile.pivot, column, LANES, sampled * (1 / max(count, 1)))
@@ -93,10 +93,8 @@ def choose_pivots(tile: Tile, x: Pointer, mask: Pointer, begin: int, end: int, g
 def moments(tile: Tile, args: Arguments) -> None:
     """The method is that of `sums.py`. If any group needs float64, all get it."""
     begin, end = rows_of(tile, args.positions)
-    count, size = 0, args.group_size
-    for position in range(begin, end):
-        count += is_valid(args.mask, position) * size
-    tile.count[0] = count
+    size = args.group_size
+    tile.count[0] = count = count_valid(args.mask, begin, end - begin) * size
     choose_pivots(tile, args.x, args.mask, begin, end, size)
 
     for attempt in range(2):
@@ -140,7 +138,7 @@ def apply(tile: Tile, args: Arguments) -> None:
                 prefetch(args.y, ahead + column * rows + row * LANES)
                 z = (load(args.x, index, lanes) - centre) * scale + shift + load(args.skip, index, lanes)
                 y = activate(args.act, z, z, args.slope)[0]
-                store(args.y, index, lanes, where(is_valid(args.mask, position + row), y, 0.0))
+                store(args.y, index, lanes, where(valid_row(args.mask, position + row), y, 0.0))
         position = following
 
 
@@ -156,7 +154,7 @@ def gradient_sums(tile: Tile, args: Arguments) -> None:
             shift = load(tile.shift, column, LANES)
             gradients = products = narrow(0.0)
             for row in range(rows):
-                index, valid = start + row * width + column, is_valid(args.mask, position + row)
+                index, valid = start + row * width + column, valid_row(args.mask, position + row)
                 prefetch(args.x, ahead + column * rows + row * LANES)
                 prefetch(args.dy, ahead + column * rows + row * LANES)
                 prefetch(args.skip, ahead + column * rows + row * LANES)
@@ -186,7 +184,7 @@ def input_gradient(tile: Tile, args: Arguments) -> None:
             shift, unit = load(tile.shift, column, LANES), load(tile.unit, column, LANES)
             slope, offset = load(tile.slope, column, LANES), load(tile.offset, column, LANES)
             for row in range(rows):
-                index, valid = start + row * width + column, is_valid(args.mask, position + row)
+                index, valid = start + row * width + column, valid_row(args.mask, position + row)
                 prefetch(args.x, ahead + column * rows + row * LANES)
                 prefetch(args.y, ahead + column * rows + row * LANES)
                 deviation = load(args.x, index, lanes) - centre

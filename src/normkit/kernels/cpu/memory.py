@@ -123,11 +123,16 @@ def valid_lanes(_: Any, mask: types.Type, index: types.Type, lanes: types.Type) 
 
 
 @intrinsic
-def is_valid(_: Any, mask: types.Type, index: types.Type) -> Any:
-    def emit(context: Any, builder: Any, _: Any, args: Any) -> ir.Value:
-        return I1(1) if mask == types.none else cgutils.is_true(builder, builder.load(builder.gep(args[0], [args[1]])))
+def valid_row(_: Any, mask: types.Type, index: types.Type) -> Any:
+    """All lanes or none, by one entry of `mask`. A choice on a plain boolean would compile to a branch."""
 
-    return types.boolean(mask, types.int64), emit
+    def emit(context: Any, builder: Any, _: Any, args: Any) -> ir.Value:
+        if mask == types.none:
+            return constant(I1, 1)
+        flag = builder.zext(builder.load(builder.gep(args[0], [args[1]])), I64)
+        return _first_lanes(builder, builder.mul(flag, I64(LANES)))
+
+    return predicate(mask, types.int64), emit
 
 
 @intrinsic

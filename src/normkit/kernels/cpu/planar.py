@@ -1,10 +1,10 @@
 """The channelwise steps for the planar layout. Vectors run along the positions of one channel."""
 
 from normkit.kernels.cpu.activation import activate
-from normkit.kernels.cpu.memory import advance, is_valid, load, prefetch, store, valid_lanes
+from normkit.kernels.cpu.memory import advance, load, prefetch, store, valid_lanes
 from normkit.kernels.cpu.record import Arguments
 from normkit.kernels.cpu.schedule import Tile
-from normkit.kernels.cpu.sums import measure
+from normkit.kernels.cpu.sums import count_valid, measure
 from normkit.kernels.cpu.tuning import PREFETCH_AHEAD, SHORT_SUM
 from normkit.kernels.cpu.vector import LANES, narrow, total, where
 
@@ -15,8 +15,7 @@ def moments(tile: Tile, args: Arguments) -> None:
     mask = advance(args.mask, tile.first_sample * args.positions + tile.first_position)
     count = 0
     for sample in range(samples):
-        for position in range(length):
-            count += is_valid(mask, sample * args.positions + position)
+        count += count_valid(mask, sample * args.positions, length)
     tile.count[0] = count * size
 
     # A group is one channel of several samples, or several channels of one sample.

@@ -12,7 +12,17 @@ import numpy as np
 from normkit.kernels.cpu.helpers import helper
 from normkit.kernels.cpu.memory import Pointer, load, prefetch, valid_lanes
 from normkit.kernels.cpu.tuning import PREFETCH_AHEAD, SHORT_SUM
-from normkit.kernels.cpu.vector import LANES, Vector, like, narrow, total, where, wide
+from normkit.kernels.cpu.vector import LANES, Vector, count_lanes, like, narrow, total, where, wide
+
+
+@helper
+def count_valid(mask: Pointer, start: int, length: int) -> int:
+    if mask is None:
+        return length
+    count = 0
+    for index in range(0, length, LANES):
+        count += count_lanes(valid_lanes(mask, start + index, length - index))
+    return count
 
 
 @helper
@@ -51,7 +61,7 @@ def measure(
 ) -> tuple[float, float]:
     """The mean and the centred sum of squares of the `count` valid elements in the runs."""
     valid = valid_lanes(mask, 0, length)
-    sampled = min(length, LANES) if mask is None else total(where(valid, 1.0, 0.0))
+    sampled = count_lanes(valid)
     pivot = np.float32(total(where(valid, load(x, 0, length), 0.0)) * (1 / sampled) if sampled > 0 else 0.0)
     first, second = deviations(x, mask, narrow(pivot), length, runs, stride, mask_stride)
     mean, squares, accurate = from_sums(np.float64(pivot), first, second, count)

@@ -178,6 +178,14 @@ square_root = _elementwise("sqrt")
 
 
 @intrinsic
+def count_lanes(_: Any, condition: VectorType) -> Any:
+    def emit(context: Any, builder: Any, _: Any, args: Any) -> ir.Value:
+        return builder.zext(builder.ctpop(builder.bitcast(args[0], ir.IntType(LANES))), I64)
+
+    return types.int64(condition), emit
+
+
+@intrinsic
 def total(_: Any, value: VectorType) -> Any:
     """The sum of the lanes, in a fixed order."""
 

@@ -69,9 +69,7 @@ SETS = {
         ("group32+silu", "1x256x112x112"),
         ("instance", "2x32x40x40x40"),
     ),
-    "masks": _cases(
-        *[(name + mask, "16x64x56x56") for name in ("batch+relu", "instance", "group32+silu") for mask in ("", "+mask")]
-    ),
+    "masks": _cases(*[(f"{name}+mask", "16x64x56x56") for name in ("batch+relu", "instance", "group32+silu")]),
     "family": _cases(*[(name, "16x64x56x56") for name in ("switchable", "batch-instance", "adain", "lrn", "channel")]),
     # Beyond the cache of a large GPU.
     "gpu": _cases(

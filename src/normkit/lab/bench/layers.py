@@ -29,7 +29,7 @@ class Timing:
     dtype: str
     layout: str
     backward: bool
-    seconds: dict[str, float]  # normkit, eager, floor and, unless left out, compile
+    seconds: dict[str, float]  # normkit, eager, floor, compile unless left out, and unmasked for a masked case
     agrees: bool
 
     def speedup(self, *peers: str) -> float:
@@ -66,6 +66,9 @@ class LayerTimings(Tabular):
             mean = statistics.geometric_mean
             peer = f", {mean(best):.2f}× the better peer (worst {min(best):.2f}×)" if "compile" in timings[0].seconds else ""
             lines.append(f"{name}: {mean(eager):.2f}× eager (worst {min(eager):.2f}×){peer}, {1 / mean(floor):.2f} of the floor's time")
+        costs = [1 / timing.speedup("unmasked") for timing in self.timings if "unmasked" in timing.seconds]
+        if costs:
+            lines.append(f"A mask costs {statistics.geometric_mean(costs):.2f} of the time without (worst {max(costs):.2f})")
         note = f"Geometric means on {self.hardware}. Bandwidth is the share of the floor's."
         return Table(header, rows, "\n".join([*lines, note]))
 
@@ -136,6 +139,8 @@ def _time(
         "eager": _step(eager, parameters, inputs, gradients),
         "floor": _floor(case, inputs, dy if backward else None, dy if dh is None else dh),
     }
+    if case.masked:
+        calls["unmasked"] = _step(*with_normkit(case, dtype, device), (x, addend, None, style), gradients)
     if compiled:
         torch.compiler.reset()
         calls["compile"] = _step(torch.compile(eager, dynamic=False), parameters, inputs, gradients)

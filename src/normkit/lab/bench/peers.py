@@ -65,6 +65,8 @@ def with_torch(case: Case, dtype: torch.dtype, device: torch.device) -> tuple[Co
         return layer(total), total
 
     def channelwise(x: Tensor, addend: Tensor | None, mask: Tensor | None, style: Tensor | None) -> Any:
+        if case.method == "lrn":  # torch's has no half-precision kernel on the CPU
+            return layer(widened(x)).to(x.dtype)
         y = layer(x) if own is not None else _by_hand(case, layer, x, mask, style)
         if addend is not None:
             y = y + addend

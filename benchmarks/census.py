@@ -26,7 +26,11 @@ SHAPES = [(3, 5, WIDTH), (2, WIDTH, 5, 7), (2, 5, 7, WIDTH), (3, WIDTH, 5)]
 
 def norm_classes():
     root = Path(transformers.__file__).parent
-    sources = [path for path in sorted(root.glob("models/*/modeling_*.py")) if re.search(r"^class \w*Norm", path.read_text(), re.M)]
+    sources = [
+        path
+        for path in sorted(root.glob("models/*/modeling_*.py"))
+        if re.search(r"^class \w*Norm", path.read_text(), re.M)
+    ]
     with progress("import", len(sources)) as begin:
         for path in sources:
             begin("")
@@ -62,7 +66,12 @@ def instance(kind):
 def is_unchanged(layer, x):
     """In both modes and three dtypes: dtype, strides, and values to the last bit but for rare ties in rounding."""
     for training in (True, False):
-        for parameters, data in ((torch.float32,) * 2, (torch.bfloat16,) * 2, (torch.float32, torch.bfloat16), (torch.float16,) * 2):
+        for parameters, data in (
+            (torch.float32,) * 2,
+            (torch.bfloat16,) * 2,
+            (torch.float32, torch.bfloat16),
+            (torch.float16,) * 2,
+        ):
             original = copy.deepcopy(layer).to(parameters).train(training)
             accelerated = copy.deepcopy(original)
             normkit.accelerate(accelerated)
@@ -89,7 +98,10 @@ def main():
             changed += [] if is_unchanged(*built) else [kind.__name__]
     total = sum(map(len, outcomes.values()))
     recognized = sum(len(names) for (was, _), names in outcomes.items() if was)
-    rows = [[str(len(names)), detail, ", ".join(names[: 3 if was else None])] for (was, detail), names in sorted(outcomes.items())]
+    rows = [
+        [str(len(names)), detail, ", ".join(names[: 3 if was else None])]
+        for (was, detail), names in sorted(outcomes.items())
+    ]
     summary = (
         f"transformers {transformers.__version__}: {recognized} of {total} stand-alone norm classes recognized "
         f"({recognized / total:.1%}); output changed in {len(changed)} {changed or ''}"

@@ -63,7 +63,9 @@ def _add_list(parser: Any, flag: str, kind: Callable[[str], Any], help: str) -> 
 
 
 def _add_json(parser: Any) -> None:
-    parser.add_argument("--json", nargs="?", const="-", type=_output, metavar="FILE", help="write JSON; without FILE, print it")
+    parser.add_argument(
+        "--json", nargs="?", const="-", type=_output, metavar="FILE", help="write JSON; without FILE, print it"
+    )
 
 
 def _show(result: Any, json_path: str | None) -> None:
@@ -91,7 +93,9 @@ def _bench(options: argparse.Namespace) -> int:
     for name, known in ((names, SETS), (options.dtype or [], ("float32", "bfloat16", "float16"))):
         if unknown := set(name) - set(known):
             raise ArgumentError(f"unknown choice {unknown.pop()!r}; choose from {', '.join(known)}")
-    sets = {"all": [Case.parse(options.layer, options.shape)]} if options.layer else {name: SETS[name] for name in names}
+    sets = (
+        {"all": [Case.parse(options.layer, options.shape)]} if options.layer else {name: SETS[name] for name in names}
+    )
     dtypes = [getattr(torch, name) for name in options.dtype or ("float32", "bfloat16")]
     result = bench_layers(sets, dtypes, options.device, not options.no_compile, **_given(options, "seconds"))
     _show(result, options.json)
@@ -164,18 +168,24 @@ def _parser() -> argparse.ArgumentParser:
 
     bench = command(_bench, "time layers against eager and torch.compile, or models with and without accelerate")
     _add_list(bench, "--set", str, f"cases to run: {', '.join(SETS)} (default: large,small)")
-    bench.add_argument("--layer", help="a method and what is fused with it: layer, rms+residual, batch+skip+relu, group32+silu+mask")
+    bench.add_argument(
+        "--layer", help="a method and what is fused with it: layer, rms+residual, batch+skip+relu, group32+silu+mask"
+    )
     bench.add_argument("--shape", type=_shape, help="the input of --layer or --model, such as 16,64,56,56")
     _add_list(bench, "--model", str, "a timm name, hf:NAME or package.module:factory")
     _add_list(bench, "--dtype", str, "default: float32,bfloat16")
     bench.add_argument("--device", default="cpu")
     bench.add_argument("--threads", type=int)
     bench.add_argument("--seconds", type=float, help="time to spend on each measurement")
-    bench.add_argument("--no-compile", action="store_true", help="leave out torch.compile, which takes most of the time")
+    bench.add_argument(
+        "--no-compile", action="store_true", help="leave out torch.compile, which takes most of the time"
+    )
     _add_json(bench)
 
     compare = command(_compare, "train one network with each method, and say which to use")
-    compare.add_argument("--data", default="digits", help="digits (default), fashion-mnist, an .npz, or a folder of class folders")
+    compare.add_argument(
+        "--data", default="digits", help="digits (default), fashion-mnist, an .npz, or a folder of class folders"
+    )
     _add_list(compare, "--methods", str, f"default: {','.join(METHODS)}")
     _add_list(compare, "--batch-sizes", int, "default: 32,8")
     _add_list(compare, "--learning-rates", float, "at batch size 32, and scaled with it (default: 0.05)")
@@ -184,13 +194,17 @@ def _parser() -> argparse.ArgumentParser:
     compare.add_argument("--epochs", type=int, help="default: 3")
     compare.add_argument("--train-size", type=int, help="use only this many training images")
     compare.add_argument("--device")
-    compare.add_argument("--out", type=Path, default=Path("normkit-compare"), help="the folder for results; a run resumes from it")
+    compare.add_argument(
+        "--out", type=Path, default=Path("normkit-compare"), help="the folder for results; a run resumes from it"
+    )
     _add_json(compare)
 
     doctor = command(_doctor, "find what is wrong with a model's normalization; exits with 1 on errors")
     doctor.add_argument("model", metavar="package.module:factory")
     data = {"type": _shape_or_file, "action": "append", "metavar": "SHAPE|FILE.npy"}
-    doctor.add_argument("--input", required=True, help="one for each argument; only real data can reveal stale statistics", **data)
+    doctor.add_argument(
+        "--input", required=True, help="one for each argument; only real data can reveal stale statistics", **data
+    )
     doctor.add_argument("--tokens", type=int, metavar="N", help="generate whole numbers below N, for a language model")
     doctor.add_argument("--weights", help="a state dict or checkpoint to load")
     doctor.add_argument("--eval", action="store_true", help="examine the model in eval mode")
@@ -203,7 +217,14 @@ def _parser() -> argparse.ArgumentParser:
     explain.add_argument("method", nargs="?", default="batch", choices=POOLED_OVER)
     explain.add_argument("input", nargs="?", type=_shape_or_file, metavar="SHAPE|FILE.npy", help="default: a 4×4 image")
     explain.add_argument("--groups", type=int, help="for group (default: 2)")
-    explain.add_argument("--figure", nargs="?", const="normkit-cubes.png", type=_output, metavar="FILE", help="draw what each method pools")
+    explain.add_argument(
+        "--figure",
+        nargs="?",
+        const="normkit-cubes.png",
+        type=_output,
+        metavar="FILE",
+        help="draw what each method pools",
+    )
     return parser
 
 
@@ -212,7 +233,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         sys.stdout.reconfigure(errors="replace")
     options = _parser().parse_args(arguments)
     try:
-        return options.run(options)  # type: ignore[no-any-return]
+        return options.run(options)
     except KeyboardInterrupt:
         print("normkit: interrupted" + "; the same command resumes" * (options.command == "compare"), file=sys.stderr)
         return INTERRUPTED

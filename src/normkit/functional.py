@@ -121,7 +121,7 @@ def sync_batch_norm(
     skipped_updates: Tensor | None = None,
 ) -> Tensor:
     """`batch_norm` over the inputs of all ranks of `process_group`, by default the world. Each must call it."""
-    counters = {"num_batches_tracked": num_batches_tracked, "skipped_updates": skipped_updates}
+    counters: dict[str, Any] = {"num_batches_tracked": num_batches_tracked, "skipped_updates": skipped_updates}
     if not (training and dist.is_available() and dist.is_initialized() and dist.get_world_size(process_group) > 1):
         arguments = running_mean, running_var, weight, bias, training, momentum, eps
         return batch_norm(input, *arguments, act=act, skip=skip, mask=mask, **counters)
@@ -292,5 +292,5 @@ def channel_norm(input: Tensor, weight: Tensor | None = None, bias: Tensor | Non
         input, weight, bias = autocast.as_for("layer_norm", input, weight, bias)
     checks.channelwise(input, eps, weight=weight, bias=bias)
     if is_interleaved(input) or math.prod(input.shape[2:]) == 1:  # each position's channels are a row already
-        return layer_norm(input.movedim(1, -1), (input.shape[1],), weight, bias, eps).movedim(-1, 1)  # type: ignore[no-any-return]
+        return layer_norm(input.movedim(1, -1), (input.shape[1],), weight, bias, eps).movedim(-1, 1)
     return run(CHANNEL_NORM, AcrossChannels(eps), (input, weight, bias))

@@ -73,7 +73,9 @@ def test_each_fault_is_found_and_its_fix_clears_it(code, layer, severity, plant)
     assert code not in [finding.code for finding in normkit.doctor(model, (x,)).findings]
 
 
-@pytest.mark.parametrize("code, gain", [("vanishing-gradient", 0.3), ("exploding-gradient", 5), ("exploding-gradient", 1e3)])
+@pytest.mark.parametrize(
+    "code, gain", [("vanishing-gradient", 0.3), ("exploding-gradient", 5), ("exploding-gradient", 1e3)]
+)
 def test_gradients_and_both_fixes(code, gain):
     layers = [nn.Sequential(nn.Linear(32, 32), nn.ReLU()) for _ in range(20)]
     model, x = nn.Sequential(*layers), torch.randn(16, 32)
@@ -135,7 +137,9 @@ def test_shift_between_batches_and_between_checkpoints(tmp_path):
     assert [shifts[name].range for name in ("0", "1", "4")] == pytest.approx([3, 3, 1], rel=1e-3)
 
     report = normkit.doctor(model, (x,), other_state=model.state_dict() | {"4.weight": model[4].weight * 2})
-    assert [shift.layer for shift in report.shifts if abs(shift.range - 1) > 0.01] == ["5"] and "'5' shifts most" in str(report)
+    assert [shift.layer for shift in report.shifts if abs(shift.range - 1) > 0.01] == [
+        "5"
+    ] and "'5' shifts most" in str(report)
     assert len(report.plot(tmp_path / "plot.png").axes) == 4 and (tmp_path / "plot.png").stat().st_size > 0
     assert json.loads(json.dumps(report.to_dict(), allow_nan=False))["norms"] == 2
 
@@ -152,4 +156,6 @@ def test_fresh_real_models_raise_no_warning(name):
 def test_pretrained_models_on_photographs(name, training, samples):
     model = pytest.importorskip("timm").create_model(f"hf_hub:timm/{name}", pretrained=True).train(training)
     assert normkit.doctor(model, (photos()[:samples],)).findings == []
-    assert "stale-statistics" in [finding.code for finding in normkit.doctor(model, (photos()[:samples] * 50 + 120,)).findings]
+    assert "stale-statistics" in [
+        finding.code for finding in normkit.doctor(model, (photos()[:samples] * 50 + 120,)).findings
+    ]

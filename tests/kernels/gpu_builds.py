@@ -16,7 +16,11 @@ import normkit
 from normkit.kernels.gpu.launch import Device
 from tests.support import interleave
 
-TARGETS = {"sm_80": GPUTarget("cuda", 80, 32), "sm_90": GPUTarget("cuda", 90, 32), "gfx942": GPUTarget("hip", "gfx942", 64)}
+TARGETS = {
+    "sm_80": GPUTarget("cuda", 80, 32),
+    "sm_90": GPUTarget("cuda", 90, 32),
+    "gfx942": GPUTarget("hip", "gfx942", 64),
+}
 
 
 def build(target, kernel, args, constants):
@@ -74,7 +78,9 @@ def main(name):
             torch.autograd.backward(output, [torch.empty_like(tensor) for tensor in output])
         for launch in launches:
             compiled = build(TARGETS[name], *launch)
-            results.append({"call": label, "kernel": launch[0].__name__, **(describe(compiled) if name == "sm_90" else {})})
+            results.append(
+                {"call": label, "kernel": launch[0].__name__, **(describe(compiled) if name == "sm_90" else {})}
+            )
         launches.clear()
     print(json.dumps(results))
 

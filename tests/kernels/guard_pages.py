@@ -47,7 +47,8 @@ def main():
     torch.set_num_threads(3)
 
     shapes = [(2, 3, 5), (3, 18, 17), (1, 3, 301), (5, 33, 331)]
-    for at_start, shape, dtype, last in itertools.product((False, True), shapes, (torch.float32, torch.bfloat16), (0, 1)):  # noqa: B007
+    for side, shape, dtype, last in itertools.product((0, 1), shapes, (torch.float32, torch.bfloat16), (0, 1)):
+        at_start = side == 0
 
         def draw(shape=shape, dtype=dtype, last=last):
             tensor = torch.randn(shape).to(dtype)

@@ -60,7 +60,18 @@ def test_kernels_compiled_for_avx2():
     features = "+avx,+avx2,+fma,+f16c,+bmi,+bmi2,+sse4.2"
     environment = {**os.environ, "NUMBA_CPU_NAME": "haswell", "NUMBA_CPU_FEATURES": features}
     selection = "cpu and (dtypes or shapes or extremes or channel_norm or mask_keeps) and not runtime"
-    command = [sys.executable, "-m", "pytest", "-q", "-x", "-p", "no:cacheprovider", "-k", selection, Path(__file__).parent]
+    command = [
+        sys.executable,
+        "-m",
+        "pytest",
+        "-q",
+        "-x",
+        "-p",
+        "no:cacheprovider",
+        "-k",
+        selection,
+        Path(__file__).parent,
+    ]
     done = subprocess.run(command, env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout
 
@@ -83,7 +94,10 @@ def test_no_kernel_touches_memory_beyond_a_tensor():
 
 
 def test_python_threads_share_a_layer():
-    norm, inputs = normkit.GroupNorm(2, 6), [torch.randn(2 + index, 6, 50, 60, requires_grad=True) for index in range(4)]
+    norm, inputs = (
+        normkit.GroupNorm(2, 6),
+        [torch.randn(2 + index, 6, 50, 60, requires_grad=True) for index in range(4)],
+    )
 
     def step(x):
         return torch.autograd.grad(norm(x, act="relu"), x, x)[0]

@@ -16,7 +16,16 @@ pytest.importorskip("triton", reason="Triton is not installed")
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 needs_gpu = pytest.mark.skipif(DEVICE == "cpu", reason="needs a GPU")
-STREAMING = {"forward", "backward", "wide_statistics", "wide_sums", "moments", "apply", "gradient_sums", "input_gradient"}
+STREAMING = {
+    "forward",
+    "backward",
+    "wide_statistics",
+    "wide_sums",
+    "moments",
+    "apply",
+    "gradient_sums",
+    "input_gradient",
+}
 
 
 @pytest.fixture(autouse=True)
@@ -38,7 +47,11 @@ def test_every_kernel_compiles(target):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("norm", [normkit.BatchNorm2d(4), normkit.InstanceNorm2d(4, track_running_stats=True), normkit.GroupNorm(2, 4)], ids=str)
+@pytest.mark.parametrize(
+    "norm",
+    [normkit.BatchNorm2d(4), normkit.InstanceNorm2d(4, track_running_stats=True), normkit.GroupNorm(2, 4)],
+    ids=str,
+)
 def test_three_launches_each_way(norm, monkeypatch):
     from normkit.kernels.gpu.launch import Device
 
@@ -57,7 +70,9 @@ def test_planes_split_over_programs(layout, shape):
     tensors = {"x": LAYOUTS[layout](torch.randn(shape) + 100), "weight": torch.randn(2), "bias": torch.randn(2)}
     batch_norm = lambda x, **rest: normkit.functional.batch_norm(x, None, None, training=True, **rest)  # noqa: E731
     assert_matches(batch_norm, formulas.batch_norm, tensors, DEVICE)
-    assert_matches(lambda x, **rest: normkit.functional.instance_norm(x, **rest), formulas.instance_norm, tensors, DEVICE)
+    assert_matches(
+        lambda x, **rest: normkit.functional.instance_norm(x, **rest), formulas.instance_norm, tensors, DEVICE
+    )
 
 
 @pytest.mark.gpu
@@ -113,4 +128,6 @@ def test_offsets_beyond_32_bits(kind):
 @pytest.mark.gpu
 @pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
 def test_launches_on_the_tensors_device():
-    assert_matches(lambda x: normkit.functional.layer_norm(x, 9), formulas.layer_norm, {"x": torch.randn(4, 9)}, "cuda:1")
+    assert_matches(
+        lambda x: normkit.functional.layer_norm(x, 9), formulas.layer_norm, {"x": torch.randn(4, 9)}, "cuda:1"
+    )

@@ -107,7 +107,9 @@ def test_parameter_gradients_count_every_row(careful_device, name, dtype):
     assert (norm.bias.grad == 4096).all()
 
 
-@pytest.mark.parametrize("build", [lambda: normkit.GroupNorm(4, 4), lambda: normkit.LayerNorm(1)], ids=["group", "layer"])
+@pytest.mark.parametrize(
+    "build", [lambda: normkit.GroupNorm(4, 4), lambda: normkit.LayerNorm(1)], ids=["group", "layer"]
+)
 def test_one_element_groups_give_the_bias_and_no_gradient(careful_device, build):
     norm, x = build().to(careful_device), (torch.randn(3, 4, 1, 1) * 100).to(careful_device).requires_grad_()
     norm.bias.data.fill_(0.7)

@@ -52,7 +52,10 @@ def test_explain_an_array(run, method, dims):
 
 
 def test_cubes(run, tmp_path):
-    extents = {method: (shared_cells(method).nonzero().amax(0) + 1).tolist() for method in ("batch", "layer", "instance", "group")}
+    extents = {
+        method: (shared_cells(method).nonzero().amax(0) + 1).tolist()
+        for method in ("batch", "layer", "instance", "group")
+    }
     assert extents == {"batch": [6, 1, 6], "layer": [1, 6, 6], "instance": [1, 1, 6], "group": [1, 3, 6]}
     assert run("explain --figure cubes.png")[0] == 0 and (tmp_path / "cubes.png").exists()
 
@@ -60,7 +63,9 @@ def test_cubes(run, tmp_path):
 def test_every_benchmark_case_agrees_with_its_peer(run):
     names = {case.name for case in itertools.chain(*SETS.values())}
     cases = [Case.parse(name, (3, 64, 5, 6)) for name in sorted(names)]
-    assert all(timing.agrees for timing in bench_layers({"all": cases}, [torch.float32], compiled=False, seconds=0).timings)
+    assert all(
+        timing.agrees for timing in bench_layers({"all": cases}, [torch.float32], compiled=False, seconds=0).timings
+    )
 
 
 def test_bench_writes_json(run, tmp_path):
@@ -76,12 +81,16 @@ def test_bench_a_model(run):
 
 
 def test_compare(run, tmp_path):
-    status, output, _ = run("compare --methods batch,none --batch-sizes 16 32 --seeds 2 --epochs 1 --train-size 64 --out here")
+    status, output, _ = run(
+        "compare --methods batch,none --batch-sizes 16 32 --seeds 2 --epochs 1 --train-size 64 --out here"
+    )
     assert status == 0 and "At batch size 16" in output
     assert sorted(path.name for path in (tmp_path / "here").iterdir()) == ["errors.png", "results.json"]
 
 
-@pytest.mark.parametrize("wrap", [lambda state: state, lambda state: {"epoch": 3, "model": {f"module.{k}": v for k, v in state.items()}}])
+@pytest.mark.parametrize(
+    "wrap", [lambda state: state, lambda state: {"epoch": 3, "model": {f"module.{k}": v for k, v in state.items()}}]
+)
 def test_doctor_fails_on_errors(run, tmp_path, wrap):
     assert run(f"doctor {FACTORY} --input 8,3,4,4 --plot plot.png")[0] == 0 and (tmp_path / "plot.png").exists()
     torch.save(wrap(network().state_dict() | {"1.running_var": torch.full((4,), torch.nan)}), "weights.pt")

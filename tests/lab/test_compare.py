@@ -67,8 +67,15 @@ def test_a_users_model_is_copied():
 
 
 def test_a_winner_is_named_only_when_the_seeds_tell():
-    errors = {("batch", 32): [0.10, 0.11, 0.10], ("group", 32): [0.20, 0.21, 0.19], ("batch", 2): [0.2, 0.3, 0.1], ("group", 2): [0.19, 0.2, 0.18]}
-    runs = [Run(*key, 0.1, 1.0, seed, error, 0.01, 1) for key, values in errors.items() for seed, error in enumerate(values)]
+    errors = {
+        ("batch", 32): [0.10, 0.11, 0.10],
+        ("group", 32): [0.20, 0.21, 0.19],
+        ("batch", 2): [0.2, 0.3, 0.1],
+        ("group", 2): [0.19, 0.2, 0.18],
+    }
+    runs = [
+        Run(*key, 0.1, 1.0, seed, error, 0.01, 1) for key, values in errors.items() for seed, error in enumerate(values)
+    ]
     advice = Comparison({}, runs).recommendations()
     assert advice[32].startswith("use batch") and advice[2].startswith("the seeds cannot tell group")
 

@@ -51,9 +51,13 @@ def test_constructor_is_torchs(name):
     assert [(p.name, p.kind, p.default) for p in ours] == [(p.name, p.kind, p.default) for p in theirs]
 
 
-@pytest.mark.parametrize("name", ["batch_norm", "instance_norm", "group_norm", "layer_norm", "rms_norm", "local_response_norm"])
+@pytest.mark.parametrize(
+    "name", ["batch_norm", "instance_norm", "group_norm", "layer_norm", "rms_norm", "local_response_norm"]
+)
 def test_positional_arguments_are_torchs(name):
-    ours, theirs = (inspect.signature(getattr(library.functional, name)).parameters.values() for library in (normkit, nn))
+    ours, theirs = (
+        inspect.signature(getattr(library.functional, name)).parameters.values() for library in (normkit, nn)
+    )
     assert [(p.name, p.default) for p in ours if p.kind != p.KEYWORD_ONLY] == [(p.name, p.default) for p in theirs]
 
 

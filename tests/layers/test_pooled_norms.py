@@ -11,7 +11,9 @@ from tests.support import LAYOUTS, assert_matches, assert_near, padding_mask
 
 
 def fused_tensors(shape, layout, mask, dtype=torch.float32):
-    x, skip = (LAYOUTS[layout](torch.randn(shape).to(dtype) + torch.randn(*shape[:2], 1, 1).to(dtype)) for _ in range(2))
+    x, skip = (
+        LAYOUTS[layout](torch.randn(shape).to(dtype) + torch.randn(*shape[:2], 1, 1).to(dtype)) for _ in range(2)
+    )
     return {"x": x, "skip": skip, "mask": padding_mask(shape) if mask else None}
 
 
@@ -34,7 +36,11 @@ def test_formula(device, name, training, shape, layout, mask, dtype):
     channels = shape[1]
     gates = {"mean_weight": torch.randn(3), "var_weight": torch.randn(3)}
     tensors = gates if name == "switchable_norm" else {"gate": torch.rand(channels)}
-    tensors |= {"weight": torch.randn(channels), "bias": torch.randn(channels), **fused_tensors(shape, layout, mask, dtype)}
+    tensors |= {
+        "weight": torch.randn(channels),
+        "bias": torch.randn(channels),
+        **fused_tensors(shape, layout, mask, dtype),
+    }
     mean, variance = torch.randn(channels), torch.rand(channels) + 0.5
     buffers = {"running_mean": mean.to(device, copy=True), "running_var": variance.to(device, copy=True)}
     assert_matches(

@@ -66,7 +66,10 @@ def synchronization(rank, world):
     x = whole.chunk(world)[rank].clone().requires_grad_()
     with torch.profiler.profile() as profile:
         norm(x).sin().sum().backward()
-    assert [event.name for event in profile.events() if event.name.startswith("c10d::")] == ["c10d::allgather_", "c10d::allreduce_"]
+    assert [event.name for event in profile.events() if event.name.startswith("c10d::")] == [
+        "c10d::allgather_",
+        "c10d::allreduce_",
+    ]
 
     def penalty_gradient(function, x):
         (slope,) = torch.autograd.grad(function(x).sin().sum(), x, create_graph=True)

@@ -112,7 +112,11 @@ def good_arguments(name, shape, training):
     values = {key: torch.rand(channels) + 0.1 for key in ("weight", "bias", "gate", "running_mean", "running_var")}
     values |= {key: torch.randn(shape) for key in ("input", "skip", "residual", "style")}
     values |= {key: torch.randn(shape[-1:]) for key in ("row weight", "row bias")}
-    values |= {"mean_weight": torch.randn(3), "var_weight": torch.randn(3), "mask": torch.rand(shape[:1] + shape[2:]) > 0.2}
+    values |= {
+        "mean_weight": torch.randn(3),
+        "var_weight": torch.randn(3),
+        "mask": torch.rand(shape[:1] + shape[2:]) > 0.2,
+    }
     values |= {"num_batches_tracked": torch.tensor(3), "skipped_updates": torch.zeros(2, dtype=torch.int64)}
     values |= {"normalized_shape": shape[-1:], "training": training, "use_input_stats": training, "momentum": 0.2}
     values |= {"eps": 0.01, "act": "relu", "num_groups": 1, "correction": 0, "strength": 0.5}
@@ -132,7 +136,9 @@ def test_any_call_is_right_or_refused(name, data):
     shape = tuple(data.draw(st.lists(st.sampled_from([3, 2, 17, 1, 5, 0]), min_size=1, max_size=4)))
     arguments = good_arguments(name, shape, data.draw(st.booleans()))
     arguments["input"] = data.draw(st.sampled_from(list(LAYOUTS.values())))(arguments["input"])
-    for key in data.draw(st.lists(st.sampled_from(sorted(set(arguments) - {"training", "use_input_stats"})), max_size=2, unique=True)):
+    for key in data.draw(
+        st.lists(st.sampled_from(sorted(set(arguments) - {"training", "use_input_stats"})), max_size=2, unique=True)
+    ):
         if isinstance(arguments[key], torch.Tensor):
             arguments[key] = data.draw(st.sampled_from(TENSOR_FAULTS))(arguments[key])
         else:

@@ -153,7 +153,14 @@ def test_inference_mode_and_training_afterwards():
 @pytest.mark.parametrize("where", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 @pytest.mark.parametrize(
     "name, arguments",
-    {"BatchNorm2d": [4], "InstanceNorm2d": [4], "GroupNorm": [2, 4], "LayerNorm": [6], "RMSNorm": [6], "LocalResponseNorm": [3]}.items(),
+    {
+        "BatchNorm2d": [4],
+        "InstanceNorm2d": [4],
+        "GroupNorm": [2, 4],
+        "LayerNorm": [6],
+        "RMSNorm": [6],
+        "LocalResponseNorm": [3],
+    }.items(),
 )
 @pytest.mark.filterwarnings("ignore:Mismatch dtype")
 def test_autocast_gives_torchs_dtypes(name, arguments, where, dtype):

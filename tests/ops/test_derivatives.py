@@ -21,7 +21,10 @@ PAIRS = {
         lambda x, w: F.batch_norm(x.sin(), None, None, w, w, True, act="silu", skip=x),
         lambda x, w: formulas.batch_norm(x.sin(), w, w, x, act="silu"),
     ),
-    "instance+skip": (lambda x, w: F.instance_norm(x, weight=w, skip=x), lambda x, w: formulas.instance_norm(x, w, skip=x)),
+    "instance+skip": (
+        lambda x, w: F.instance_norm(x, weight=w, skip=x),
+        lambda x, w: formulas.instance_norm(x, w, skip=x),
+    ),
     "group+mask+gelu": (
         lambda x, w: F.group_norm(x, 2, w, act="gelu", mask=MASK.to(x.device)),
         lambda x, w: formulas.group_norm(x, 2, w, mask=MASK, act="gelu"),
@@ -40,7 +43,10 @@ PAIRS = {
     ),
 }
 ACROSS = {
-    "lrn": (lambda x, w: F.local_response_norm(x * w[0], 3, 1.0), lambda x, w: formulas.local_response_norm(x * w[0], 3, 1.0)),
+    "lrn": (
+        lambda x, w: F.local_response_norm(x * w[0], 3, 1.0),
+        lambda x, w: formulas.local_response_norm(x * w[0], 3, 1.0),
+    ),
     "channel": (F.channel_norm, formulas.channel_norm),
 }
 each_pair = pytest.mark.parametrize("ours, exact", (PAIRS | ACROSS).values(), ids=PAIRS | ACROSS)
@@ -59,7 +65,9 @@ def check_three_orders(ours, exact, inputs, device):
     def derivatives(function, *leaves):
         value, found = function(*[leaf.requires_grad_() for leaf in leaves]), []
         for _ in range(3):
-            gradients = torch.autograd.grad((value.flatten() + torch.arange(value.numel()).to(value)).sin().sum(), leaves, create_graph=True)
+            gradients = torch.autograd.grad(
+                (value.flatten() + torch.arange(value.numel()).to(value)).sin().sum(), leaves, create_graph=True
+            )
             value = torch.cat([gradient.flatten() for gradient in gradients])
             value = value / value.detach().abs().max()
             found.append(value)
@@ -83,7 +91,9 @@ def test_three_orders_across_channels(ours, exact, inputs):
 @each_pair
 def test_gradient_penalty(ours, exact, inputs):
     def penalty_gradient(function, x, w):
-        (slope,) = torch.autograd.grad(function(x.requires_grad_(), w.requires_grad_()).sin().sum(), x, create_graph=True)
+        (slope,) = torch.autograd.grad(
+            function(x.requires_grad_(), w.requires_grad_()).sin().sum(), x, create_graph=True
+        )
         return torch.autograd.grad(slope.square().sum(), w)[0]
 
     expected = penalty_gradient(exact, *[tensor.double() for tensor in inputs])

@@ -16,7 +16,9 @@ def launch(world, scenario, tmp_path):
         environment["GLOO_SOCKET_IFNAME"] = "lo"
     command = [sys.executable, "-m", "tests.ops.ranks", scenario, str(tmp_path / "store"), str(world)]
     ranks = [
-        subprocess.Popen([*command, str(rank)], env=environment, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
+        subprocess.Popen(
+            [*command, str(rank)], env=environment, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True
+        )
         for rank in range(world)
     ]
     try:

@@ -22,7 +22,9 @@ def model():
 @pytest.mark.parametrize("training", [False, True])
 def test_export_holds_only_standard_operators(model, strict, training):
     free = {0: torch.export.Dim("samples", min=2)}
-    program = torch.export.export(copy.deepcopy(model.train(training)), example(3), dynamic_shapes=(free, free), strict=strict)
+    program = torch.export.export(
+        copy.deepcopy(model.train(training)), example(3), dynamic_shapes=(free, free), strict=strict
+    )
     assert not [node for node in program.graph.nodes if "normkit" in str(node.target)]
     exported, inputs = program.module(), [torch.cat([tensor, tensor]) for tensor in example(3)]
     torch.testing.assert_close(exported(*inputs), model(*inputs), rtol=1e-4, atol=1e-4)

@@ -11,7 +11,11 @@ TEXT = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 2, "num
 
 def image_model(package, name):
     library = pytest.importorskip(package)
-    model = library.create_model(name, num_classes=10) if package == "timm" else library.models.get_model(name, num_classes=10)
+    model = (
+        library.create_model(name, num_classes=10)
+        if package == "timm"
+        else library.models.get_model(name, num_classes=10)
+    )
     return model, {}, (torch.randn(4, 3, 64, 64),)
 
 
@@ -22,7 +26,11 @@ def text_model(name, **config):
 
 
 def autoencoder():
-    return pytest.importorskip("diffusers").AutoencoderKL(block_out_channels=(32,), norm_num_groups=8), {}, (torch.randn(2, 3, 8, 8),)
+    return (
+        pytest.importorskip("diffusers").AutoencoderKL(block_out_channels=(32,), norm_num_groups=8),
+        {},
+        (torch.randn(2, 3, 8, 8),),
+    )
 
 
 MODELS = {
@@ -60,9 +68,17 @@ def photos(side=224):
     """Eight crops of scikit-learn's two photographs, prepared as for ImageNet."""
     pictures = pytest.importorskip("sklearn.datasets").load_sample_images().images
     images = [torch.tensor(picture).permute(2, 0, 1) / 255 for picture in pictures]
-    crops = torch.stack([image[:, top : top + 400, left : left + 400] for left in (0, 70, 150, 230) for top, image in zip((0, 20), images, strict=True)])
+    crops = torch.stack(
+        [
+            image[:, top : top + 400, left : left + 400]
+            for left in (0, 70, 150, 230)
+            for top, image in zip((0, 20), images, strict=True)
+        ]
+    )
     crops = nn.functional.interpolate(crops, side, mode="bilinear", antialias=True)
-    return (crops - torch.tensor([0.485, 0.456, 0.406]).view(3, 1, 1)) / torch.tensor([0.229, 0.224, 0.225]).view(3, 1, 1)
+    return (crops - torch.tensor([0.485, 0.456, 0.406]).view(3, 1, 1)) / torch.tensor([0.229, 0.224, 0.225]).view(
+        3, 1, 1
+    )
 
 
 def operators_in(function):

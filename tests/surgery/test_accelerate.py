@@ -167,8 +167,17 @@ BLOCKS = {
 
 
 def block(forward):
-    layers = {"conv": nn.Conv2d(4, 4, 1), "norm": nn.BatchNorm2d(4), "project": nn.Conv2d(4, 4, 1), "last": nn.LayerNorm(6)}
-    return with_random_statistics(module_with(forward, **layers, act=nn.ReLU(inplace=True), nothing=module_with(lambda m, x: None, child=nn.Identity())))
+    layers = {
+        "conv": nn.Conv2d(4, 4, 1),
+        "norm": nn.BatchNorm2d(4),
+        "project": nn.Conv2d(4, 4, 1),
+        "last": nn.LayerNorm(6),
+    }
+    return with_random_statistics(
+        module_with(
+            forward, **layers, act=nn.ReLU(inplace=True), nothing=module_with(lambda m, x: None, child=nn.Identity())
+        )
+    )
 
 
 @pytest.mark.parametrize("name", BLOCKS)
@@ -218,10 +227,16 @@ def test_changing_the_model_afterwards(change):
 def test_everything_else_about_the_model_stays():
     model, x = block(residual).bfloat16(), torch.randn(3, 4, 5, 6).bfloat16()
     model.twin, model.norm.bias.requires_grad = model.norm, False
-    objects, kind, state = [*model.modules(), *model.parameters(), *model.buffers()], type(model), copy.deepcopy(model.state_dict())
+    objects, kind, state = (
+        [*model.modules(), *model.parameters(), *model.buffers()],
+        type(model),
+        copy.deepcopy(model.state_dict()),
+    )
     random_state = torch.get_rng_state()
     report = normkit.accelerate(model, (x,))
-    assert all(old is new for old, new in zip(objects, [*model.modules(), *model.parameters(), *model.buffers()], strict=True))
+    assert all(
+        old is new for old, new in zip(objects, [*model.modules(), *model.parameters(), *model.buffers()], strict=True)
+    )
     assert isinstance(model, kind) and type(model.norm).__name__ == "BatchNorm2d" and model.twin is model.norm
     assert list(inspect.signature(model.forward).parameters) == ["x"]
     assert torch.equal(random_state, torch.get_rng_state()) and all(p.grad is None for p in model.parameters())

@@ -33,7 +33,9 @@ def test_accelerate(name):
     assert [type(module) for module in model.modules()] == [type(module) for module in original.modules()]
 
 
-@pytest.mark.parametrize("name", [pytest.param(n, marks=[pytest.mark.heavy] * (n in ("densenet121", "convnext_tiny"))) for n in MODELS])
+@pytest.mark.parametrize(
+    "name", [pytest.param(n, marks=[pytest.mark.heavy] * (n in ("densenet121", "convnext_tiny"))) for n in MODELS]
+)
 def test_twenty_steps_give_the_same_losses(name):
     original, kwargs, args = MODELS[name]()
     target, losses = torch.randn_like(first_output(copy.deepcopy(original), args, kwargs)), []
@@ -93,7 +95,9 @@ def test_timms_activations_survive_sync_and_swap():
 
 
 @pytest.mark.heavy
-@pytest.mark.parametrize("name", ["timm/resnet18.a1_in1k", "HuggingFaceTB/SmolLM2-135M-Instruct", "stabilityai/sd-vae-ft-mse"])
+@pytest.mark.parametrize(
+    "name", ["timm/resnet18.a1_in1k", "HuggingFaceTB/SmolLM2-135M-Instruct", "stabilityai/sd-vae-ft-mse"]
+)
 def test_pretrained(name):
     if name.startswith("timm"):
         model, args = pytest.importorskip("timm").create_model(f"hf_hub:{name}", pretrained=True), (photos(),)
@@ -102,7 +106,9 @@ def test_pretrained(name):
     else:
         library = pytest.importorskip("transformers")
         model = library.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
-        args = (library.AutoTokenizer.from_pretrained(name)("The mean and the variance of", return_tensors="pt").input_ids,)
+        args = (
+            library.AutoTokenizer.from_pretrained(name)("The mean and the variance of", return_tensors="pt").input_ids,
+        )
     assert not [finding for finding in normkit.doctor(model.eval(), args).findings if finding.severity != "note"]
     expected = first_output(model, args, {})
     report = normkit.accelerate(model, args)

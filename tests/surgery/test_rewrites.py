@@ -17,7 +17,14 @@ METHODS = ["batch", "instance", "group", "layer", "channel", "switchable", "batc
 
 
 def network():
-    layers = nn.Conv2d(3, 12, 1), nn.BatchNorm2d(12), nn.ReLU(), nn.Dropout(0.5), nn.Conv2d(12, 100, 1), nn.BatchNorm2d(100)
+    layers = (
+        nn.Conv2d(3, 12, 1),
+        nn.BatchNorm2d(12),
+        nn.ReLU(),
+        nn.Dropout(0.5),
+        nn.Conv2d(12, 100, 1),
+        nn.BatchNorm2d(100),
+    )
     return with_random_statistics(nn.Sequential(*layers))
 
 
@@ -58,7 +65,14 @@ def test_instance_norm_never_takes_a_batch_for_one_sample():
         model(torch.randn(4, 4))
 
 
-@pytest.mark.parametrize("arguments, message", [(("batch", "rms"), "cannot swap"), (("bn", "group"), "unknown method"), (("batch", "group", "nope"), "no norm's name")])
+@pytest.mark.parametrize(
+    "arguments, message",
+    [
+        (("batch", "rms"), "cannot swap"),
+        (("bn", "group"), "unknown method"),
+        (("batch", "group", "nope"), "no norm's name"),
+    ],
+)
 def test_swap_mistakes(arguments, message):
     with pytest.raises(normkit.ArgumentError, match=message):
         normkit.swap(network(), *arguments)
@@ -76,7 +90,11 @@ def test_an_error_half_way_leaves_the_model_as_it_was(monkeypatch):
 
 LAYERS = {
     "linear": (lambda: nn.Linear(4, 6, bias=False), nn.BatchNorm1d, (5, 4)),
-    "grouped": (lambda: nn.Conv2d(4, 6, 3, groups=2, padding=1, padding_mode="reflect"), normkit.BatchNorm2d, (2, 4, 5, 5)),
+    "grouped": (
+        lambda: nn.Conv2d(4, 6, 3, groups=2, padding=1, padding_mode="reflect"),
+        normkit.BatchNorm2d,
+        (2, 4, 5, 5),
+    ),
     "grouped transposed": (lambda: nn.ConvTranspose1d(4, 6, 3, groups=2), nn.BatchNorm1d, (2, 4, 5)),
     "weight-normed": (lambda: parametrizations.weight_norm(nn.ConvTranspose1d(4, 6, 3)), nn.BatchNorm1d, (2, 4, 5)),
     "hooked weight norm": (lambda: nn.utils.weight_norm(nn.Conv1d(4, 6, 3)), nn.BatchNorm1d, (2, 4, 5)),
@@ -115,7 +133,12 @@ UNFOLDABLE = {
 
 
 def folding_block(forward):
-    layers = {"conv": nn.Conv1d(4, 4, 1), "other": nn.Conv1d(4, 4, 1), "linear": nn.Linear(4, 4), "norm": nn.BatchNorm1d(4)}
+    layers = {
+        "conv": nn.Conv1d(4, 4, 1),
+        "other": nn.Conv1d(4, 4, 1),
+        "linear": nn.Linear(4, 4),
+        "norm": nn.BatchNorm1d(4),
+    }
     return with_random_statistics(module_with(forward, **layers)).eval()
 
 
@@ -126,7 +149,10 @@ def test_fold_only_where_exact(forward):
 
 
 def test_fold_an_untraceable_model_that_runs_the_pair_twice():
-    model, x = folding_block(lambda m, x: m.norm(m.conv(m.norm(m.conv(x)))) if x.sum() < 1e9 else x), torch.randn(2, 4, 4)
+    model, x = (
+        folding_block(lambda m, x: m.norm(m.conv(m.norm(m.conv(x)))) if x.sum() < 1e9 else x),
+        torch.randn(2, 4, 4),
+    )
     expected = model(x)
     assert "training mode" in str(normkit.fold(model.train(), (x,)))
     model.other.weight = model.conv.weight

@@ -22,7 +22,9 @@ def test_standardization_is_timms():
 def test_block_is_timms():
     nfnet = pytest.importorskip("timm.models.nfnet")
     conv = partial(nfnet.ScaledStdConv2d, gamma=nfnet._nonlin_gamma["relu"])
-    theirs = nfnet.NormFreeBlock(8, 16, alpha=0.2, beta=0.5, skipinit=True, act_layer=nn.ReLU, conv_layer=conv, ch_div=1)
+    theirs = nfnet.NormFreeBlock(
+        8, 16, alpha=0.2, beta=0.5, skipinit=True, act_layer=nn.ReLU, conv_layer=conv, ch_div=1
+    )
     for parameter in theirs.parameters():
         parameter.data.normal_()
     originals = [theirs.conv1, theirs.conv2, theirs.conv3, theirs.downsample.conv]

@@ -58,7 +58,9 @@ def test_compiles_and_exports(method):
     layer, x = method(nn.Conv1d(4, 6, 3)), torch.randn(5, 4, 9)
     compiled = torch.compile(copy.deepcopy(layer), fullgraph=True, backend="aot_eager")
     for _ in range(2):
-        torch.testing.assert_close(*[torch.autograd.grad(m(x).sin().sum(), list(m.parameters())) for m in (compiled, layer)])
+        torch.testing.assert_close(
+            *[torch.autograd.grad(m(x).sin().sum(), list(m.parameters())) for m in (compiled, layer)]
+        )
     program = torch.export.export(layer.eval(), (x,))
     assert "normkit" not in str(program.graph)
     torch.testing.assert_close(program.module()(x), layer(x))
@@ -81,7 +83,9 @@ def test_torchs_checkpoints_load(name, api, build, shape):
 
 @pytest.mark.parametrize("dim", [0, 1, 2, None])
 def test_weight_norm_with_torchs_dim(dim):
-    ours, theirs = (library.weight_norm(nn.ConvTranspose1d(4, 6, 3), dim=dim) for library in (normkit, parametrizations))
+    ours, theirs = (
+        library.weight_norm(nn.ConvTranspose1d(4, 6, 3), dim=dim) for library in (normkit, parametrizations)
+    )
     ours.parametrizations.weight.original0.data.uniform_()
     theirs.load_state_dict(ours.state_dict())
     torch.testing.assert_close(ours.weight, theirs.weight)
@@ -145,8 +149,12 @@ def checkpointed(function, reentrant):
 
 WRAPPERS = {
     "eager": checkpointed,
-    "compiled inside": lambda f, reentrant: checkpointed(torch.compile(f, fullgraph=True, backend="aot_eager"), reentrant),
-    "compiled outside": lambda f, reentrant: torch.compile(checkpointed(f, reentrant), fullgraph=True, backend="aot_eager"),
+    "compiled inside": lambda f, reentrant: checkpointed(
+        torch.compile(f, fullgraph=True, backend="aot_eager"), reentrant
+    ),
+    "compiled outside": lambda f, reentrant: torch.compile(
+        checkpointed(f, reentrant), fullgraph=True, backend="aot_eager"
+    ),
 }
 
 

@@ -46,24 +46,41 @@ class Diagnosis(Tabular):
         shifts = []
         for first, second in zip(self.depths, self.other_depths or (), strict=False):
             if first.layer == second.layer and first.input_quantiles and second.input_quantiles:
-                (low, median, high), (other_low, other_median, other_high) = first.input_quantiles, second.input_quantiles
+                (low, median, high), (other_low, other_median, other_high) = (
+                    first.input_quantiles,
+                    second.input_quantiles,
+                )
                 if high > low:
-                    shifts.append(Shift(first.layer, (other_median - median) / (high - low), (other_high - other_low) / (high - low)))
+                    shifts.append(
+                        Shift(
+                            first.layer, (other_median - median) / (high - low), (other_high - other_low) / (high - low)
+                        )
+                    )
         return shifts
 
     def table(self) -> Table:
         rows = []
-        for (severity, code), group in itertools.groupby(self.findings, lambda finding: (finding.severity, finding.code)):
+        for (severity, code), group in itertools.groupby(
+            self.findings, lambda finding: (finding.severity, finding.code)
+        ):
             findings = list(group)
-            rows += [[severity, code, f.layer or "(model)", f"{f.message}\nFix: {f.fix}"] for f in findings[:_SHOWN_OF_A_KIND]]
+            rows += [
+                [severity, code, f.layer or "(model)", f"{f.message}\nFix: {f.fix}"]
+                for f in findings[:_SHOWN_OF_A_KIND]
+            ]
             if len(findings) > _SHOWN_OF_A_KIND:
                 rows.append([severity, code, "...", f"and {len(findings) - _SHOWN_OF_A_KIND} more layers"])
         counts = Counter(finding.severity for finding in self.findings)
-        found = ", ".join(f"{count} {severity}{'s' * (count > 1)}" for severity, count in counts.items()) or "no findings"
+        found = (
+            ", ".join(f"{count} {severity}{'s' * (count > 1)}" for severity, count in counts.items()) or "no findings"
+        )
         footer = f"Examined {self.norms} norms: {found}."
         if self.shifts:
             most = max(self.shifts, key=lambda shift: abs(shift.median) + abs(shift.range - 1))
-            footer += f"\nThe input of {most.layer!r} shifts most: its median by {most.median:+.2f} of its range, its range {most.range:.2f}-fold."
+            footer += (
+                f"\nThe input of {most.layer!r} shifts most: "
+                f"its median by {most.median:+.2f} of its range, and its range {most.range:.2f}-fold."
+            )
         return Table(["severity", "code", "layer", "evidence and fix"], rows, footer)
 
     def to_dict(self) -> dict[str, Any]:
@@ -76,7 +93,7 @@ class Diagnosis(Tabular):
                 return {key: finite(item) for key, item in value.items()}
             return None if isinstance(value, float) and not math.isfinite(value) else value
 
-        return finite({**dataclasses.asdict(self), "shifts": [dataclasses.asdict(shift) for shift in self.shifts]})  # type: ignore[no-any-return]
+        return finite({**dataclasses.asdict(self), "shifts": [dataclasses.asdict(shift) for shift in self.shifts]})
 
     def plot(self, path: str | Path | None = None) -> Any:
         """A matplotlib figure of activation mean, variance and gradient norm against depth, saved if given a path."""
@@ -117,4 +134,4 @@ def doctor(
         other = examine(model, second, loss, dict(other_state or {}), with_quantiles=True)
         if other.failure is not None:
             raise other.failure
-    return Diagnosis(findings, len(examination.norms), examination.depths, other and other.depths)
+    return Diagnosis(findings, len(examination.norms), examination.depths, None if other is None else other.depths)

@@ -80,7 +80,11 @@ class _Recorder:
 
     def attach(self, model: nn.Module) -> None:
         for name, module in model.named_modules():
-            if module in self.visits or isinstance(module, (nn.Linear, _ConvNd, nn.Embedding)) or _is_weighted_leaf(module):
+            if (
+                module in self.visits
+                or isinstance(module, (nn.Linear, _ConvNd, nn.Embedding))
+                or _is_weighted_leaf(module)
+            ):
                 module.register_forward_pre_hook(self._before, with_kwargs=True)
                 module.register_forward_hook(functools.partial(self._after, name))
 
@@ -117,7 +121,9 @@ class _Recorder:
         depth = Depth(name, module in self.visits, mean, variance, input_quantiles=self._quantiles)
         self.depths.append(depth)
         if y.requires_grad:
-            y.register_hook(lambda gradient: setattr(depth, "gradient_norm", None if gradient is None else _size(gradient)))
+            y.register_hook(
+                lambda gradient: setattr(depth, "gradient_norm", None if gradient is None else _size(gradient))
+            )
         is_channels_first = isinstance(module, _ConvNd) or (isinstance(module, nn.Linear) and y.dim() == 2)
         if is_channels_first and module.bias is not None:
             self._biased[id(y)] = name, weakref.ref(y), y._version
@@ -156,7 +162,10 @@ def _lend_parameters(model: nn.Module, state: dict[str, Tensor]) -> None:
             if tensor is not None and id(tensor) not in leaves:
                 given = state.get(f"{prefix}.{name}".lstrip("."))
                 values = tensor.detach() if given is None else given.detach().to(tensor, copy=True)
-                leaves[id(tensor)] = tensor, nn.Parameter(values, tensor.requires_grad) if name in module._parameters else values
+                leaves[id(tensor)] = (
+                    tensor,
+                    nn.Parameter(values, tensor.requires_grad) if name in module._parameters else values,
+                )
             if tensor is not None:
                 (module._parameters if name in module._parameters else module._buffers)[name] = leaves[id(tensor)][1]
 
@@ -178,7 +187,9 @@ def examine(
     with torch.inference_mode(False), untouched(model), torch.enable_grad():
         _lend_parameters(model, state or {})
         recorder.attach(model)
-        args, kwargs = tree_map_only(Tensor, lambda t: t.detach().clone().requires_grad_(t.requires_grad).clone(), tuple(example))
+        args, kwargs = tree_map_only(
+            Tensor, lambda t: t.detach().clone().requires_grad_(t.requires_grad).clone(), tuple(example)
+        )
         try:
             output = inner(*args, **kwargs)
         except (ValueError, RuntimeError) as error:
@@ -188,7 +199,11 @@ def examine(
         tracking = [visit for visit in examination.norms if tracks_statistics(visit.found)]
         before = [[buffer.clone() for buffer in visit.found.module.buffers()] for visit in tracking]
         roots, directions = _backward_roots(output, loss)
-        readers = _readers([tensor for tensor in (*roots, *tensors_in(output)) if tensor.requires_grad]) if recorder.bias_nodes else Counter()
+        readers = (
+            _readers([tensor for tensor in (*roots, *tensors_in(output)) if tensor.requires_grad])
+            if recorder.bias_nodes
+            else Counter()
+        )
         for module, node in recorder.bias_nodes.items():
             if node is not None and readers[node] > 1:
                 recorder.visits[module].biased_source = None

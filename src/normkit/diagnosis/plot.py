@@ -18,7 +18,11 @@ def depth_figure(runs: Mapping[str, Sequence[Depth]]) -> Any:
         for panel, (field, title) in zip(axes, _PANELS, strict=False):
             values = [getattr(depth, field) for depth in depths]
             is_logarithmic = field != "mean"
-            shown = [(index, value) for index, value in enumerate(values, 1) if value is not None and (value > 0 or not is_logarithmic)]
+            shown = [
+                (index, value)
+                for index, value in enumerate(values, 1)
+                if value is not None and (value > 0 or not is_logarithmic)
+            ]
             panel.plot(*zip(*shown, strict=True), ".-", linewidth=1, markersize=4, label=label)
             panel.set(title=title, yscale="log" if is_logarithmic and shown else panel.get_yscale())
         bands = [(index, *depth.input_quantiles) for index, depth in enumerate(depths, 1) if depth.input_quantiles]

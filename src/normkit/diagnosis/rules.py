@@ -102,7 +102,9 @@ def degenerate(visit: NormVisit) -> Verdict:
         values = shape[1] // norm.num_groups * positions
         fix = f"{_path(visit.found.name)}.num_groups = 1" if shape[1] > 1 else fix
     elif norm.method == "instance" and (module.training or norm.running_mean is None):
-        is_unbatched = isinstance(module, nn.modules.instancenorm._InstanceNorm) and len(shape) == module._get_no_batch_dim()
+        is_unbatched = (
+            isinstance(module, nn.modules.instancenorm._InstanceNorm) and len(shape) == module._get_no_batch_dim()
+        )
         values = math.prod(shape[1:]) if is_unbatched else positions
         fix = f'normkit.swap(model, "instance", "layer", {_only(visit)})'
     elif _uses_the_batch(visit) and not _ranks(module)[1]:
@@ -115,7 +117,9 @@ def degenerate(visit: NormVisit) -> Verdict:
 
 def nonfinite_statistics(visit: NormVisit) -> Verdict:
     buffers = _statistics(visit)
-    if len(buffers) < 2 or not (broken := int((~(buffers[0].isfinite() & buffers[1].isfinite() & (buffers[1] >= 0))).sum())):
+    if len(buffers) < 2 or not (
+        broken := int((~(buffers[0].isfinite() & buffers[1].isfinite() & (buffers[1] >= 0))).sum())
+    ):
         return None
     message = f"{broken} of {buffers[0].numel()} channels have a NaN, infinite or negative running statistic."
     return "error", message + " Their output in eval mode is ruined.", RECALIBRATE
@@ -145,7 +149,9 @@ def frozen_but_updating(visit: NormVisit) -> Verdict:
     parameters = list(visit.found.module.parameters())
     if not _is_updating(visit) or not parameters or any(parameter.requires_grad for parameter in parameters):
         return None
-    message = f"Its {len(parameters)} parameters are frozen, but in training mode each batch still moves its statistics."
+    message = (
+        f"Its {len(parameters)} parameters are frozen, but in training mode each batch still moves its statistics."
+    )
     return "warning", message, f"normkit.freeze(model, {_only(visit)})"
 
 
@@ -176,7 +182,9 @@ def stale_statistics(examination: Examination) -> Iterator[Finding]:
     order = {depth.layer: index for index, depth in reversed(list(enumerate(examination.depths)))}
     for visit in sorted(examination.norms, key=lambda visit: order.get(visit.found.name, 0)):
         module, moments = visit.found.module, visit.moments
-        is_untrained = module.training and getattr(module, "num_batches_tracked", None) == 0 and not _statistics(visit)[0].any()
+        is_untrained = (
+            module.training and getattr(module, "num_batches_tracked", None) == 0 and not _statistics(visit)[0].any()
+        )
         if not examination.has_real_data or moments is None or is_untrained or moments.count.min() < SMALL_BATCH:
             continue
         mean, variance = (buffer.detach().cpu().double() for buffer in _statistics(visit))
@@ -190,7 +198,9 @@ def stale_statistics(examination: Examination) -> Iterator[Finding]:
                 f"In the median channel the data's mean is {shift:.2g} running standard deviations away, "
                 f"and its spread is {spread:.2g} times the running one."
             )
-            yield Finding("stale-statistics", visit.found.name, "note" if is_downstream else "warning", message, RECALIBRATE)
+            yield Finding(
+                "stale-statistics", visit.found.name, "note" if is_downstream else "warning", message, RECALIBRATE
+            )
             is_downstream = is_downstream or not module.training
 
 

@@ -58,7 +58,9 @@ class Explanation:
         ]
         parts = [f"{self.method.capitalize()} Norm, step by step"]
         for number, (title, tensor) in enumerate(steps, 1):
-            values = np.array2string(tensor.squeeze().numpy(), 120, formatter={"float_kind": "{:10.6f}".format}, threshold=400)
+            values = np.array2string(
+                tensor.squeeze().numpy(), 120, formatter={"float_kind": "{:10.6f}".format}, threshold=400
+            )
             parts.append(f"{number}. {title}\n{values}")
         return "\n\n".join(parts)
 
@@ -66,7 +68,9 @@ class Explanation:
         return f"<pre>{html.escape(repr(self))}</pre>"
 
 
-def explain(method: str = "batch", input: Any = None, *, groups: int = 2, gamma: float = 2.0, beta: float = 0.5) -> Explanation:
+def explain(
+    method: str = "batch", input: Any = None, *, groups: int = 2, gamma: float = 2.0, beta: float = 0.5
+) -> Explanation:
     """Work through "batch", "layer", "instance" or "group" norm in float64.
 
     `input` is an array of shape (N, C, ...), a single 2-D image, or a tuple that gives the shape of some small whole
@@ -98,7 +102,7 @@ def shared_cells(method: str, side: int = 6, groups: int = 2) -> Tensor:
     x = torch.randn(side, side, side, dtype=torch.float64, generator=torch.Generator().manual_seed(0))
     nudged = x.clone()
     nudged[0, 0, 0] += 1
-    return layer(nudged) != layer(x)  # type: ignore[no-any-return]
+    return layer(nudged) != layer(x)
 
 
 def cubes(path: str | Path | None = None) -> Any:

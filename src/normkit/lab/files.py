@@ -23,7 +23,9 @@ def load_arrays(path: str | Path) -> Any:
         loaded = np.load(path)
         return loaded if isinstance(loaded, np.ndarray) else dict(loaded)
     except (ValueError, EOFError, zipfile.BadZipFile) as error:
-        raise ArgumentError(f"{path} is not an .npy or .npz file of plain arrays: {str(error).split('. ')[0]}") from error
+        raise ArgumentError(
+            f"{path} is not an .npy or .npz file of plain arrays: {str(error).split('. ')[0]}"
+        ) from error
 
 
 def load_tensor(path: str | Path) -> Tensor:
@@ -46,7 +48,9 @@ def load_state(path: str | Path, expected: Mapping[str, Any]) -> dict[str, Tenso
         raise ArgumentError(f"{path} is not a state dict saved by torch.save or safetensors") from error
 
     tables = [loaded, *loaded.values()] if isinstance(loaded, Mapping) else []
-    states = [_unwrapped(t, expected) for t in tables if isinstance(t, Mapping) and all(isinstance(key, str) for key in t)]
+    states = [
+        _unwrapped(t, expected) for t in tables if isinstance(t, Mapping) and all(isinstance(key, str) for key in t)
+    ]
     best = max(states, key=lambda state: len(state.keys() & expected.keys()), default={})
     best = {key: value for key, value in expected.items() if key.endswith("num_batches_tracked")} | best
     for key in [*expected, *best]:

@@ -19,7 +19,9 @@ def record(layer: nn.Module, forward: Any, input: Proxy, **kwargs: Any) -> Any:
         given = {name: value for name, value in kwargs.items() if value is not None}
         return tracer.create_proxy("call_module", path, (input,), given)
     # Hooks, or a subclass's own forward, are being traced through and must not run a second time.
-    return tracer.create_proxy("call_method", "normalize", (tracer.create_proxy("get_attr", path, (), {}), input), kwargs)
+    return tracer.create_proxy(
+        "call_method", "normalize", (tracer.create_proxy("get_attr", path, (), {}), input), kwargs
+    )
 
 
 class ChannelwiseLayer(nn.Module):
@@ -28,7 +30,7 @@ class ChannelwiseLayer(nn.Module):
     ) -> Tensor:
         """`act(norm(input) + skip)`, with the positions where `mask` is False left out and set to zero."""
         if isinstance(input, Proxy):
-            return record(self, ChannelwiseLayer.forward, input, act=act, skip=skip, mask=mask)  # type: ignore[no-any-return]
+            return record(self, ChannelwiseLayer.forward, input, act=act, skip=skip, mask=mask)
         return self.normalize(input, act, skip, mask)
 
     def normalize(self, input: Tensor, act: Act, skip: Tensor | None, mask: Tensor | None) -> Tensor:

@@ -12,7 +12,7 @@ from normkit.ops.backend import is_exported, is_transformed
 from normkit.reference.activation import Act
 
 
-class _BatchInstanceNorm(TrackingLayer, _NormBase):  # type: ignore[misc]
+class _BatchInstanceNorm(TrackingLayer, _NormBase):
     """Not a `_BatchNorm`: torch's sync converter would turn it into a plain Batch Norm."""
 
     def __init__(

@@ -17,7 +17,18 @@ def batch_norm(layer: Any, input: Tensor, act: Act, skip: Tensor | None, mask: T
     mean, variance, training, counters = running_arguments(layer)
     weight, bias = parameter(layer, "weight"), parameter(layer, "bias")
     return functional.batch_norm(
-        input, mean, variance, weight, bias, training, layer.momentum, layer.eps, act=act, skip=skip, mask=mask, **counters
+        input,
+        mean,
+        variance,
+        weight,
+        bias,
+        training,
+        layer.momentum,
+        layer.eps,
+        act=act,
+        skip=skip,
+        mask=mask,
+        **counters,
     )
 
 
@@ -36,13 +47,13 @@ class _BatchNormLayer(TrackingLayer):
         return batch_norm(self, input, act, skip, mask)
 
 
-class BatchNorm1d(_BatchNormLayer, nn.BatchNorm1d):  # type: ignore[misc]
+class BatchNorm1d(_BatchNormLayer, nn.BatchNorm1d):
     """`BatchNorm2d` for input of shape (N, C) or (N, C, L)."""
 
     dimensions = (2, 3)
 
 
-class BatchNorm2d(_BatchNormLayer, nn.BatchNorm2d):  # type: ignore[misc]
+class BatchNorm2d(_BatchNormLayer, nn.BatchNorm2d):
     """y = weight·(x − mean)/√(var + eps) + bias, with each channel's statistics over the batch and space.
 
     Ioffe and Szegedy, 2015. In eval mode the statistics are the running ones.
@@ -51,13 +62,13 @@ class BatchNorm2d(_BatchNormLayer, nn.BatchNorm2d):  # type: ignore[misc]
     dimensions = (4,)
 
 
-class BatchNorm3d(_BatchNormLayer, nn.BatchNorm3d):  # type: ignore[misc]
+class BatchNorm3d(_BatchNormLayer, nn.BatchNorm3d):
     """`BatchNorm2d` for input of shape (N, C, D, H, W)."""
 
     dimensions = (5,)
 
 
-class SyncBatchNorm(TrackingLayer, _BatchNorm):  # type: ignore[misc]
+class SyncBatchNorm(TrackingLayer, _BatchNorm):
     """Batch Norm over the batches of all ranks of `process_group`, on gloo or NCCL.
 
     It is not an instance of `torch.nn.SyncBatchNorm`, which DistributedDataParallel refuses on the CPU.

@@ -14,7 +14,7 @@ def _add_then_normalize(norm: nn.Module, branch: Any, stream: Any) -> tuple[Any,
     """`norm(stream + branch)`, and the sum."""
     are_real = isinstance(branch, Tensor) and isinstance(stream, Tensor) and not torch.jit.is_tracing()
     if are_real and branch.shape == stream.shape and runs_only(norm, RowwiseLayer.forward):
-        return norm(branch, residual=stream)  # type: ignore[no-any-return]
+        return norm(branch, residual=stream)
     total = stream + branch
     return norm(total), total
 
@@ -60,7 +60,11 @@ class Sequential(nn.Sequential):
         while index < len(modules) - 1:
             module, following = modules[index], modules[index + 1]
             index += 1
-            if runs_only(module, ChannelwiseLayer.forward) and identify(following) is not None and is_unobserved(following):
+            if (
+                runs_only(module, ChannelwiseLayer.forward)
+                and identify(following) is not None
+                and is_unobserved(following)
+            ):
                 input = module(input, act=following)
                 index += 1
             elif runs_only(module, PreNorm.forward):

@@ -11,7 +11,7 @@ from normkit.ops import checks
 from normkit.reference.activation import Act
 
 
-class GroupNorm(ChannelwiseLayer, nn.GroupNorm):  # type: ignore[misc]
+class GroupNorm(ChannelwiseLayer, nn.GroupNorm):
     """y = weight·(x − mean)/√(var + eps) + bias, with statistics over each sample's groups of channels and space.
 
     Wu and He, 2018. The weight and bias are per channel.

@@ -20,7 +20,9 @@ def instance_norm(layer: Any, input: Tensor, act: Act, skip: Tensor | None, mask
         return instance_norm(layer, input.unsqueeze(0), act, skip, mask).squeeze(0)
     if not layer.affine and not torch.jit.is_tracing() and input.shape[1] != layer.num_features:
         warnings.warn(f"input's size at dim=1 does not match num_features={layer.num_features}", stacklevel=2)
-    mean, variance, use_input, counters = running_arguments(layer) if layer.track_running_stats else (None, None, True, {})
+    mean, variance, use_input, counters = (
+        running_arguments(layer) if layer.track_running_stats else (None, None, True, {})
+    )
     if counters and layer.momentum is not None:
         counters["num_batches_tracked"] = None  # as in torch; only the cumulative average needs the count
     arguments = layer.weight, layer.bias, use_input, layer.momentum, layer.eps
@@ -47,13 +49,13 @@ class _InstanceNormLayer(TrackingLayer):
         return instance_norm(self, input, act, skip, mask)
 
 
-class InstanceNorm1d(_InstanceNormLayer, nn.InstanceNorm1d):  # type: ignore[misc]
+class InstanceNorm1d(_InstanceNormLayer, nn.InstanceNorm1d):
     """`InstanceNorm2d` for input of shape (N, C, L) or (C, L)."""
 
     dimensions = (2, 3)
 
 
-class InstanceNorm2d(_InstanceNormLayer, nn.InstanceNorm2d):  # type: ignore[misc]
+class InstanceNorm2d(_InstanceNormLayer, nn.InstanceNorm2d):
     """y = (x − mean)/√(var + eps), with statistics over the space of each sample and channel.
 
     Ulyanov, Vedaldi and Lempitsky, 2016. The input is (N, C, H, W) or (C, H, W), and the output keeps its layout.
@@ -62,7 +64,7 @@ class InstanceNorm2d(_InstanceNormLayer, nn.InstanceNorm2d):  # type: ignore[mis
     dimensions = (3, 4)
 
 
-class InstanceNorm3d(_InstanceNormLayer, nn.InstanceNorm3d):  # type: ignore[misc]
+class InstanceNorm3d(_InstanceNormLayer, nn.InstanceNorm3d):
     """`InstanceNorm2d` for input of shape (N, C, D, H, W) or (C, D, H, W)."""
 
     dimensions = (4, 5)

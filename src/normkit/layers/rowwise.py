@@ -24,18 +24,20 @@ class RowwiseLayer(nn.Module):
         if isinstance(input, Proxy):
             return record(self, RowwiseLayer.forward, input, residual=residual)
         bias = parameter(self, "bias") if self.centred else None
-        return run_rowwise(self.centred, input, self.normalized_shape, parameter(self, "weight"), bias, self.eps, residual)
+        return run_rowwise(
+            self.centred, input, self.normalized_shape, parameter(self, "weight"), bias, self.eps, residual
+        )
 
     normalize = forward  # for `record`, where a subclass overrides `forward`
 
 
-class LayerNorm(RowwiseLayer, nn.LayerNorm):  # type: ignore[misc]
+class LayerNorm(RowwiseLayer, nn.LayerNorm):
     """y = weight·(x − mean)/√(var + eps) + bias, over the trailing `normalized_shape`. Ba, Kiros and Hinton, 2016."""
 
     centred = True
 
 
-class RMSNorm(RowwiseLayer, nn.RMSNorm):  # type: ignore[misc]
+class RMSNorm(RowwiseLayer, nn.RMSNorm):
     """y = weight·x/√(mean(x²) + eps), over the trailing `normalized_shape`. Zhang and Sennrich, 2019."""
 
     centred = False

@@ -25,7 +25,7 @@ def skipped_updates(layer: Any, running_mean: Tensor) -> Tensor | None:
         if torch.compiler.is_compiling() or type(running_mean) is not Tensor:
             return None
         count = restart_count(layer, running_mean.device, None if count is None or count.is_meta else count)
-    return count  # type: ignore[no-any-return]
+    return count
 
 
 def restart_count(layer: nn.Module, device: torch.device, previous: Tensor | None = None) -> Tensor:
@@ -35,14 +35,17 @@ def restart_count(layer: nn.Module, device: torch.device, previous: Tensor | Non
     return count
 
 
-def running_arguments(layer: Any) -> tuple[Tensor | None, Tensor | None, bool, dict[str, Tensor | None]]:
+def running_arguments(layer: Any) -> tuple[Tensor | None, Tensor | None, bool, dict[str, Any]]:
     """For a layer with torch's BatchNorm fields: the buffers to pass, whether to use the batch, and the counters."""
     if layer.training and not layer.track_running_stats:
         return None, None, True, {}
     mean, variance = buffer(layer, "running_mean"), buffer(layer, "running_var")
     if mean is None or not layer.training:
         return mean, variance, mean is None and variance is None, {}
-    counters = {"num_batches_tracked": buffer(layer, "num_batches_tracked"), "skipped_updates": skipped_updates(layer, mean)}
+    counters = {
+        "num_batches_tracked": buffer(layer, "num_batches_tracked"),
+        "skipped_updates": skipped_updates(layer, mean),
+    }
     return mean, variance, True, counters
 
 

@@ -14,7 +14,7 @@ from normkit.reference.activation import Act
 TERMS = ("instance", "layer", "batch")
 
 
-class _SwitchableNorm(TrackingLayer, _NormBase):  # type: ignore[misc]
+class _SwitchableNorm(TrackingLayer, _NormBase):
     """Not a `_BatchNorm`: torch's sync converter would turn it into a plain Batch Norm."""
 
     def __init__(

@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, is_grad_enabled
-from torch._C import _has_storage  # type: ignore[attr-defined]
+from torch._C import _has_storage
 
 from normkit.ops.backend import PLAIN_TYPES, has_own_dispatch, is_transformed, is_watched
 from normkit.ops.family import Call, Needs, Outputs, Tensors
@@ -34,9 +34,11 @@ def _differentiate(
         # A batch of gradients has no storage.
         if type(dy) in PLAIN_TYPES and _has_storage(dy) and (dh is None or (type(dh) is Tensor and _has_storage(dh))):
             # Hooks, `.data =` and sharding can replace what was saved. If its memory is the same, so is the plan.
-            is_same = dh is None and ctx.addresses == [None if tensor is None else tensor.data_ptr() for tensor in operands]
+            is_same = dh is None and ctx.addresses == [
+                None if tensor is None else tensor.data_ptr() for tensor in operands
+            ]
             plan = ctx.plan if is_same else plan_for(family, backend, options, operands)
-            return plan.backward(needs, dy, statistics.contiguous(), *operands)  # type: ignore[no-any-return]
+            return plan.backward(needs, dy, statistics.contiguous(), *operands)
     elif not is_transformed() and not has_own_dispatch(dy):
         operator = getattr(torch.ops.normkit, f"{family.name}_backward")
         found = iter(operator(dy, statistics, operands[0], list(operands[1:]), list(needs), backend, *options))
@@ -83,12 +85,12 @@ class Fused(torch.autograd.Function):
         return (outputs[0], outputs[-1]) if call.returns_sum else outputs[0]
 
     @staticmethod
-    def backward(ctx: Any, dy: Tensor | None, dh: Tensor | None = None) -> Any:  # type: ignore[override]
+    def backward(ctx: Any, dy: Tensor | None, dh: Tensor | None = None) -> Any:
         return None, *gradients(ctx, dy, dh)
 
 
 # Function.apply spends microseconds preparing for torch.func, under which this function never runs.
-apply_fused = super(torch.autograd.Function, Fused).apply  # type: ignore[misc]
+apply_fused = super(torch.autograd.Function, Fused).apply
 
 
 class FormulaBeyondFirstOrder(torch.autograd.Function):
@@ -104,7 +106,7 @@ class FormulaBeyondFirstOrder(torch.autograd.Function):
         return y.detach()
 
     @staticmethod
-    def backward(ctx: Any, dy: Tensor) -> Any:  # type: ignore[override]
+    def backward(ctx: Any, dy: Tensor) -> Any:
         needs = ctx.needs_input_grad[2:]
         if is_grad_enabled():
             return None, None, *formula_gradients(ctx.call, needs, dy, ctx.saved_tensors)

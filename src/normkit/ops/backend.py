@@ -8,7 +8,7 @@ from types import ModuleType
 
 import torch
 from torch import Tensor
-from torch._C import _are_functorch_transforms_active, _is_tracing, _len_torch_dispatch_stack  # type: ignore[attr-defined]
+from torch._C import _are_functorch_transforms_active, _is_tracing, _len_torch_dispatch_stack
 from torch._subclasses.fake_tensor import FakeTensor
 from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.autograd import forward_ad
@@ -48,7 +48,9 @@ def backend(name: str) -> Iterator[None]:
         raise ArgumentError(f"unknown backend {name!r}; choose from {', '.join(NAMES)}")
     previous, chosen.name = chosen.name, name
     try:
-        yield
+        # On a GPU, backward would otherwise recompute checkpoints on another thread, which has its own choice.
+        with torch.autograd.set_multithreading_enabled(name == "auto" and torch._C._is_multithreading_enabled()):
+            yield
     finally:
         chosen.name = previous
 

@@ -15,7 +15,7 @@ from normkit.ops.family import Call, Family, Outputs, Tensors
 from normkit.ops.library import register
 from normkit.reference import channelwise as reference
 from normkit.reference.channelwise import Channelwise, finish, output_dtype
-from normkit.reference.moments import Moments, widened
+from normkit.reference.moments import Moments
 
 
 class _Channelwise(Family):
@@ -50,10 +50,11 @@ class _Channelwise(Family):
         if options.groups != 0:
             is_uniform = all(parameter is None or parameter.dtype == x.dtype for parameter in (weight, bias))
             # On channels-last input torch's operator copies (GPU) or loses its accuracy (CPU).
-            operands = (x, weight, bias) if is_uniform else _widened(x, weight, bias)
-            y = torch.group_norm(operands[0].contiguous(), options.groups, *operands[1:], options.eps)
+            values, weight, bias = (x, weight, bias) if is_uniform else _like(x, x, weight, bias)
+            y = torch.group_norm(values.contiguous(), options.groups, weight, bias, options.eps)
         elif mean is not None:
-            y = F.batch_norm(x, *_like(x, mean, variance, weight, bias), False, 0.0, options.eps)
+            mean, variance, weight, bias = _like(x, mean, variance, weight, bias)
+            y = F.batch_norm(x, mean, variance, weight, bias, False, 0.0, options.eps)
         else:
             y, moments = _native_training(options, x, weight, bias)
         return finish(y.to(x.dtype), x, skip, None, options.act, options.slope), moments
@@ -78,10 +79,6 @@ class _Channelwise(Family):
 
 def _values_per_channel(options: Channelwise, x: Tensor) -> int:
     return math.prod(x.shape[2:]) * (x.shape[0] if options.across_samples else 1)
-
-
-def _widened(*tensors: Tensor | None) -> Any:
-    return [None if tensor is None else widened(tensor) for tensor in tensors]
 
 
 def _like(x: Tensor, *tensors: Tensor | None) -> Any:

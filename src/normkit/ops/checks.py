@@ -63,11 +63,15 @@ def per_plane(name: str, value: Any, x: Tensor) -> Tensor:
     """`value` as (N or 1, C). It may come with trailing axes of size 1, or as (C)."""
     companion(name, value, x, None, FLOAT_DTYPES)
     table = value.unsqueeze(0) if value.dim() < 2 else value
-    if table.dim() < 2 or table.shape[0] not in (1, x.shape[0]) or table.shape[1:] != (x.shape[1], *[1] * (table.dim() - 2)):
+    if (
+        table.dim() < 2
+        or table.shape[0] not in (1, x.shape[0])
+        or table.shape[1:] != (x.shape[1], *[1] * (table.dim() - 2))
+    ):
         raise ArgumentError(
             f"{name} must have shape {tuple(x.shape[:2])} for input of shape {tuple(x.shape)}, got {tuple(value.shape)}"
         )
-    return table.flatten(1)  # type: ignore[no-any-return]
+    return table.flatten(1)
 
 
 def addend(name: str, value: Any, x: Tensor) -> None:

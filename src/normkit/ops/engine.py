@@ -9,7 +9,7 @@ from normkit.ops import checks
 from normkit.ops.autograd import FormulaBeyondFirstOrder, apply_fused
 from normkit.ops.backend import KERNEL_PACKAGES, PLAIN_TYPES, choose, chosen, is_watched
 from normkit.ops.family import Call, Family, Outputs, Tensors
-from normkit.ops.plans import Cache, plan_for, signature
+from normkit.ops.plans import Cache, plan_for, require_memory, signature
 from normkit.ops.running import is_recomputing, suits_kernels, update
 from normkit.reference.running import Running
 
@@ -56,6 +56,8 @@ def _checked_call(family: Family, options: Any, tensors: Tensors, running: Runni
 def _prepare(family: Family, options: Any, tensors: Tensors, running: Running | None) -> tuple[Call, Any]:
     call = _checked_call(family, options, tensors, running)
     is_direct = call.backend in KERNEL_PACKAGES and _all_plain(tensors) and (running is None or suits_kernels(running))
+    if is_direct and running is not None:
+        require_memory(running)
     return call, plan_for(*call[:3], tensors) if is_direct else None
 
 

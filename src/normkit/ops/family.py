@@ -4,7 +4,6 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
 
 Tensors = Sequence[Any]  # each a Tensor or None; the first is the input
 Outputs = tuple[Any, ...]
@@ -35,7 +34,7 @@ class Family:
 
     def dtype(self, options: Any, *tensors: Any) -> torch.dtype:
         """The widest dtype that a kernel would have to stream."""
-        return tensors[0].dtype  # type: ignore[no-any-return]
+        return tensors[0].dtype
 
     def is_collective(self, options: Any) -> bool:
         """Whether other ranks wait for this call, even if its input is empty."""

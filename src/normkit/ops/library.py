@@ -104,7 +104,7 @@ class _Recorded(torch.autograd.Function):
         return tuple(outputs)
 
     @staticmethod
-    def backward(ctx: Any, dy: Tensor | None, *others: Tensor | None) -> Any:  # type: ignore[override]
+    def backward(ctx: Any, dy: Tensor | None, *others: Tensor | None) -> Any:
         return None, *gradients(ctx, dy, others[-1] if ctx.call.returns_sum else None)
 
 

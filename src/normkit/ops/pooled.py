@@ -50,7 +50,9 @@ class PooledPlan:
     def __init__(self, backend: str, options: Pooled, x: Tensor, skip: Any, mask: Any) -> None:
         self.options, self.shape = options, ChannelShape(x)
         passes = Channelwise(bool(options.process_group), 0, 0.0, options.act, options.slope)
-        self.passes = kernels(backend, "channelwise").PlanesPlan(passes, x, skip, mask) if x.numel() else _NoData(x, skip)
+        self.passes = (
+            kernels(backend, "channelwise").PlanesPlan(passes, x, skip, mask) if x.numel() else _NoData(x, skip)
+        )
         self.update = kernels(backend, "running").update
 
     def forward(self, for_backward: bool, x: Tensor, skip: Any, mask: Any, *tensors: Any) -> Outputs:
@@ -78,7 +80,7 @@ class PooledPlan:
             differentiable = _stacked(pool(self.options, Moments(count, *moments), tuple(leaves)), statistics)
             affine = differentiable.detach()
             gradient, product = self.passes.gradient_sums(dy, x, skip, mask, affine)
-            wanted = [moments, *[leaf for leaf, need in zip(leaves, needs[3:], strict=True) if need]]
+            wanted: list[Any] = [moments, *[leaf for leaf, need in zip(leaves, needs[3:], strict=True) if need]]
             daffine = torch.stack([-affine[1] * gradient, product, gradient])
             dmoments, *found = torch.autograd.grad(differentiable, wanted, daffine, materialize_grads=True)
 
@@ -127,7 +129,9 @@ class _Pooled(Family):
 class PlaneMomentsPlan:
     def __init__(self, backend: str, x: Tensor, mask: Any) -> None:
         self.shape = ChannelShape(x)
-        self.passes = kernels(backend, "channelwise").PlanesPlan(Channelwise(False, 0, 0.0, "identity", 0.0), x, None, mask)
+        self.passes = kernels(backend, "channelwise").PlanesPlan(
+            Channelwise(False, 0, 0.0, "identity", 0.0), x, None, mask
+        )
 
     def forward(self, for_backward: bool, x: Tensor, mask: Any) -> Outputs:
         moments = self.passes.moments(self.shape.dense(x), *contiguous(mask))
@@ -181,4 +185,4 @@ def run_rule(
 ) -> Tensor:
     """Normalize `x` by `rule(planes, *tensors, *constants)`, a function marked with `@pooling_rule`."""
     options = Pooled(rule.__name__, tuple([float(constant) for constant in constants]), *parse(act), process_group)
-    return run(POOLED, options, (x, skip, mask, *tensors), running)  # type: ignore[no-any-return]
+    return run(POOLED, options, (x, skip, mask, *tensors), running)

@@ -36,7 +36,7 @@ class _Rowwise(Family):
                 f"normalized_shape {options.shape} must be the last dimensions of the input, got {tuple(x.shape)}"
             )
         checks.addend("residual", residual, x)
-        allowed = (x.dtype, torch.float32, output_dtype(x, residual))
+        allowed = [x.dtype, torch.float32, output_dtype(x, residual)]
         if not options.centred or options.out_dtype is not None:  # torch's rms_norm takes any weight too
             allowed += checks.KERNEL_DTYPES
         checks.companion("weight", weight, x, options.shape, allowed)
@@ -64,7 +64,10 @@ class _Rowwise(Family):
 
     def allocate(self, options: Rowwise, x: Tensor, weight: Any, bias: Any, residual: Any) -> Outputs:
         shape = RowwiseShape(options, x, weight, bias, residual)
-        outputs = x.new_empty(x.shape, dtype=shape.y_dtype), x.new_empty((3 if options.centred else 1, shape.rows), dtype=torch.float32)
+        outputs = (
+            x.new_empty(x.shape, dtype=shape.y_dtype),
+            x.new_empty((3 if options.centred else 1, shape.rows), dtype=torch.float32),
+        )
         return outputs if residual is None else (*outputs, x.new_empty(x.shape, dtype=shape.h_dtype))
 
     def dtype(self, options: Rowwise, x: Tensor, weight: Any, bias: Any, residual: Any) -> torch.dtype:

@@ -21,7 +21,11 @@ def split_buffers(
 ) -> tuple[tuple[Tensor | None, Tensor | None], Running | None]:
     """The statistics to normalize with in place of the batch's, and those to update. At most one is present."""
     if mean is not None and variance is not None:
-        return ((None, None), Running(mean, variance, batches, skipped, momentum)) if training else ((mean, variance), None)
+        return (
+            ((None, None), Running(mean, variance, batches, skipped, momentum))
+            if training
+            else ((mean, variance), None)
+        )
     if mean is not None or variance is not None:
         raise ArgumentError("running_mean and running_var must be given together")
     if not training:

@@ -4,6 +4,8 @@
 rank: the channels of one position are adjacent.
 """
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -27,7 +29,8 @@ def in_layout(tensor: Tensor, interleaved: bool) -> Tensor:
 
 
 def dense_strides(x: Tensor, interleaved: bool) -> tuple[int, ...]:
-    strides, step = [0] * x.dim(), 1
+    strides = [0] * x.dim()
+    step: Any = 1
     for dim in reversed([0, *range(2, x.dim()), 1] if interleaved else range(x.dim())):
         strides[dim] = step
         step = step * torch.sym_max(x.shape[dim], 1)

@@ -33,7 +33,7 @@ class _Sum(torch.autograd.Function):
         return total
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:  # type: ignore[override]
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
         return sum_over_ranks(gradient, ctx.group_name), None
 
 
@@ -47,5 +47,5 @@ class _Gather(torch.autograd.Function):
         return everyone
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:  # type: ignore[override]
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
         return sum_over_ranks(gradient, ctx.group_name)[ctx.rank], None

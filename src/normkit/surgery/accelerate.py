@@ -73,7 +73,11 @@ def _obstacle(found: Found) -> str | None:
 
 def _holds_one(module: nn.Module, norms: set[nn.Module]) -> bool:
     """Whether the module's own forward may call a norm: a child, or an item of a list among its children."""
-    if "forward" in vars(module) or isinstance(module, torch.jit.ScriptModule) or type(module).forward is nn.Module.forward:
+    if (
+        "forward" in vars(module)
+        or isinstance(module, torch.jit.ScriptModule)
+        or type(module).forward is nn.Module.forward
+    ):
         return False
     lists = [child for child in module.children() if isinstance(child, nn.ModuleList)]
     return any(child in norms for owner in (module, *lists) for child in owner.children())

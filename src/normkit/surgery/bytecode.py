@@ -3,6 +3,7 @@
 import contextlib
 import dis
 import functools
+import itertools
 import sys
 from collections import defaultdict
 from collections.abc import Callable, Iterator
@@ -34,7 +35,11 @@ def _hazard(code: CodeType, line: list[dis.Instruction]) -> Hazard | None:
         return None
     # `is` cannot be overloaded. It gives the right answer between a literal and something that the trace knows.
     operands = line[:-1] if name != "IS_OP" else line[:-2] if len(line) > 2 and line[-2].opname == "LOAD_CONST" else []
-    if operands and operands[-1].opname.startswith(("LOAD_FAST", "LOAD_DEREF")) and isinstance(operands[-1].argval, str):
+    if (
+        operands
+        and operands[-1].opname.startswith(("LOAD_FAST", "LOAD_DEREF"))
+        and isinstance(operands[-1].argval, str)
+    ):
         return functools.partial(_may_be_none, operands[-1].argval)
     is_lookup = any(instruction.argval in ("get", "getattr") for instruction in operands)
     if operands and (operands[-1].opname == "LOAD_ATTR" or (operands[-1].opname == "CALL" and is_lookup)):
@@ -45,8 +50,9 @@ def _hazard(code: CodeType, line: list[dis.Instruction]) -> Hazard | None:
 @functools.cache
 def _hazards_by_line(code: CodeType) -> dict[Any, list[Hazard]]:
     instructions = [found for found in dis.get_instructions(code) if found.opname != "EXTENDED_ARG"]
-    lines, hazards = defaultdict(list), defaultdict(list)
-    for instruction, following in zip(instructions, instructions[1:], strict=False):
+    lines: dict[Any, list[dis.Instruction]] = defaultdict(list)
+    hazards: dict[Any, list[Hazard]] = defaultdict(list)
+    for instruction, following in itertools.pairwise(instructions):
         number = instruction.positions and instruction.positions.lineno
         lines[number].append(instruction)
         if (hazard := _hazard(code, lines[number])) is not None:
@@ -63,7 +69,9 @@ def vetting(is_traced: Callable[[FrameType], bool]) -> Iterator[None]:
     def on_event(frame: FrameType, event: str, _: Any) -> Any:
         if event == "call" and not is_traced(frame):
             return None
-        for hazard in _hazards_by_line(frame.f_code).get({"call": "any", "line": frame.f_lineno}.get(event, "none"), ()):
+        for hazard in _hazards_by_line(frame.f_code).get(
+            {"call": "any", "line": frame.f_lineno}.get(event, "none"), ()
+        ):
             if (reason := hazard(frame)) is not None:
                 raise Untraceable(reason)
         return on_event

@@ -30,7 +30,9 @@ def fold(model: nn.Module, example_inputs: Any = None, *, kwargs: Mapping[str, A
         norms, before = list(find_norms(model)), outputs_of(model, example)
         flow = _observe(model, example, {found.module for found in norms})
         names = {module: name for name, module in model.named_modules()}
-        owners = Counter(p.data_ptr() for module in model.modules() for p in module._parameters.values() if p is not None)
+        owners = Counter(
+            p.data_ptr() for module in model.modules() for p in module._parameters.values() if p is not None
+        )
         layers = []
         for found in norms:
             obstacle = _obstacle_in_norm(found) or _obstacle_in_flow(found.module, flow, owners)
@@ -53,14 +55,18 @@ def _observe(model: nn.Module, example: Example, norms: set[nn.Module]) -> Dataf
             # A stand-in shows whether the layer's forward would use the bias that folding gives it.
             if isinstance(module, (nn.Linear, nn.modules.conv._ConvNd)) and module.bias is None:
                 weight = next(module.parameters())
-                module.bias = nn.Parameter(weight.new_zeros(getattr(module, "out_features", None) or module.out_channels))
+                module.bias = nn.Parameter(
+                    weight.new_zeros(getattr(module, "out_features", None) or module.out_channels)
+                )
         with flow.watching(model, norms):
             _result = example.run(model)  # held, so that an output of the model counts as a use
     return flow
 
 
 def _has_hooks(module: nn.Module) -> bool:
-    before = [h for h in module._forward_pre_hooks.values() if not isinstance(h, (HookedWeightNorm, HookedSpectralNorm))]
+    before = [
+        h for h in module._forward_pre_hooks.values() if not isinstance(h, (HookedWeightNorm, HookedSpectralNorm))
+    ]
     return bool(before or module._forward_hooks or module._backward_hooks or "forward" in vars(module))
 
 

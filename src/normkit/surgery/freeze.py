@@ -33,7 +33,8 @@ def freeze(model: nn.Module, only: Only = None, *, affine: bool = False) -> Repo
     `only` picks layers by name: a glob, several, or a function. `affine=True` stops the training of their weight and
     bias too.
     """
-    report, fixed = Report("frozen"), []
+    report = Report("frozen")
+    fixed: list[nn.Parameter] = []
     with all_or_nothing(model):
         for found in selected_norms(model, only, report):
             module: Any = found.module

@@ -53,14 +53,18 @@ class _AddThenNorm:
 
 
 def _is_addition(step: Step | None, names: tuple[str, ...]) -> bool:
-    return step is not None and step.name in names and not step.kwargs and [type(arg) for arg in step.args] == [Value] * 2
+    return (
+        step is not None and step.name in names and not step.kwargs and [type(arg) for arg in step.args] == [Value] * 2
+    )
 
 
 def _can_wait(graph: Graph, norm: Step, until: Step) -> bool:
     """Whether the norm can run later. A step between might change its input in place, unless none can reach it."""
     between = graph.steps[graph.steps.index(norm) + 1 : graph.steps.index(until)]
     source = graph.producer(norm.args[0])
-    is_fresh = source is not None and type(source.target) is StandIn and isinstance(source.target.real_, (_ConvNd, nn.Linear))
+    is_fresh = (
+        source is not None and type(source.target) is StandIn and isinstance(source.target.real_, (_ConvNd, nn.Linear))
+    )
     shares_state = any(set(step.operands()) & set(norm.operands()) for step in between)
     return not between or (is_fresh and graph.sole_user(norm.args[0]) is norm and not shares_state)
 
@@ -112,7 +116,11 @@ def fuse(graph: Graph) -> list[tuple[Step, str]]:
     fused = []
     for step in [step for step in graph.steps if type(step.target) is Site]:
         method = step.target.method
-        partner = None if method in ("lrn", "channel", "adain") else (_fuse_before if method in ROWWISE else _fuse_after)(graph, step)
+        partner = (
+            None
+            if method in ("lrn", "channel", "adain")
+            else (_fuse_before if method in ROWWISE else _fuse_after)(graph, step)
+        )
         if partner is not None:
             fused.append((step, partner))
     return fused

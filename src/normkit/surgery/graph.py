@@ -35,7 +35,7 @@ class Symbol:
     def _refuse(self, *_: Any) -> Any:
         raise Untraceable("its control flow or side effects depend on values")
 
-    __bool__ = __setattr__ = __index__ = __float__ = __format__ = __str__ = __contains__ = __hash__ = _refuse  # type: ignore[assignment]
+    __bool__ = __setattr__ = __index__ = __float__ = __format__ = __str__ = __contains__ = __hash__ = _refuse
 
 
 class Value(Symbol):
@@ -151,7 +151,9 @@ class Graph:
         return Value(self, f"v{self._values}", facts)
 
     def record(self, target: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any] | None = None) -> Value:
-        self.steps.append(Step(target, *map_leaves(_checked, (args, dict(kwargs or {}))), self.new_value()))
+        self.steps.append(
+            Step(target, map_leaves(_checked, args), map_leaves(_checked, dict(kwargs or {})), self.new_value())
+        )
         return self.steps[-1].result
 
     def finish(self, output: Any) -> None:
@@ -175,7 +177,7 @@ class Graph:
 
     def render(self, tree: Any) -> str:
         if issubclass(type(tree), Symbol):
-            return tree.code_  # type: ignore[no-any-return]
+            return tree.code_
         if type(tree) is dict:
             return "{" + "".join(f"{self.render(key)}: {self.render(item)}, " for key, item in tree.items()) + "}"
         if type(tree) is slice:
@@ -189,7 +191,7 @@ class Graph:
         namespace = dict(self.constants)
         source = "\n    ".join([f"def traced({', '.join(parameters)}):", *lines])
         exec(compile(source, "<normkit.accelerate>", "exec"), namespace)
-        return namespace["traced"]  # type: ignore[no-any-return]
+        return namespace["traced"]
 
     def compile(self, parameters: list[str] | None = None) -> Callable[..., Any]:
         """A function of the module and the inputs. It drops each value after its last use, to free its memory."""

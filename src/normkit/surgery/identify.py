@@ -5,6 +5,7 @@ it could hide, so if it equals a candidate formula on random data over many scal
 precision the candidate must also round at the same places.
 """
 
+import contextlib
 import functools
 import itertools
 import math
@@ -45,7 +46,7 @@ class Formula(NamedTuple):
     out_dtype: torch.dtype | None = None
     order: tuple[int, ...] | None = None  # of the output's dimensions, if it is not contiguous
 
-    def __call__(self, x: Tensor, weight: Any, bias: Any, mean: Any, variance: Any, **fusion: Any) -> Any:
+    def normalize(self, x: Tensor, weight: Any, bias: Any, mean: Any, variance: Any, **fusion: Any) -> Any:
         if not x.is_cpu and autocast.is_any_enabled():
             raise ArgumentError("autocast changes what the original's operators compute")
         if self.method in ("batch", "channel"):
@@ -78,7 +79,10 @@ def _with_tensors_as_parameters(graph: Graph, codes: list[str]) -> Callable[...,
         return Symbol(graph, f"t{codes.index(leaf.code_)}") if type(leaf) is Value and leaf.code_ in codes else leaf
 
     pure = Graph()
-    pure.steps = [Step(step.target, *map_leaves(renamed, (step.args, step.kwargs)), step.result) for step in graph.steps]
+    pure.steps = [
+        Step(step.target, map_leaves(renamed, step.args), map_leaves(renamed, step.kwargs), step.result)
+        for step in graph.steps
+    ]
     pure.output = graph.output
     return pure.compile([graph.inputs[0].code_, *[f"t{index}" for index in range(len(codes))]])
 
@@ -87,13 +91,18 @@ def mark_formula(trace: Tracer) -> None:
     """If the whole graph is one norm of the first argument, replace it with a site."""
     graph, kind = trace.graph, trace.signature.kinds[0]
     names = {step.name for step in graph.steps}
-    is_candidate = names & (_SUMS | {"rsqrt", "sqrt"}) and all(_is_plain_arithmetic(step, graph) for step in graph.steps)
+    is_candidate = names & (_SUMS | {"rsqrt", "sqrt"}) and all(
+        _is_plain_arithmetic(step, graph) for step in graph.steps
+    )
     if not is_candidate or type(graph.output) is not Value or not isinstance(kind, TensorKind):
         return
     codes = [code for code in trace.tensors if any(code in step.operands() for step in graph.steps)]
     if len(codes) > 4 or kind.dtype not in KERNEL_DTYPES:
         return
-    metadata = tuple((trace.require(f"{c}.shape", trace.tensors[c].shape), trace.require(f"{c}.dtype", trace.tensors[c].dtype)) for c in codes)
+    metadata = tuple(
+        (trace.require(f"{c}.shape", trace.tensors[c].shape), trace.require(f"{c}.dtype", trace.tensors[c].dtype))
+        for c in codes
+    )
     numbers = {leaf for step in graph.steps for leaf in leaves((step.args, step.kwargs)) if type(leaf) is float}
     original = _with_tensors_as_parameters(graph, codes)
     # Layers of one class have the same code and constants, and share one proof.
@@ -107,7 +116,8 @@ def mark_formula(trace: Tracer) -> None:
     formula, roles = proof
     operands = [None if index is None else Value(graph, codes[index]) for index in roles]
     theirs = functools.partial(_call_by_role, original, [roles.index(index) for index in range(len(codes))])
-    site = Site(formula.method, theirs, formula, ["weight", "bias", "running_mean", "running_var"])
+    site = Site(formula.method, theirs, formula.normalize, ["weight", "bias", "running_mean", "running_var"])
+    site.formula = formula
     graph.steps = [Step(site, (graph.inputs[0], *operands), {}, graph.output)]
 
 
@@ -120,22 +130,40 @@ Roles = tuple[int | None, ...]  # which of the tensors is the weight, the bias, 
 _proofs: dict[Any, tuple[Formula, Roles] | None] = {}
 
 
+@contextlib.contextmanager
+def _undisturbed() -> Iterator[None]:
+    """A proof can be due in the middle of the user's forward pass, under whatever modes that has set."""
+    with (
+        _disable_current_modes(),
+        torch._C.DisableTorchFunction(),
+        torch.inference_mode(False),
+        torch.no_grad(),
+        torch.autocast("cpu", enabled=False),
+        backend("reference"),
+    ):
+        yield
+
+
 def _prove(original: Any, kind: TensorKind, metadata: Any, numbers: list[float]) -> tuple[Formula, Roles] | None:
     candidates = [number for number in numbers if 0 <= number < 0.5]
-    with _disable_current_modes(), torch._C.DisableTorchFunction(), torch.inference_mode(False), torch.no_grad():
-        with backend("reference"), torch.autocast("cpu", enabled=False):
-            for eps, is_rowwise in itertools.product(candidates, (True, False)):
-                samples = _observe(original, kind, metadata, eps, is_rowwise)
-                for formula, roles in _hypotheses(kind, metadata, eps, is_rowwise, samples[0][2].dtype) if samples else ():
-                    if all(_agrees(formula, roles, *sample) for sample in samples):
-                        return formula, roles
+    with _undisturbed():
+        for eps, is_rowwise in itertools.product(candidates, (True, False)):
+            samples = _observe(original, kind, metadata, eps, is_rowwise)
+            for formula, roles in _hypotheses(kind, metadata, eps, is_rowwise, samples[0][2].dtype) if samples else ():
+                if all(_agrees(formula, roles, *sample) for sample in samples):
+                    return formula, roles
     return None
 
 
 def _observe(original: Any, kind: TensorKind, metadata: Any, eps: float, is_rowwise: bool) -> list[Any]:
     """The input, tensors and output of some calls. Nothing if the original cannot run on data of that form."""
     generator, samples = torch.Generator("cpu").manual_seed(0), []
-    for scale, width in ((1.0, 96), (math.sqrt(eps) or 1e-3, 61), (30.0, 96), (1e4 if kind.dtype.itemsize > 2 else 1e3, 61)):
+    for scale, width in (
+        (1.0, 96),
+        (math.sqrt(eps) or 1e-3, 61),
+        (30.0, 96),
+        (1e4 if kind.dtype.itemsize > 2 else 1e3, 61),
+    ):
         normalized = tuple(metadata[0][0]) if metadata else (width,)
         others = (2, 3, 5, 2, 3, 2, 2)
         if is_rowwise:
@@ -146,7 +174,10 @@ def _observe(original: Any, kind: TensorKind, metadata: Any, eps: float, is_roww
             x = torch.empty_permuted(shape, kind.order or tuple(range(kind.ndim)), dtype=kind.dtype, device="cpu")
             x.copy_((torch.randn(shape, generator=generator, device="cpu") + 0.5) * scale)
             spread = min(1.0, scale**2) if len(metadata) == 4 else 1.0  # small running variances bring out eps
-            tensors = [((torch.rand(size, generator=generator, device="cpu") + 0.5) * spread).to(dtype) for size, dtype in metadata]
+            tensors = [
+                ((torch.rand(size, generator=generator, device="cpu") + 0.5) * spread).to(dtype)
+                for size, dtype in metadata
+            ]
             versions = [tensor._version for tensor in (x, *tensors)]
             y = original(x, *tensors)
         except Exception:  # a shape that this graph is not meant for
@@ -157,7 +188,9 @@ def _observe(original: Any, kind: TensorKind, metadata: Any, eps: float, is_roww
     return samples
 
 
-def _hypotheses(kind: TensorKind, metadata: Any, eps: float, is_rowwise: bool, out: Any) -> Iterator[tuple[Formula, Roles]]:
+def _hypotheses(
+    kind: TensorKind, metadata: Any, eps: float, is_rowwise: bool, out: Any
+) -> Iterator[tuple[Formula, Roles]]:
     count = len(metadata)
     for arrangement in itertools.permutations(range(count)) if count != 3 else ():
         roles = (*arrangement, *[None] * (4 - count))
@@ -166,19 +199,29 @@ def _hypotheses(kind: TensorKind, metadata: Any, eps: float, is_rowwise: bool, o
         elif count < 3:
             dims = len(metadata[0][0]) if metadata else 1
             roundings = dict.fromkeys([None, *[d for d in (kind.dtype, *[m[1] for m in metadata]) if d.itemsize == 2]])
-            orders = [None] if kind.order is None or kind.order[-dims:] != tuple(range(kind.ndim))[-dims:] else [None, kind.order]
-            for method, offset, rounding, order in itertools.product(("rms", "layer"), (False, True), roundings, orders):
+            orders = (
+                [None]
+                if kind.order is None or kind.order[-dims:] != tuple(range(kind.ndim))[-dims:]
+                else [None, kind.order]
+            )
+            for method, offset, rounding, order in itertools.product(
+                ("rms", "layer"), (False, True), roundings, orders
+            ):
                 yield Formula(method, eps, dims, offset, rounding, out, order), roles
 
 
 def _agrees(formula: Formula, roles: Roles, x: Tensor, tensors: list[Tensor], expected: Tensor) -> bool:
     try:
-        y = formula(x, *[None if index is None else tensors[index] for index in roles])
+        y = formula.normalize(x, *[None if index is None else tensors[index] for index in roles])
     except ArgumentError:
         return False
     if formula.method in ("layer", "rms") and formula.order is None:
         y = y.contiguous()  # as the kernels return it
-    if (y.shape, y.dtype, y.stride()) != (expected.shape, expected.dtype, expected.stride()) or y.dtype not in KERNEL_DTYPES:
+    if (y.shape, y.dtype, y.stride()) != (
+        expected.shape,
+        expected.dtype,
+        expected.stride(),
+    ) or y.dtype not in KERNEL_DTYPES:
         return False
     error, size = (y.double() - expected.double()).abs(), expected.double().abs().max()
     coarsest = max(torch.finfo(dtype).eps for dtype in (y.dtype, formula.round_to or y.dtype))

@@ -15,7 +15,9 @@ from normkit.reference.moments import Moments
 from normkit.reference.pooled import Planes
 from normkit.surgery.recognize import Found
 
-Observer = Callable[[Found, Tensor, Tensor | None, bool], None]  # the norm, its data, the mask, and if it is per instance
+Observer = Callable[
+    [Found, Tensor, Tensor | None, bool], None
+]  # the norm, its data, the mask, and if it is per instance
 
 
 def batch_moments(x: Tensor, mask: Tensor | None, per_instance: bool) -> Moments:
@@ -52,7 +54,7 @@ def _from_hook(found: Found, observe: Observer, module: Any, args: Any, kwargs: 
 @contextlib.contextmanager
 def watching_statistics(norms: list[Found], observe: Observer) -> Iterator[None]:
     """Calls `observe` whenever one of the norms runs. None of them may be accelerated."""
-    foreign = {}
+    foreign: dict[int, Found] = {}
     with contextlib.ExitStack() as stack:
         for found in norms:
             if (found.norm is not None and found.norm.is_ours) or isinstance(found.module, nn.SyncBatchNorm):

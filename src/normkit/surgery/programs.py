@@ -38,7 +38,7 @@ def signature_of(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, ..
     for value in (*args, *kwargs.values()) if kwargs else args:
         kind = type(value)
         if kind in PLAIN_TYPES and not value.is_nested and value.layout is torch.strided:
-            order = None if value.is_contiguous() else tuple(sorted(range(value.dim()), key=lambda d: -value.stride(d)))  # noqa: B023
+            order = None if value.is_contiguous() else tuple(sorted(range(value.dim()), key=lambda d: -value.stride(d)))
             kinds.append(TensorKind(value.dtype, value.dim(), order))
         elif hasattr(kind, "__torch_function__"):
             return None
@@ -50,8 +50,10 @@ def signature_of(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, ..
 _programs: dict[Any, list[Program]] = {}
 
 
-def program_for(module: nn.Module, signature: Any) -> Program | None:
-    programs = _programs.setdefault((type(module), signature, module.training, *map(type, module._modules.values())), [])
+def program_for(module: Any, signature: Any) -> Program | None:
+    programs = _programs.setdefault(
+        (type(module), signature, module.training, *map(type, module._modules.values())), []
+    )
     for program in programs:
         if program.guard(module):
             return program
@@ -77,15 +79,21 @@ def _fused_child(x: Any, child: Any, **fusion: Any) -> Any:
     return None if program is None or program.as_norm is None else program.as_norm(x, child, **fusion)
 
 
+def _fusable_method(child: Any) -> str | None:
+    """The method of a child that is a norm on normkit's kernels and nothing more."""
+    norm = recognize(child)[0] if isinstance(child, nn.Module) else None
+    if norm is None or norm.tail is None or not (norm.is_ours or isinstance(child, Accelerated)):
+        return None
+    is_bare = all(isinstance(piece, str) and type(child._modules[piece]) is nn.Identity for piece in norm.tail)
+    return norm.method if is_bare else None
+
+
 def _mark_children(graph: Graph) -> None:
     for step in graph.steps:
-        child = step.target.real_ if type(step.target) is StandIn else None
-        if isinstance(child, nn.Module) and len(step.args) == 1 and not step.kwargs:
-            norm, _ = recognize(child)
-            if norm is not None and norm.tail is not None and (norm.is_ours or isinstance(child, Accelerated)):
-                if all(isinstance(piece, str) and type(child._modules[piece]) is nn.Identity for piece in norm.tail):
-                    site = Site(norm.method, lambda x, child: child(x), _fused_child, ["child"])
-                    step.target, step.args = site, (step.args[0], step.target)
+        is_plain_call = type(step.target) is StandIn and len(step.args) == 1 and not step.kwargs
+        if is_plain_call and (method := _fusable_method(step.target.real_)) is not None:
+            site = Site(method, lambda x, child: child(x), _fused_child, ["child"])
+            step.target, step.args = site, (step.args[0], step.target)
 
 
 def _as_norm(graph: Graph) -> Callable[..., Any] | None:
@@ -104,7 +112,10 @@ def _build(module: nn.Module, signature: Signature) -> Program:
     as_norm = _as_norm(graph) if own_sites and len(graph.inputs) == 1 else None
     _mark_children(graph)
     fusions = [
-        (graph.function(["self"], [f"return {step.args[1].code_ if step.target.fields == ('child',) else 'self'}"]), partner)
+        (
+            graph.function(["self"], [f"return {step.args[1].code_ if step.target.fields == ('child',) else 'self'}"]),
+            partner,
+        )
         for step, partner in fuse(graph)
     ]
     return Program(trace.guard(), graph.compile() if own_sites or fusions else None, as_norm, tuple(fusions))

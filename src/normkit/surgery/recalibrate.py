@@ -21,7 +21,12 @@ from normkit.table import progress
 
 
 def recalibrate(
-    model: nn.Module, batches: Iterable[Any], only: Only = None, *, process_group: Any = None, show_progress: bool = True
+    model: nn.Module,
+    batches: Iterable[Any],
+    only: Only = None,
+    *,
+    process_group: Any = None,
+    show_progress: bool = True,
 ) -> Report:
     """Set the running statistics to those of all the batches pooled, with dropout off.
 

@@ -16,7 +16,7 @@ from normkit.layers.instance_norm import AdaptiveInstanceNorm
 from normkit.layers.rowwise import RowwiseLayer
 from normkit.layers.switchable_norm import _SwitchableNorm
 from normkit.surgery.graph import Graph, Step, Symbol
-from normkit.surgery.identify import Formula, mark_formula
+from normkit.surgery.identify import mark_formula
 from normkit.surgery.sites import TORCH_LAYERS, Site, activation_of, mark_functions
 from normkit.surgery.tracer import Signature, StandIn, TensorKind, Tracer
 from normkit.surgery.traits import original_forward
@@ -69,13 +69,21 @@ def find_norms(model: nn.Module) -> Iterator[Found]:
         norm, reason = recognize(module)
         # The name only decides what deserves a line in the report.
         is_named_so = "norm" in type(module).__name__.lower() and not _has_stateful_children(module)
-        if norm is not None or isinstance(module, tuple(_METHODS)) or (is_named_so and ".parametrizations." not in f".{name}"):
+        if (
+            norm is not None
+            or isinstance(module, tuple(_METHODS))
+            or (is_named_so and ".parametrizations." not in f".{name}")
+        ):
             yield Found(name, type(module).__name__, module, norm, reason)
 
 
 def _has_stateful_children(module: nn.Module) -> bool:
     children = [child for name, child in module.named_children() if name != "parametrizations"]
     return any(child._parameters or child._buffers or child._modules for child in children)
+
+
+def _fields_of(module: nn.Module) -> dict[str, Any]:
+    return {name: getattr(module, name, None) for name in _FIELDS}
 
 
 def recognize(module: nn.Module) -> tuple[Norm | None, str]:
@@ -87,8 +95,9 @@ def recognize(module: nn.Module) -> tuple[Norm | None, str]:
         method = next((method for kind, method in _METHODS.items() if isinstance(module, kind)), None)
         if method is None and forward is not ChannelwiseLayer.forward:
             return None, "it borrows the forward of another class"
-        fields = {name: getattr(module, name, None) for name in _FIELDS}
-        return Norm(method or "custom", forward in _OUR_FORWARDS, getattr(module, "tail_names", ()), **fields), ""
+        return Norm(
+            method or "custom", forward in _OUR_FORWARDS, getattr(module, "tail_names", ()), **_fields_of(module)
+        ), ""
     if _has_stateful_children(module):
         return None, "it is a block with layers of its own"
     if forward.__module__.startswith("torch.nn.") or isinstance(module, (nn.Linear, nn.modules.conv._ConvNd)):
@@ -99,7 +108,9 @@ def recognize(module: nn.Module) -> tuple[Norm | None, str]:
         in_training, in_eval = (_describe(module, signature, training) for training in (True, False))
         if isinstance(in_training, Norm) and isinstance(in_eval, Norm) and in_training.method == in_eval.method:
             is_alike = repr(in_training.tail) == repr(in_eval.tail) and in_training.eps == in_eval.eps
-            return dataclasses.replace(in_eval, is_fixed=in_training.is_fixed, tail=in_eval.tail if is_alike else None), ""
+            return dataclasses.replace(
+                in_eval, is_fixed=in_training.is_fixed, tail=in_eval.tail if is_alike else None
+            ), ""
         if isinstance(in_training, Norm) != isinstance(in_eval, Norm):
             return None, "it computes something else in training than in eval"
         if isinstance(in_eval, str) and in_eval and signature.kinds[0].ndim == 4:
@@ -110,7 +121,9 @@ def recognize(module: nn.Module) -> tuple[Norm | None, str]:
 def likely_signatures(module: nn.Module) -> Iterator[Signature]:
     """Calls with a tensor for each required argument, of the ranks that norms usually see."""
     parameters = list(inspect.signature(original_forward(module)).parameters.values())[1:]
-    required = [p for p in parameters if p.default is p.empty and p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
+    required = [
+        p for p in parameters if p.default is p.empty and p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)
+    ]
     own = next((tensor.dtype for tensor in module.parameters() if tensor.dtype.itemsize == 2), torch.float32)
     for dtype, rank in itertools.product(dict.fromkeys((own, torch.float32)), (4, 3, 2, 5)):
         yield Signature((TensorKind(dtype, rank, None),) * max(1, len(required)))
@@ -134,19 +147,19 @@ def _describe(module: nn.Module, signature: Signature, training: bool) -> Norm |
     step, graph = sites[0], trace.graph
     site, tail = step.target, _tail(graph, step)
     if site.fields == ("layer",):
-        return Norm(site.method, tail=tail, **{name: getattr(module, name, None) for name in _FIELDS})
+        return Norm(site.method, tail=tail, **_fields_of(module))
 
     operands = dict(zip(site.fields, step.args[1:], strict=True))
-    fields = {name: operands.get(name) for name in _FIELDS}
+    fields: dict[str, Any] = {name: operands.get(name) for name in _FIELDS}
     for name, operand in fields.items():
         if isinstance(operand, Symbol):
             fields[name] = trace.tensors.get(operand.code_)
             tail = tail if operand.code_ in trace.tensors else None  # it is computed, as 1 + weight is
     is_fixed = site.method == "batch" and not operands.get("training", False)
-    if isinstance(site.ours, Formula):
+    if site.formula is not None:
         shape = None if fields["weight"] is None else tuple(fields["weight"].shape)
-        fields |= {"eps": site.ours.eps, "normalized_shape": shape}
-        tail = None if site.ours.unit_offset else tail
+        fields |= {"eps": site.formula.eps, "normalized_shape": shape}
+        tail = None if site.formula.unit_offset else tail
     return Norm(site.method, tail=tail, is_fixed=is_fixed, **fields)
 
 

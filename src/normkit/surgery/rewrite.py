@@ -51,7 +51,9 @@ class Report(Tabular):
         self.entries.append(Entry(found.name, found.type, changed, detail))
 
     def table(self) -> Table:
-        rows = [[e.layer or "(model)", e.type, self.verb if e.changed else "left alone", e.detail] for e in self.entries]
+        rows = [
+            [e.layer or "(model)", e.type, self.verb if e.changed else "left alone", e.detail] for e in self.entries
+        ]
         summary = f"{len(self.changed)} of {len(self)} norms {self.verb}."
         return Table(["layer", "type", "result", "detail"], rows, " ".join([summary, *self.notes]))
 
@@ -121,7 +123,7 @@ def _difference(first: list[Tensor], second: list[Tensor]) -> float:
 
 
 def _sensitivity(model: nn.Module, example: Example, modules: Iterable[nn.Module]) -> float:
-    """How much the output moves if each module's output is off by one rounding. Depth can magnify that without limit."""
+    """How much the output moves if each module's output is off by one rounding. Depth can magnify that greatly."""
     generator, is_jittering = torch.Generator().manual_seed(0), False
 
     def jitter(module: nn.Module, args: Any, output: Any) -> None:

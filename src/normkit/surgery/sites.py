@@ -29,6 +29,7 @@ class Site:
     def __init__(self, method: str, theirs: Callable[..., Any], ours: Callable[..., Any], fields: Any = ()) -> None:
         self.method, self.theirs, self.ours = method, theirs, ours
         self.fields: tuple[str, ...] = tuple(fields)  # the operands' names
+        self.formula: Any = None  # for a norm written by hand, what `identify` proved it to be
 
     def fused(self, x: Any, *operands: Any, **fusion: Any) -> Any:
         """None where the kernels would not serve the call. What it then does or raises is for the original to say."""
@@ -121,8 +122,8 @@ def _count_then_normalize(x: Tensor, *operands: Any) -> Tensor:
 
 
 def _normalize_and_count(x: Tensor, *operands: Any, **fusion: Any) -> Tensor:
-    counters = {"num_batches_tracked": operands[-2], "skipped_updates": skipped_updates(operands[-1], operands[0])}
-    return functional.batch_norm(_in_torchs_layout(x), *operands[:-2], **fusion, **counters)
+    counters: Any = {"num_batches_tracked": operands[-2], "skipped_updates": skipped_updates(operands[-1], operands[0])}
+    return _FUNCTIONS[F.batch_norm][1](x, *operands[:-2], **fusion, **counters)
 
 
 def mark_functions(graph: Graph) -> None:

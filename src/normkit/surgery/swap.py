@@ -126,7 +126,7 @@ def _channelwise_template(found: Found, target: str, rank: int, groups: int, fac
     template = getattr(package, f"{name}{rank}d")(channels, momentum=getattr(found.module, "momentum", 0.1), **options)
     if target == "instance":  # or it would take a batch of lower rank for one unbatched sample
         template.dimensions = (rank + 2,)
-    return template  # type: ignore[no-any-return]
+    return template
 
 
 def sync(model: nn.Module, process_group: Any = None, only: Only = None) -> Report:
@@ -147,6 +147,8 @@ def sync(model: nn.Module, process_group: Any = None, only: Only = None) -> Repo
                 options = norm.eps, module.momentum, module.affine, module.track_running_stats, group
                 device = "cpu" if norm.running_mean is None else norm.running_mean.device
                 template = batch_norm.SyncBatchNorm(module.num_features, *options, device=device)
-                convert(module, norm, template, {name: getattr(module, name) for name in ("weight", "bias", *_STATISTICS)})
+                convert(
+                    module, norm, template, {name: getattr(module, name) for name in ("weight", "bias", *_STATISTICS)}
+                )
                 report.add(found, True, "")
     return report

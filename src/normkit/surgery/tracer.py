@@ -70,7 +70,7 @@ class StandIn(Symbol):
         return self.tracer_.attribute(self, "__iter__")() if isinstance(self.real_, nn.Module) else self._refuse()
 
     def __len__(self) -> int:
-        return self.tracer_.attribute(self, "__len__")() if isinstance(self.real_, nn.Module) else self._refuse()  # type: ignore[no-any-return]
+        return self.tracer_.attribute(self, "__len__")() if isinstance(self.real_, nn.Module) else self._refuse()
 
     def __getitem__(self, key: Any) -> Any:
         if type(self.real_).__getitem__ not in (nn.Sequential.__getitem__, nn.ModuleList.__getitem__):
@@ -101,9 +101,14 @@ class Tracer:
         self._guards: dict[str, None] = {}
         self._inlines_activations = inlines_activations
         self.graph.inputs = [self._input(kind) for kind in signature.kinds]
-        given = [kind if is_literal(kind) else value for kind, value in zip(signature.kinds, self.graph.inputs, strict=True)]
+        given = [
+            kind if is_literal(kind) else value for kind, value in zip(signature.kinds, self.graph.inputs, strict=True)
+        ]
         count = len(given) - len(signature.keywords)
-        args, kwargs = (StandIn(self, module, "self"), *given[:count]), zip(signature.keywords, given[count:], strict=True)
+        args, kwargs = (
+            (StandIn(self, module, "self"), *given[:count]),
+            zip(signature.keywords, given[count:], strict=True),
+        )
         try:
             self.graph.finish(self._run(original_forward(module), *args, **dict(kwargs)))
         except Untraceable as error:
@@ -215,13 +220,17 @@ class Tracer:
             return args[1]
         cells = dict(zip(function.__code__.co_freevars, function.__closure__ or (), strict=True))
         closure = [
-            cell if name == "__class__" else CellType(self._wrap(cell.cell_contents, f"{self.graph.constant(cell)}.cell_contents"))
+            cell
+            if name == "__class__"
+            else CellType(self._wrap(cell.cell_contents, f"{self.graph.constant(cell)}.cell_contents"))
             for name, cell in cells.items()
         ]
 
         def look_up(name: str) -> Any:
             if name in function.__globals__:
-                return self._wrap(function.__globals__[name], f"{self.graph.constant(function.__globals__)}[{name!r}]", True)
+                return self._wrap(
+                    function.__globals__[name], f"{self.graph.constant(function.__globals__)}[{name!r}]", True
+                )
             if name == "super":
                 return lambda *given: _Super(self, *(given or (cells["__class__"].cell_contents, args[0])))
             return _INSPECTORS.get(name) or self._wrap(getattr(builtins, name), name, is_fixed=True)

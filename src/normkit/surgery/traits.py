@@ -23,7 +23,7 @@ class Trait:
         return _blank, (original_class(self), traits_of(self)), self.__getstate__()
 
 
-def _blank(base: type, traits: tuple[type[Trait], ...]) -> Any:
+def _blank(base: type, traits: Any) -> Any:
     return object.__new__(_subclass(base, traits))
 
 
@@ -33,7 +33,7 @@ def _subclass(base: type, traits: tuple[type[Trait], ...]) -> type:
         return base
     members = {name: member for trait in traits for name, member in trait.members(base).items()}
     names = {"__module__": base.__module__, "__qualname__": base.__qualname__, "__doc__": base.__doc__}
-    return type(base)(base.__name__, (*traits, base), {**names, **members, "_derived_from": (base, traits)})  # type: ignore[no-any-return,misc]
+    return type(base)(base.__name__, (*traits, base), {**names, **members, "_derived_from": (base, traits)})
 
 
 def original_class(module: Any) -> Any:
@@ -42,7 +42,7 @@ def original_class(module: Any) -> Any:
 
 
 def traits_of(module: Any) -> tuple[type[Trait], ...]:
-    return getattr(type(module), "_derived_from", (None, ()))[1]  # type: ignore[no-any-return]
+    return getattr(type(module), "_derived_from", (None, ()))[1]
 
 
 def original_forward(module: nn.Module) -> Any:

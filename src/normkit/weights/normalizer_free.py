@@ -52,7 +52,7 @@ class NFBlock(nn.Module):
         hidden = activated * self.input_variance**-0.5
         shortcut = input if self.projection is None else self.projection(hidden)
         gain = self.alpha if self.skip_gain is None else self.alpha * self.skip_gain
-        return shortcut + gain * self.branch(hidden, *args, **kwargs)  # type: ignore[no-any-return]
+        return shortcut + gain * self.branch(hidden, *args, **kwargs)
 
     def extra_repr(self) -> str:
         return f"input_variance={self.input_variance:.4g}, alpha={self.alpha}"
@@ -62,7 +62,7 @@ def _unit_norms(tensor: Tensor) -> Tensor:
     """In float64 where the device has it: the gradients most in need of clipping overflow when squared."""
     dtype = torch.float32 if tensor.device.type == "mps" else torch.float64
     dims = list(range(1, tensor.dim())) or None
-    return torch.linalg.vector_norm(tensor, dim=dims, keepdim=dims is not None, dtype=dtype)  # type: ignore[no-any-return]
+    return torch.linalg.vector_norm(tensor, dim=dims, keepdim=dims is not None, dtype=dtype)
 
 
 @torch.no_grad()

@@ -53,7 +53,9 @@ Converter = Callable[[Any, dict[str, Any], str, str], None]
 
 def attach(module: nn.Module, name: str, parametrization: nn.Module, convert: Converter) -> None:
     """Register the parametrization. `convert(parametrization, state, old key, new prefix)` rewrites foreign keys."""
-    if parametrize.is_parametrized(module, name) and any(type(p) is type(parametrization) for p in _chain(module, name)):
+    if parametrize.is_parametrized(module, name) and any(
+        type(p) is type(parametrization) for p in _chain(module, name)
+    ):
         raise ArgumentError(f"{name} of {type(module).__name__} already has {type(parametrization).__name__}")
     # `unsafe` skips a trial call, which would advance a power iteration.
     parametrize.register_parametrization(module, name, parametrization, unsafe=True)
@@ -82,6 +84,7 @@ def rename(state: dict[str, Any], names: dict[str, str]) -> None:
 def _copy_with_own_class(module: nn.Module, memo: dict[int, Any]) -> nn.Module:
     """torch's copies share the class that holds the weight's property, so removing it from one breaks the others."""
     kind = type(module)
-    replica = memo[id(module)] = object.__new__(type(kind.__name__, kind.__bases__, dict(vars(kind))))
+    replica: nn.Module = object.__new__(type(kind.__name__, kind.__bases__, dict(vars(kind))))
+    memo[id(module)] = replica
     vars(replica).update(copy.deepcopy(vars(module), memo))
-    return replica  # type: ignore[no-any-return]
+    return replica

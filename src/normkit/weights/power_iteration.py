@@ -70,7 +70,10 @@ class _History:
         repeat = torch._C._current_graph_task_id(), running._sequence_nr()
         if self.replay[0] != repeat or not self.replay[1]:
             earlier = [visit for visit in self.visits if visit.node <= repeat[1]]
-            self.replay = repeat, deque(visit for visit in self.visits if earlier and visit.region == earlier[-1].region)
+            self.replay = (
+                repeat,
+                deque(visit for visit in self.visits if earlier and visit.region == earlier[-1].region),
+            )
         return self.replay[1].popleft().vectors if self.replay[1] else None
 
 

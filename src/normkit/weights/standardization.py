@@ -74,12 +74,16 @@ def weight_standardization(
     weight, units = weight_of(module, name), Units.of(module, name)
     checks.number("eps", eps)
     if weight.dim() < 2 or units.rows(weight).shape[1] < 2:
-        raise ArgumentError(f"standardizing needs two or more inputs to each unit; {name} has shape {tuple(weight.shape)}")
+        raise ArgumentError(
+            f"standardizing needs two or more inputs to each unit; {name} has shape {tuple(weight.shape)}"
+        )
     if not scaled and (gamma != 1 or gain_init != 1):
         raise ArgumentError("gamma and gain_init need scaled=True")
     if isinstance(gamma, str):
         if gamma not in ACTIVATION_GAINS:
-            raise ArgumentError(f"no gain is known for {gamma!r}; give a number or one of {', '.join(ACTIVATION_GAINS)}")
+            raise ArgumentError(
+                f"no gain is known for {gamma!r}; give a number or one of {', '.join(ACTIVATION_GAINS)}"
+            )
         gamma = ACTIVATION_GAINS[gamma]
     shape = (units.rows(weight).shape[0], *[1] * (weight.dim() - 1))
     gain = nn.Parameter(torch.full(shape, gain_init, dtype=weight.dtype, device=weight.device)) if scaled else None

@@ -93,7 +93,9 @@ def _initialize(name: str, layer: Any, scale: float, args: Any, kwargs: Any) -> 
     units = output.movedim(-1 if is_dense else -1 - len(layer.kernel_size), 0)
     _, (count, mean, variance) = centre(units.reshape(units.shape[0], -1), [1])
     if count[0] < 2 or not variance.isfinite().all():
-        raise ArgumentError(f"layer {name!r} needs at least two finite values for each unit; its output is {tuple(output.shape)}")
+        raise ArgumentError(
+            f"layer {name!r} needs at least two finite values for each unit; its output is {tuple(output.shape)}"
+        )
     factors = scale * torch.rsqrt(variance + (1e-10 if is_dense else 1e-8))
     weight = Units.of(layer).scaled(layer.weight, factors)
     g.copy_(norm.right_inverse(weight)[0])

@@ -2,8 +2,8 @@
 
 import math
 
-from normkit.kernels.cpu.helpers import helper, one_of
 from normkit.kernels.cpu.elementary import LOG2_E, exp2
+from normkit.kernels.cpu.helpers import helper, one_of
 from normkit.kernels.cpu.vector import Vector, absolute, where
 from normkit.reference.activation import FORMULAS
 

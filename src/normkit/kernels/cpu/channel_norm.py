@@ -164,7 +164,13 @@ class ChannelNormPlan:
         return y, statistics
 
     def backward(
-        self, needs: Sequence[bool], dy: Tensor, statistics: Tensor, x: Tensor, weight: Tensor | None, bias: Tensor | None
+        self,
+        needs: Sequence[bool],
+        dy: Tensor,
+        statistics: Tensor,
+        x: Tensor,
+        weight: Tensor | None,
+        bias: Tensor | None,
     ) -> tuple[Tensor | None, ...]:
         if needs not in self._gradients:
             self._gradients[needs] = ParameterGradients(self.channels, self.workers, self.variant, needs[1], needs[2])

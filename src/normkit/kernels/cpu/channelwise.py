@@ -145,7 +145,9 @@ class ChannelwisePlan(_Steps):
         # then reads one tensor in place of two, or saves an exponential.
         keeper = None
         if sums and dskip is not None:
-            keeper = 1 if dskip == torch.float32 or (dskip == dy and self.act in ("identity", "relu", "relu6")) else None
+            keeper = (
+                1 if dskip == torch.float32 or (dskip == dy and self.act in ("identity", "relu", "relu6")) else None
+            )
         elif sums and dx == torch.float32 and self.act in ("silu", "gelu", "gelu_tanh"):
             keeper = 0
 

@@ -39,7 +39,8 @@ def _names_in(function: Callable[..., Any]) -> frozenset[str]:
     return frozenset(names)
 
 
-_ALIVE = []  # two threads may compile one variant at once; the cache keeps one result, but both addresses are in use
+# Two threads may compile one variant at once. The cache keeps one result, but both addresses are in use.
+_ALIVE: list[Any] = []
 
 
 @functools.cache

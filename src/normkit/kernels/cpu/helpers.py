@@ -76,7 +76,9 @@ def one_of(functions: Sequence[Callable[..., Any]]) -> Callable[..., Any]:
 
     def resolve(arguments: Sequence[Any]) -> Any:
         index, *rest = arguments
-        return _lowered(functions[index.literal_value], tuple(rest)) if isinstance(index, types.IntegerLiteral) else None
+        return (
+            _lowered(functions[index.literal_value], tuple(rest)) if isinstance(index, types.IntegerLiteral) else None
+        )
 
     _register(chosen, resolve, by_literal=True)
     return chosen

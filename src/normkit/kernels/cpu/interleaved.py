@@ -11,7 +11,7 @@ import numpy as np
 
 from normkit.kernels.cpu.activation import activate
 from normkit.kernels.cpu.helpers import helper
-from normkit.kernels.cpu.memory import Pointer, advance, load, prefetch, read, store, valid_lanes, valid_row
+from normkit.kernels.cpu.memory import Pointer, load, prefetch, read, store, valid_lanes, valid_row
 from normkit.kernels.cpu.pooling import repeat_for_fold
 from normkit.kernels.cpu.record import Arguments
 from normkit.kernels.cpu.schedule import Tile
@@ -62,7 +62,9 @@ def sum_deviations(tile: Tile, x: Pointer, mask: Pointer, position: int, end: in
             first = second = zero
             for row in range(rows):
                 prefetch(x, ahead + column * rows + row * LANES)
-                deviation = where(valid_row(mask, position + row), load(x, start + row * width + column, lanes) - pivot, 0)
+                deviation = where(
+                    valid_row(mask, position + row), load(x, start + row * width + column, lanes) - pivot, 0
+                )
                 first += deviation
                 second += deviation * deviation
             store(tile.first, column, LANES, load(tile.first, column, LANES) + first)

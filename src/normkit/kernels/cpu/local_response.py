@@ -10,8 +10,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from normkit.kernels.cpu.helpers import helper
 from normkit.kernels.cpu.elementary import exp2, log2
+from normkit.kernels.cpu.helpers import helper
 from normkit.kernels.cpu.launch import Launch, address, count_workers, zeroed_scratch
 from normkit.kernels.cpu.memory import Pointer, advance, load, prefetch, store
 from normkit.kernels.cpu.record import Arguments, Record
@@ -113,7 +113,7 @@ class LocalResponsePlan:
         x, dy, key = self.shape.dense(x), self.shape.dense(dy), None if dy is None else dy.dtype
         if key not in self._launches:
             variant = {"x": x.dtype, "dy": key, "result": x.dtype, "scratch": torch.float32}
-            variant |= {"interleaved": self.shape.interleaved}  # type: ignore[dict-item]
+            variant |= {"interleaved": self.shape.interleaved}
             self._launches[key] = Launch(respond, RECORD, variant, self.values, self.workers)
         result = self.shape.empty(x, x.dtype)
         _owner, scratch = zeroed_scratch(self.scratch_bytes)

@@ -71,7 +71,8 @@ def _load(context: Any, builder: Any, pointer: types.Type, base: ir.Value, index
         builder,
         lanes,
         lambda: decode(builder, builder.load(address, align=1, typ=stored), pointer.dtype),
-        lambda mask: decode(builder,
+        lambda mask: decode(
+            builder,
             call(builder, f"llvm.masked.load.{suffix}", stored, [address, I32(1), mask, zeros]),
             pointer.dtype,
         ),

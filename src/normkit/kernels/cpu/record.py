@@ -39,7 +39,7 @@ class Record:
 
     def typed(self, variant: Variant) -> "RecordType":
         """The type for one variant. Each pointer `p` in the variant also gives a constant `has_p`."""
-        fields = {name: types.int64 for name in self.sizes} | {name: types.float64 for name in self.reals}
+        fields = dict.fromkeys(self.sizes, types.int64) | dict.fromkeys(self.reals, types.float64)
         constants = {}
         for name, value in variant.items():
             if name in self.pointers:

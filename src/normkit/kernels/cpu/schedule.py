@@ -95,7 +95,11 @@ class Schedule:
             if across_samples:
                 samples, positions = 1, samples * positions
             tile_channels = channels
-            while not masked and padded(fold * channels) > fold * channels * (1 + TOLERATED_WASTE) and fold * MAP_ROWS < positions:
+            while (
+                not masked
+                and padded(fold * channels) > fold * channels * (1 + TOLERATED_WASTE)
+                and fold * MAP_ROWS < positions
+            ):
                 fold += 1
         else:
             group_elements = samples // sets * group_size * positions

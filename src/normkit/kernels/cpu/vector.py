@@ -24,7 +24,8 @@ TARGET = cpu_target.target_context.codegen().magic_tuple()  # triple, processor,
 
 HAS_AVX512 = has_feature("avx512f") and has_feature("avx512dq")
 
-# Two registers or more give each loop independent chains to overlap: 11% faster than one on AVX-512, and four no better.
+# Two registers give each loop independent chains to overlap.
+# On AVX-512 that is 11% faster than one, and four are no better.
 LANES = 32 if HAS_AVX512 else 16
 _REGISTER = 16  # float32 lanes in one of AVX-512
 
@@ -212,7 +213,10 @@ def fraction(_: Any, exponent: VectorType) -> Any:
         if not HAS_AVX512:
             return builder.fsub(*_floor_within(builder, args[0], -127, 128))
         name, round_down = "llvm.x86.avx512.mask.reduce.ps.512", I32(9)
-        return joined(builder, [call(builder, name, x.type, [x, round_down, x, _ALL, _AS_SET]) for x in registers(builder, args[0])])
+        return joined(
+            builder,
+            [call(builder, name, x.type, [x, round_down, x, _ALL, _AS_SET]) for x in registers(builder, args[0])],
+        )
 
     return narrow_vector(exponent), emit
 
@@ -223,7 +227,10 @@ def times_power_of_two(_: Any, value: VectorType, exponent: VectorType) -> Any:
 
     def emit(context: Any, builder: Any, _: Any, args: Any) -> ir.Value:
         if HAS_AVX512:
-            name, pairs = "llvm.x86.avx512.mask.scalef.ps.512", zip(*[registers(builder, arg) for arg in args], strict=True)
+            name, pairs = (
+                "llvm.x86.avx512.mask.scalef.ps.512",
+                zip(*[registers(builder, arg) for arg in args], strict=True),
+            )
             return joined(builder, [call(builder, name, x.type, [x, n, x, _ALL, _AS_SET]) for x, n in pairs])
         # Adding 2^23 leaves the biased exponent in the low bits, with no conversion that NaN could upset.
         biased = builder.fadd(_floor_within(builder, args[1], -127, 128)[1], constant(F32, 2**23 + 127))

@@ -51,14 +51,21 @@ class _Launches:
         return x.new_empty(shape, dtype=torch.float64)
 
     def moments(self, x: Tensor, mask: Tensor | None) -> Tensor:
-        partial, statistics = self._table(x, 3, self.sets, self.parts, x.shape[1]), self._table(x, 3, self.sets, self.groups)
+        partial, statistics = (
+            self._table(x, 3, self.sets, self.parts, x.shape[1]),
+            self._table(x, 3, self.sets, self.groups),
+        )
         self.device.launch(sweeps.moments, self.programs, x, mask, partial, self.sizes, **self.tile)
-        self.device.launch(pooling.merge_moments, self.table_programs, partial, statistics, *self.table_sizes, **self.table_tile)
+        self.device.launch(
+            pooling.merge_moments, self.table_programs, partial, statistics, *self.table_sizes, **self.table_tile
+        )
         return statistics
 
     def _adopted(self, mean: Tensor, variance: Tensor | None) -> Tensor:
         statistics, cells = self._table(mean, 3, self.sets, self.groups), mean.numel()
-        self.device.launch(pooling.adopt_moments, cdiv(cells, TABLE_TILE), mean, variance, statistics, cells, TABLE_TILE)
+        self.device.launch(
+            pooling.adopt_moments, cdiv(cells, TABLE_TILE), mean, variance, statistics, cells, TABLE_TILE
+        )
         return statistics
 
     def _apply(self, operands: Sequence[Any], running: Running | None) -> Tensor:
@@ -75,7 +82,9 @@ class _Launches:
         x = operands[0]
         gradients = [self.shape.empty(x, t.dtype) if need else None for t, need in zip(operands, needs, strict=False)]
         if any(needs):
-            self.device.launch(sweeps.input_gradient, self.programs, *operands, dy, slopes, *gradients, *self.scalars, **self.tile)
+            self.device.launch(
+                sweeps.input_gradient, self.programs, *operands, dy, slopes, *gradients, *self.scalars, **self.tile
+            )
         return gradients
 
 
@@ -115,7 +124,9 @@ class ChannelwisePlan(_Launches):
             programs = self.table_programs + cdiv(x.shape[1], TABLE_TILE // rows)
             tensors = self._partial_sums(operands, dy), statistics, weight, slopes, dweight, dbias
             tiles = {**self.table_tile, "CHANNELS": TABLE_TILE // rows, "ROWS": rows}
-            self.device.launch(pooling.differentiate_pooling, programs, *tensors, *self.table_sizes, self.scalars[2], **tiles)
+            self.device.launch(
+                pooling.differentiate_pooling, programs, *tensors, *self.table_sizes, self.scalars[2], **tiles
+            )
         dx, dskip = self._input_gradient(operands, dy, slopes if mean is None else None, (needs[0], needs[3]))
         return dx, dweight, dbias, dskip, None, None, None
 

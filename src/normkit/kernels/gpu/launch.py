@@ -19,7 +19,9 @@ class Device:
         elif device.type == "cpu" and triton.knobs.runtime.interpret:
             self.processors = _INTERPRETED_PROCESSORS
         else:
-            raise BackendError(f"the triton backend cannot serve tensors on {device}; on the CPU it needs TRITON_INTERPRET=1")
+            raise BackendError(
+                f"the triton backend cannot serve tensors on {device}; on the CPU it needs TRITON_INTERPRET=1"
+            )
 
     def launch(self, kernel: Any, programs: int, *args: Any, **constants: Any) -> None:
         """The grid has one axis, because the others end at 65,535."""

@@ -1,9 +1,14 @@
 """Loads and stores of optional tensors."""
 
+from typing import TypeAlias
+
 import triton
 import triton.language as tl
 
-Pointer = Block = Size = tl.tensor  # for annotations: Triton would take `int` for 32 bits
+# For annotations. Triton would take `int` to mean 32 bits.
+Pointer: TypeAlias = tl.tensor
+Block: TypeAlias = tl.tensor
+Size: TypeAlias = tl.tensor
 
 
 @triton.jit

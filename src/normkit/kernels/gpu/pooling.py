@@ -10,7 +10,9 @@ from normkit.kernels.gpu.memory import Block, Pointer, Size, inverse_root, load,
 
 
 @triton.jit
-def group_statistics(statistics: Pointer, cell: Block, inside: Block, table: Size, eps: float) -> tuple[Block, Block, Block]:
+def group_statistics(
+    statistics: Pointer, cell: Block, inside: Block, table: Size, eps: float
+) -> tuple[Block, Block, Block]:
     """Count, mean and 1/√(variance + eps), which is 0 for a lone element so that its gradient is exactly zero.
 
     The root is taken in float32: in float64 it made the kernels that stream the data spill registers.
@@ -122,4 +124,6 @@ def differentiate_pooling(
     if program < first:
         _slopes(program, partial, statistics, weight, slopes, sets, groups, group_size, parts, eps, CELLS, ENTRIES)
     else:
-        _parameter_gradients(program - first, partial, statistics, dweight, dbias, sets, groups, group_size, parts, eps, CHANNELS, ROWS)
+        _parameter_gradients(
+            program - first, partial, statistics, dweight, dbias, sets, groups, group_size, parts, eps, CHANNELS, ROWS
+        )

@@ -218,7 +218,15 @@ class RowwisePlan:
         if not self.fits:
             launch(wide_statistics, shape.rows, x, residual, h, statistics, *self.sizes, self.eps, **self.wide)
         tensors = x, weight, bias, residual, y, h, statistics
-        launch(forward, self.row_tiles * self.column_tiles, *tensors, *self.sizes, self.eps, FITS=self.fits, **self.constants)
+        launch(
+            forward,
+            self.row_tiles * self.column_tiles,
+            *tensors,
+            *self.sizes,
+            self.eps,
+            FITS=self.fits,
+            **self.constants,
+        )
         return (y, statistics) if h is None else (y, statistics, h)
 
     def backward(
@@ -233,7 +241,10 @@ class RowwisePlan:
     ) -> tuple[Tensor | None, ...]:
         (rows, width), launch, parts = self.sizes, self.device.launch, triton.cdiv(self.row_tiles, self.steps)
         dy, x, weight, dh = contiguous(dy, x, weight, dh)
-        dx, dweight, dbias = (t.new_empty(t.shape) if t is not None and need else None for t, need in zip((x, weight, bias), needs, strict=False))
+        dx, dweight, dbias = (
+            t.new_empty(t.shape) if t is not None and need else None
+            for t, need in zip((x, weight, bias), needs, strict=False)
+        )
         sums = [statistics.new_empty((parts, width)) if need else None for need in needs[1:3]]
         means = None if self.fits else statistics.new_empty((2, rows))
         if not self.fits:
@@ -244,5 +255,7 @@ class RowwisePlan:
         if needs[1] or needs[2]:
             block = power_of_two(parts, 64)
             columns = power_of_two(width, TILE // block)
-            launch(add_up, triton.cdiv(width, columns), *sums, dweight, dbias, parts, width, ROWS=block, COLUMNS=columns)
+            launch(
+                add_up, triton.cdiv(width, columns), *sums, dweight, dbias, parts, width, ROWS=block, COLUMNS=columns
+            )
         return dx, dweight, dbias, None

@@ -18,7 +18,11 @@ def _proposed(
     statistics: Pointer, mean: Pointer, variance: Pointer, channel: Block, sets: Size, channels: Size, momentum: Block
 ) -> tuple[Block, Block]:
     inside, table = channel < channels, tl.cast(sets, tl.int64) * channels
-    rows, means, variances = tl.zeros((CHANNELS,), tl.float64), tl.zeros((CHANNELS,), tl.float64), tl.zeros((CHANNELS,), tl.float64)
+    rows, means, variances = (
+        tl.zeros((CHANNELS,), tl.float64),
+        tl.zeros((CHANNELS,), tl.float64),
+        tl.zeros((CHANNELS,), tl.float64),
+    )
     for row in range(sets):
         offsets = tl.cast(row, tl.int64) * channels + channel
         count = load_wide(statistics, offsets, inside)

@@ -19,7 +19,11 @@ def _place(sizes: tl.tuple, CHANNELS: tl.constexpr) -> tuple[Block, Block, Block
     """The program's set, part and channels. Neighbouring programs take neighbouring channels."""
     _, _, channels, _, _, parts, _ = sizes
     program, tiles = tl.program_id(0).to(tl.int64), tl.cdiv(channels, CHANNELS)
-    return program // tiles // parts, program // tiles % parts, (program % tiles * CHANNELS + tl.arange(0, CHANNELS))[:, None]
+    return (
+        program // tiles // parts,
+        program // tiles % parts,
+        (program % tiles * CHANNELS + tl.arange(0, CHANNELS))[:, None],
+    )
 
 
 @triton.jit
@@ -30,7 +34,10 @@ def _tile(
     """The offsets of one step's elements, which of them exist, and which of its positions are valid."""
     samples, _, channels, positions, _, _, steps = sizes
     number, blocks = part * steps + step, tl.cdiv(positions, POSITIONS)
-    sample, position = index * samples + number // blocks, (number % blocks * POSITIONS + tl.arange(0, POSITIONS))[None, :]
+    sample, position = (
+        index * samples + number // blocks,
+        (number % blocks * POSITIONS + tl.arange(0, POSITIONS))[None, :],
+    )
     exists = (position < positions) & (number // blocks < samples)
     valid = exists
     if mask is not None:
@@ -61,11 +68,19 @@ def _coefficients(
     scale = load(weight, index * parameter_stride + channel, exists, 1.0) * inverse_root
     centre = mean.to(tl.float32)
     rounding = (centre.to(tl.float64) - mean).to(tl.float32)
-    return centre, scale, load(bias, index * parameter_stride + channel, exists) + rounding * scale, rounding, inverse_root
+    return (
+        centre,
+        scale,
+        load(bias, index * parameter_stride + channel, exists) + rounding * scale,
+        rounding,
+        inverse_root,
+    )
 
 
 @triton.jit
-def _store_partial(partial: Pointer, sizes: tl.tuple, index: Block, part: Block, channel: Block, row: Size, values: Block) -> None:
+def _store_partial(
+    partial: Pointer, sizes: tl.tuple, index: Block, part: Block, channel: Block, row: Size, values: Block
+) -> None:
     _, sets, channels, _, _, parts, _ = sizes
     tl.store(partial + ((index + row * sets) * parts + part) * channels + channel, values, channel < channels)
 
@@ -126,7 +141,9 @@ def gradient_sums(
 ) -> None:  # fmt: skip
     """Σ dz and Σ dz·(x − mean)."""
     index, part, channel = _place(sizes, CHANNELS)
-    centre, scale, shift, rounding, _ = _coefficients(statistics, weight, bias, sizes, index, channel, parameter_stride, eps)
+    centre, scale, shift, rounding, _ = _coefficients(
+        statistics, weight, bias, sizes, index, channel, parameter_stride, eps
+    )
     gradients, products = tl.zeros((CHANNELS, POSITIONS), tl.float32), tl.zeros((CHANNELS, POSITIONS), tl.float32)
     for step in range(sizes[6]):
         offsets, inside, valid = _tile(mask, sizes, index, part, channel, step, INTERLEAVED, POSITIONS)
@@ -148,7 +165,9 @@ def input_gradient(
 ) -> None:  # fmt: skip
     """dx = dz·scale + (x − mean)·slope + offset. Without `slopes`, the statistics did not come from x."""
     index, part, channel = _place(sizes, CHANNELS)
-    centre, scale, shift, rounding, unit = _coefficients(statistics, weight, bias, sizes, index, channel, parameter_stride, eps)
+    centre, scale, shift, rounding, unit = _coefficients(
+        statistics, weight, bias, sizes, index, channel, parameter_stride, eps
+    )
     cell, exists, table = _cell(sizes, index, channel)
     steepness = load_wide(slopes, cell, exists)
     offset = (load_wide(slopes, table + cell, exists) + rounding * steepness).to(tl.float32)

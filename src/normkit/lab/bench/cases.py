@@ -32,12 +32,16 @@ class Case:
         allowed = ["residual"] if method in ROWWISE else ["skip", "mask", *acts] if method in CHANNELWISE else []
         for part in fused:
             if part not in allowed:
-                raise ArgumentError(f"{method} cannot be fused with {part!r}, only with: {', '.join(allowed) or 'nothing'}")
+                raise ArgumentError(
+                    f"{method} cannot be fused with {part!r}, only with: {', '.join(allowed) or 'nothing'}"
+                )
         least = 1 if method in ROWWISE else 2 if method in ("batch", "group", "channel") else 3
         if len(shape) < least or (method not in ROWWISE and len(shape) > 5):
             raise ArgumentError(f"{method} needs a shape of {least} to 5 dimensions, got {shape}")
         act = next((part for part in fused if part in acts), None)
-        return Case(name, method, int(digits or 32), act, "skip" in fused or "residual" in fused, "mask" in fused, shape)
+        return Case(
+            name, method, int(digits or 32), act, "skip" in fused or "residual" in fused, "mask" in fused, shape
+        )
 
 
 def _cases(*entries: tuple[str, str]) -> list[Case]:
@@ -56,9 +60,7 @@ SETS = {
         ("group32+silu", "2x320x64x64"),
         ("instance", "4x64x128x128"),
     ),
-    "small": _cases(
-        ("layer", "1x768"), ("rms", "1x4096"), ("batch+relu", "8x64x8x8"), ("group32+silu", "2x320x8x8")
-    ),
+    "small": _cases(("layer", "1x768"), ("rms", "1x4096"), ("batch+relu", "8x64x8x8"), ("group32+silu", "2x320x8x8")),
     # Odd widths, 7×7 planes, 3 channels, batch 1 and volumes.
     "odd": _cases(
         ("layer", "4099x771"),
@@ -76,7 +78,7 @@ SETS = {
         ("layer", "32768x4096"),
         ("rms", "32768x4096"),
         ("rms+residual", "32768x4096"),
-        ("batch+skip+relu", "256x256x56x56"),
+        ("batch+skip+relu", "128x256x56x56"),
         ("group32+silu", "16x512x128x128"),
         ("instance", "32x128x128x128"),
     ),

@@ -43,7 +43,18 @@ class LayerTimings(Tabular):
     timings: list[Timing]
 
     def table(self) -> Table:
-        header = ["layer", "shape", "dtype", "layout", "pass", "normkit", "vs eager", "vs compile", "÷ floor", "bandwidth"]
+        header = [
+            "layer",
+            "shape",
+            "dtype",
+            "layout",
+            "pass",
+            "normkit",
+            "vs eager",
+            "vs compile",
+            "÷ floor",
+            "bandwidth",
+        ]
         rows = [
             [
                 t.layer,
@@ -62,13 +73,23 @@ class LayerTimings(Tabular):
         lines = []
         for name, group in itertools.groupby(self.timings, lambda timing: timing.set):
             timings = list(group)
-            eager, floor, best = ([t.speedup(*p) for t in timings] for p in (["eager"], ["floor"], ["eager", "compile"]))
+            eager, floor, best = (
+                [t.speedup(*p) for t in timings] for p in (["eager"], ["floor"], ["eager", "compile"])
+            )
             mean = statistics.geometric_mean
-            peer = f", {mean(best):.2f}× the better peer (worst {min(best):.2f}×)" if "compile" in timings[0].seconds else ""
-            lines.append(f"{name}: {mean(eager):.2f}× eager (worst {min(eager):.2f}×){peer}, {1 / mean(floor):.2f} of the floor's time")
+            peer = (
+                f", {mean(best):.2f}× the better peer (worst {min(best):.2f}×)"
+                if "compile" in timings[0].seconds
+                else ""
+            )
+            lines.append(
+                f"{name}: {mean(eager):.2f}× eager (worst {min(eager):.2f}×){peer}, {1 / mean(floor):.2f}× the floor"
+            )
         costs = [1 / timing.speedup("unmasked") for timing in self.timings if "unmasked" in timing.seconds]
         if costs:
-            lines.append(f"A mask costs {statistics.geometric_mean(costs):.2f} of the time without (worst {max(costs):.2f})")
+            lines.append(
+                f"A mask costs {statistics.geometric_mean(costs):.2f} of the time without (worst {max(costs):.2f})"
+            )
         note = f"Geometric means on {self.hardware}. Bandwidth is the share of the floor's."
         return Table(header, rows, "\n".join([*lines, note]))
 
@@ -115,9 +136,10 @@ def _agree(ours: Any, exact: Any, tolerance: float) -> bool:
     return all(_agree(*pair, tolerance) for pair in zip(ours, exact, strict=True))
 
 
-def _time(
-    case: Case, dtype: torch.dtype, interleaved: bool, backward: bool, device: torch.device, compiled: bool, seconds: float
-) -> tuple[dict[str, float], bool]:
+def contestants(
+    case: Case, dtype: torch.dtype, interleaved: bool, backward: bool, device: torch.device, compiled: bool = False
+) -> tuple[dict[str, Callable[[], Any]], Callable[[], Any]]:
+    """The calls to time, and one that gives the exact results."""
     generator = torch.Generator(device).manual_seed(0)
 
     def draw() -> Tensor:
@@ -146,13 +168,17 @@ def _time(
         calls["compile"] = _step(torch.compile(eager, dynamic=False), parameters, inputs, gradients)
 
     def exactly(tensor: Tensor | None) -> Tensor | None:
-        return tensor.detach().double().contiguous().requires_grad_() if tensor is not None and tensor is not mask else tensor
+        return (
+            tensor.detach().double().contiguous().requires_grad_()
+            if tensor is not None and tensor is not mask
+            else tensor
+        )
 
-    with torch.set_grad_enabled(backward):
+    def exact() -> Any:
         wide = [*map(exactly, inputs)], gradients and [gradient.double().contiguous() for gradient in gradients]
-        agrees = _agree(calls["normkit"](), _step(*with_torch(case, torch.float64, device), *wide)(), _TOLERANCE[dtype])
-        del wide
-        return median_times(calls, device, seconds), agrees
+        return _step(*with_torch(case, torch.float64, device), *wide)()
+
+    return calls, exact
 
 
 def bench_layers(
@@ -178,7 +204,10 @@ def bench_layers(
         for name, case, dtype, interleaved, backward in runs:
             labels = str(dtype).removeprefix("torch."), "channels-last" if interleaved else "contiguous"
             begin(f"{case.name} {case.shape} {' '.join(labels)} {'fwd+bwd' if backward else 'fwd'}")
-            with backend("triton" if where.type == "cuda" and case.method not in ACROSS else "auto"):
-                measured = _time(case, dtype, interleaved, backward, where, compiled, seconds)
-            timings.append(Timing(name, case.name, case.shape, *labels, backward, *measured))
+            calls, exact = contestants(case, dtype, interleaved, backward, where, compiled)
+            on_triton = where.type == "cuda" and case.method not in ACROSS
+            with backend("triton" if on_triton else "auto"), torch.set_grad_enabled(backward):
+                agrees = _agree(calls["normkit"](), exact(), _TOLERANCE[dtype])
+                times = median_times(calls, where, seconds)
+            timings.append(Timing(name, case.name, case.shape, *labels, backward, times, agrees))
     return LayerTimings(hardware(where), timings)

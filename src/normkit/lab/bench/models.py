@@ -41,7 +41,11 @@ class ModelTimings(Tabular):
         for timing in self.timings:
             memory = timing.activation_bytes
             for task, times in timing.seconds.items():
-                saved = f"{memory['before'] / 2**20:.0f} MiB, {memory['after'] / memory['before'] - 1:+.0%}" if task == "training" else ""
+                saved = (
+                    f"{memory['before'] / 2**20:.0f} MiB, {memory['after'] / memory['before'] - 1:+.0%}"
+                    if task == "training"
+                    else ""
+                )
                 durations = [f"{times[when] * 1e3:.1f} ms" for when in ("before", "after")]
                 rows.append([timing.model, task, *durations, f"{times['before'] / times['after']:.2f}×", saved])
         slowest = max(timing.accelerate_seconds for timing in self.timings)
@@ -66,7 +70,7 @@ def _load(name: str, shape: tuple[int, ...] | None) -> tuple[nn.Module, Tensor]:
         raise ArgumentError(f"unknown model {name!r}; give a timm name, hf:NAME or package.module:factory")
     x = torch.randn(shape or _IMAGES)
     layout = torch.channels_last if x.dim() == 4 else torch.contiguous_format
-    return model.to(memory_format=layout), x.contiguous(memory_format=layout)  # type: ignore[call-overload]
+    return model.to(memory_format=layout), x.contiguous(memory_format=layout)
 
 
 def _tasks(model: Any, x: Tensor) -> dict[str, Callable[[], Any]]:
@@ -84,11 +88,13 @@ def _tasks(model: Any, x: Tensor) -> dict[str, Callable[[], Any]]:
         for token in x[0, :8]:  # no cache, which leaves the norms their largest share of the time
             model(token.view(1, 1), **({"decoder_input_ids": token.view(1, 1)} if is_seq2seq else {}))
 
-    tasks = {"forward": forward, "training": training, "inference": torch.no_grad()(forward)}
+    tasks: dict[str, Any] = {"forward": forward, "training": training, "inference": torch.no_grad()(forward)}
     return tasks if x.is_floating_point() else tasks | {"8 single tokens": decoding}
 
 
-def bench_models(names: Sequence[str], shape: tuple[int, ...] | None = None, device: str = "cpu", seconds: float = 10.0) -> ModelTimings:
+def bench_models(
+    names: Sequence[str], shape: tuple[int, ...] | None = None, device: str = "cpu", seconds: float = 10.0
+) -> ModelTimings:
     """A training step and inference, for `seconds` each. Images are channels-last."""
     timings, where = [], torch.device(device)
     with progress("bench", len(names)) as begin:

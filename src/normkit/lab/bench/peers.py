@@ -21,7 +21,7 @@ Contestant = Callable[..., Any]  # of x, the addend, the mask and the style; eac
 def _layer(case: Case, library: Any) -> nn.Module | None:
     """The case's layer from `normkit` or `torch.nn`, if that has it."""
     width, rank = case.shape[-1 if case.method in ROWWISE else 1], f"{max(1, len(case.shape) - 2)}d"
-    name, arguments = {
+    constructors: dict[str, tuple[str, list[Any]]] = {
         "layer": ("LayerNorm", [width]),
         "rms": ("RMSNorm", [width, EPS]),
         "batch": ("BatchNorm" + rank, [width]),
@@ -32,7 +32,8 @@ def _layer(case: Case, library: Any) -> nn.Module | None:
         "adain": ("AdaptiveInstanceNorm", []),
         "lrn": ("LocalResponseNorm", [5]),
         "channel": ("ChannelNorm", [width]),
-    }[case.method]
+    }
+    name, arguments = constructors[case.method]
     return getattr(library, name)(*arguments) if hasattr(library, name) else None
 
 
@@ -109,9 +110,12 @@ def _by_hand(case: Case, layer: Any, x: Tensor, mask: Tensor | None, style: Any)
     elif case.method == "switchable":
         mean, variance = _moments(values, valid, space)
         means = [mean, mean.mean(1, keepdim=True), mean.mean(0, keepdim=True)]
-        variances = [variance, *[(variance + (mean - means[2 - dim]).square()).mean(dim, keepdim=True) for dim in (1, 0)]]
+        variances = [
+            variance,
+            *[(variance + (mean - means[2 - dim]).square()).mean(dim, keepdim=True) for dim in (1, 0)],
+        ]
         mixed_mean = sum(share * term for share, term in zip(layer.mean_weight.softmax(0), means, strict=True))
-        mixed = sum(share * term for share, term in zip(layer.var_weight.softmax(0), variances, strict=True))
+        mixed: Any = sum(share * term for share, term in zip(layer.var_weight.softmax(0), variances, strict=True))
         y = (values - mixed_mean) * torch.rsqrt(mixed + EPS)
     else:
         y = standardized(values, valid, [0, *space] if case.method == "batch" else space)

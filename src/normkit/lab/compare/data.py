@@ -29,7 +29,7 @@ class Data(NamedTuple):
     classes: int
 
     def digest(self) -> str:
-        return hashlib.sha256(b"".join(tensor.numpy().tobytes() for tensor in self[:4])).hexdigest()[:12]  # type: ignore[attr-defined]
+        return hashlib.sha256(b"".join(tensor.numpy().tobytes() for tensor in self[:4])).hexdigest()[:12]
 
 
 def load(source: Any, train_size: int | None = None) -> Data:
@@ -80,7 +80,9 @@ def _read(source: Any) -> tuple[Split, Split | None]:
 
 
 def _read_idx(folder: Path, split: str) -> Split:
-    images, labels = (gzip.decompress((folder / f"{split}-{name}-ubyte.gz").read_bytes()) for name in ("images-idx3", "labels-idx1"))
+    images, labels = (
+        gzip.decompress((folder / f"{split}-{name}-ubyte.gz").read_bytes()) for name in ("images-idx3", "labels-idx1")
+    )
     shape = np.frombuffer(images, ">i4", count=3, offset=4)
     return np.frombuffer(images, np.uint8, offset=16).reshape(shape), np.frombuffer(labels, np.uint8, offset=8)
 
@@ -96,15 +98,21 @@ def _read_npz(path: Path) -> tuple[Split, Split | None]:
 
     train = pair("{}_train", "train_{}", "{}")
     if train is None:
-        raise ArgumentError(f"{path} needs arrays named x and y, or x_train, y_train, x_test and y_test; it has {list(arrays)}")
+        raise ArgumentError(
+            f"{path} needs arrays named x and y, or x_train, y_train, x_test and y_test; it has {list(arrays)}"
+        )
     return train, pair("{}_test", "test_{}")
 
 
 def _tidy(images: Any, labels: Any) -> Split:
     """Images as (N, C, H, W), and one label for each."""
     if images.ndim not in (3, 4) or images.dtype.kind not in "biuf" or images.size == 0:
-        raise ArgumentError(f"images must be numbers of shape (N, H, W), (N, C, H, W) or (N, H, W, C), got {images.dtype} {images.shape}")
-    if labels.ndim == 2 and (labels.shape[1] == 1 or (labels.dtype.kind in "biuf" and ((labels != 0).sum(1) == 1).all())):
+        raise ArgumentError(
+            f"images must be numbers, as (N, H, W), (N, C, H, W) or (N, H, W, C); got {images.dtype} {images.shape}"
+        )
+    if labels.ndim == 2 and (
+        labels.shape[1] == 1 or (labels.dtype.kind in "biuf" and ((labels != 0).sum(1) == 1).all())
+    ):
         labels = labels[:, 0] if labels.shape[1] == 1 else labels.argmax(1)
     if labels.shape != images.shape[:1]:
         raise ArgumentError(f"{len(images)} images need one label each, but the labels have shape {labels.shape}")

@@ -53,16 +53,27 @@ def compare(
         torch.manual_seed(0)
         sample = fresh(model, loaded)
         # The initial weights tell apart models that print alike.
-        identity = repr(sample).encode() + b"".join(p.detach().cpu().float().numpy().round(3).tobytes() for p in sample.parameters())
-        network = "six convolutions" if model is None else f"{type(sample).__name__} {hashlib.sha256(identity).hexdigest()[:12]}"
-        experiment = {"data": loaded.digest(), "train_size": len(loaded.train_labels), "network": network, "epochs": epochs}
+        identity = repr(sample).encode() + b"".join(
+            p.detach().cpu().float().numpy().round(3).tobytes() for p in sample.parameters()
+        )
+        network = (
+            "six convolutions"
+            if model is None
+            else f"{type(sample).__name__} {hashlib.sha256(identity).hexdigest()[:12]}"
+        )
+        experiment = {
+            "data": loaded.digest(),
+            "train_size": len(loaded.train_labels),
+            "network": network,
+            "epochs": epochs,
+        }
         store = Store(None if results is None else Path(results), experiment)
-        wanted = [(*setting, seed) for seed in range(seeds) for setting in settings]
+        wanted = [(setting, seed) for seed in range(seeds) for setting in settings]
         missing = [key for key in wanted if key not in store.runs]
         with progress("compare", len(missing), show_progress) as begin:
-            for *setting, seed in missing:
+            for setting, seed in missing:
                 begin("{}, batch {}, learning rate {:g}, init {:g}, seed {}".format(*setting, seed))
-                store.add(train(model, loaded, Setting(*setting), seed, epochs, torch.device(device)))  # type: ignore[arg-type]
+                store.add(train(model, loaded, setting, seed, epochs, torch.device(device)))
     return Comparison(experiment, [store.runs[key] for key in wanted])
 
 
@@ -76,7 +87,9 @@ def _settings(
         checks.integer("each batch size", size)
     for value in (*learning_rates, *init_scales):
         checks.number("each learning rate and initialization scale", value, lowest=1e-30)
-    settings = list(dict.fromkeys(itertools.starmap(Setting, itertools.product(methods, batch_sizes, learning_rates, init_scales))))
+    settings = list(
+        dict.fromkeys(itertools.starmap(Setting, itertools.product(methods, batch_sizes, learning_rates, init_scales)))
+    )
     if not settings:
         raise ArgumentError("methods, batch_sizes, learning_rates and init_scales each need at least one value")
     return settings

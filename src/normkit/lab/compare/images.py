@@ -36,12 +36,14 @@ def _read(path: Path) -> Any:
 
 
 def read_classes(folder: Path) -> tuple[Any, Any]:
-    """The images, (N, 3, SIDE, SIDE), and their class names. Files that are no images by their extension are left out."""
+    """The images, (N, 3, SIDE, SIDE), and their class names. Files with other extensions are left out."""
     images = require("PIL.Image")
     photographic = {"BMP", "GIF", "JPEG", "JPEG2000", "PNG", "PPM", "TIFF", "WEBP", "AVIF"}
     extensions = {extension for extension, name in images.registered_extensions().items() if name in photographic}
     classes = [path for path in visible(folder) if path.is_dir()]
-    files = [(file, owner.name) for owner in classes for file in _files_below(owner) if file.suffix.lower() in extensions]
+    files = [
+        (file, owner.name) for owner in classes for file in _files_below(owner) if file.suffix.lower() in extensions
+    ]
     if not files:
         raise ArgumentError(f"{folder} must hold one folder of images for each class, but no image was found in any")
     return np.stack([_read(file) for file, _ in files]), np.array([name for _, name in files])

@@ -48,7 +48,9 @@ def _without_norms(network: nn.Module, hidden: list[Any]) -> None:
             remove(found.module, found.norm)
     for layer in hidden:
         if layer.bias is None:  # in place of the norm's
-            layer.bias = nn.Parameter(layer.weight.new_zeros(getattr(layer, "out_features", None) or layer.out_channels))
+            layer.bias = nn.Parameter(
+                layer.weight.new_zeros(getattr(layer, "out_features", None) or layer.out_channels)
+            )
 
 
 def build(model: Model, data: Data, method: str, init_scale: float, first_batch: Tensor) -> nn.Module:
@@ -60,7 +62,9 @@ def build(model: Model, data: Data, method: str, init_scale: float, first_batch:
         if (obstacle := obstacle_to_converting(found)) is not None:
             raise ArgumentError(f"cannot replace the norm {found.name!r}: {obstacle}")
 
-    hidden = [module for module in network.modules() if isinstance(module, (nn.Linear, _ConvNd))][:-1]  # not the classifier
+    hidden = [module for module in network.modules() if isinstance(module, (nn.Linear, _ConvNd))][
+        :-1
+    ]  # not the classifier
     with torch.no_grad():
         for layer in hidden:
             layer.weight.mul_(init_scale)

@@ -75,11 +75,22 @@ class Comparison(Tabular):
         rows = []
         for setting, runs in self.by_setting().items():
             finished = [run for run in runs if run.test_error is not None]
-            error = f"{_mean(finished):.1%}" + (f" ± {_spread(finished) * 100:.1f}" if len(finished) > 1 else "") if finished else ""
+            error = (
+                f"{_mean(finished):.1%}" + (f" ± {_spread(finished) * 100:.1f}" if len(finished) > 1 else "")
+                if finished
+                else ""
+            )
             failed = f"{len(runs) - len(finished)} of {len(runs)} diverged" if len(finished) < len(runs) else ""
             step = statistics.median(run.seconds_per_step for run in runs)
             cost = f"{step * 1e3:.1f} ms", f"{runs[0].activation_bytes / 2**20:.2f} MiB"
-            rows.append([setting.method, *(f"{value:g}" for value in setting[1:]), ", ".join(filter(None, (error, failed))), *cost])
+            rows.append(
+                [
+                    setting.method,
+                    *(f"{value:g}" for value in setting[1:]),
+                    ", ".join(filter(None, (error, failed))),
+                    *cost,
+                ]
+            )
         advice = [f"At batch size {size}: {text}." for size, text in self.recommendations().items()]
         header = ["method", "batch", "learning rate", "init scale", "test error ± sd", "per step", "activations"]
         return Table(header, rows, "\n".join(advice))
@@ -96,9 +107,21 @@ class Comparison(Tabular):
             values = sorted({getattr(run, name) for run in self.runs})
             best = [self._best(**{name: value}) for value in values]
             for method in dict.fromkeys(run.method for run in self.runs):
-                points = [(v, 100 * _mean(b[method]), 100 * _spread(b[method])) for v, b in zip(values, best, strict=True) if method in b]
-                panel.errorbar(*zip(*points, strict=True), fmt="o-", capsize=3, label=method, color=f"C{METHODS.index(method)}")
-            panel.set(xscale="log", xlabel=_AXES[name], ylabel="test error, % (diverged: 100)" if any(run.test_error is None for run in self.runs) else "test error, %")
+                points = [
+                    (v, 100 * _mean(b[method]), 100 * _spread(b[method]))
+                    for v, b in zip(values, best, strict=True)
+                    if method in b
+                ]
+                panel.errorbar(
+                    *zip(*points, strict=True), fmt="o-", capsize=3, label=method, color=f"C{METHODS.index(method)}"
+                )
+            panel.set(
+                xscale="log",
+                xlabel=_AXES[name],
+                ylabel="test error, % (diverged: 100)"
+                if any(run.test_error is None for run in self.runs)
+                else "test error, %",
+            )
             panel.set_xticks(values, [f"{value:g}" for value in values])
             panel.set_xticks([], minor=True)
             panel.grid(alpha=0.3)

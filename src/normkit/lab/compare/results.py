@@ -42,7 +42,7 @@ class Store:
         self.path, self.experiment = path, experiment
         if path is not None:
             path.parent.mkdir(parents=True, exist_ok=True)
-        self.runs = {run[:5]: run for run in self._read()[1]}
+        self.runs = {(run.setting, run.seed): run for run in self._read()[1]}
 
     def _read(self) -> tuple[list[Any], list[Run]]:
         """The other experiments, and the runs of this one."""
@@ -56,11 +56,13 @@ class Store:
             others = [entry for entry in stored["experiments"] if entry not in ours]
             return others, [Run(**run) for entry in ours for run in entry["runs"]]
         except (ValueError, KeyError, TypeError) as error:
-            raise ArgumentError(f"{self.path} is not a results file that can be resumed ({error}); choose another") from error
+            raise ArgumentError(
+                f"{self.path} is not a results file that can be resumed ({error}); choose another"
+            ) from error
 
     def add(self, run: Run) -> None:
         others, stored = self._read()  # another process may have added some
-        self.runs |= {found[:5]: found for found in (*stored, run)}
+        self.runs |= {(found.setting, found.seed): found for found in (*stored, run)}
         if self.path is not None:
             ours = {"experiment": self.experiment, "runs": [found._asdict() for found in self.runs.values()]}
             write_json(self.path, {"format": FORMAT, "experiments": [*others, ours]})

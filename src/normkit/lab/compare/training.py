@@ -25,10 +25,18 @@ def train(model: Model, data: Data, setting: Setting, seed: int, epochs: int, de
         memory = activation_bytes(network, lambda: network(images[:size].to(device, copy=True)))
 
     optimizer = torch.optim.SGD(network.parameters(), lr=0.0, momentum=0.9, weight_decay=1e-4, fused=True)
-    classifier = [module for module in network.modules() if isinstance(module, (nn.Linear, nn.modules.conv._ConvNd))][-1]
-    clipped = [p for p in network.parameters() if setting.method == "normalizer-free" and p is not classifier.weight and p.dim() > 1]
+    classifier = [module for module in network.modules() if isinstance(module, (nn.Linear, nn.modules.conv._ConvNd))][
+        -1
+    ]
+    clipped = [
+        p
+        for p in network.parameters()
+        if setting.method == "normalizer-free" and p is not classifier.weight and p.dim() > 1
+    ]
     shuffler, per_epoch = torch.Generator().manual_seed(seed), len(labels) // size
-    batches = torch.cat([torch.randperm(len(labels), generator=shuffler)[: per_epoch * size] for _ in range(epochs)]).view(-1, size)
+    batches = torch.cat(
+        [torch.randperm(len(labels), generator=shuffler)[: per_epoch * size] for _ in range(epochs)]
+    ).view(-1, size)
     times, diverged = [], False
     for step, batch in enumerate(batches):
         done, start = (step + 0.5) / len(batches), time.perf_counter()

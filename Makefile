@@ -1,0 +1,33 @@
+PYTHON ?= python3
+BIN := .venv/bin
+
+.PHONY: run test test-heavy lint gpu-check
+
+run: .venv/lab
+	$(BIN)/python examples/train_digits.py
+
+test: .venv/dev
+	$(BIN)/pytest -q -n 2
+
+# Pretrained models, tensors of more than 2^31 elements, and installing from a wheel and from git.
+test-heavy: .venv/dev
+	$(BIN)/pytest -q -m heavy
+
+lint: .venv/dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+# Installs nothing: $(PYTHON) must have torch, Triton, pytest and rich.
+gpu-check:
+	$(PYTHON) -c "import sys, torch; sys.exit(None if torch.cuda.is_available() else 'gpu-check needs a GPU, and torch sees none')"
+	$(PYTHON) -m pytest -q -m gpu $(if $(shell $(PYTHON) -c "import xdist; print(1)" 2>/dev/null),-n 8) \
+		tests/kernels tests/layers tests/ops/test_compile.py tests/ops/test_derivatives.py
+	PYTHONPATH=src $(PYTHON) -m normkit bench --device cuda --dtype bfloat16 --seconds 0.3 --json gpu-bench.json
+
+$(BIN)/python:
+	$(PYTHON) -m venv .venv
+
+.venv/lab .venv/dev: pyproject.toml | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --editable ".[$(@F)]"
+	touch $@

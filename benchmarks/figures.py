@@ -1,0 +1,94 @@
+"""Draws docs/figures from the results kept there, running whichever are missing. Run: python benchmarks/figures.py"""
+
+import json
+import statistics
+from collections import defaultdict
+from pathlib import Path
+
+import torch
+from torch import nn
+
+import normkit
+from normkit.diagnosis.plot import depth_figure
+from normkit.extras import new_figure
+from normkit.lab.explain import cubes
+
+FOLDER = Path(__file__).parents[1] / "docs/figures"
+
+
+def speed():
+    """From `normkit bench --json docs/figures/speed.json`."""
+    ratios = defaultdict(lambda: defaultdict(list))
+    for timing in json.loads((FOLDER / "speed.json").read_text())["timings"]:
+        for name in ("eager", "compile", "normkit") if timing["set"] == "large" else ():
+            ratios[timing["layer"]][name].append(timing["seconds"][name] / timing["seconds"]["floor"])
+    figure = new_figure(8, 4.6)
+    panel = figure.subplots()
+    for offset, (name, label, colour) in enumerate(
+        [("eager", "torch eager", "0.7"), ("compile", "torch.compile", "0.4"), ("normkit", "normkit", "C0")]
+    ):
+        means = [statistics.geometric_mean(row[name]) for row in ratios.values()]
+        bars = panel.barh(
+            [index + (offset - 1) * 0.27 for index in range(len(means))], means, 0.27, label=label, color=colour
+        )
+        panel.bar_label(bars, fmt="%.1f", padding=2, fontsize=8)
+    panel.axvline(1, color="black", linewidth=0.8)
+    panel.set_yticks(range(len(ratios)), ratios)
+    panel.set_xlabel("time as a multiple of the floor (shorter is better)")
+    panel.invert_yaxis()
+    panel.legend()
+    figure.savefig(FOLDER / "speed.png")
+
+
+def experiments():
+    sizes = (32, 16, 8, 4, 2)
+    options = {"methods": ("batch", "group"), "batch_sizes": sizes, "train_size": 10000, "epochs": 2}
+    normkit.compare("fashion-mnist", results=FOLDER / "fashion-mnist.json", **options).plot(FOLDER / "batch-size.png")
+    options = {"batch_sizes": [32], "results": FOLDER / "digits.json"}
+    rates = normkit.compare(learning_rates=(0.005, 0.05, 0.5, 5), **options)
+    scales = normkit.compare(init_scales=(0.1, 0.3, 1, 3, 10), **options)
+    for name, comparison in (("learning-rate", rates), ("initialization", scales)):
+        comparison.plot(FOLDER / f"{name}.png")
+
+
+def linear_layers(model, x):
+    torch.manual_seed(1)
+    return [depth for depth in normkit.doctor(model, (x,)).depths if depth.layer.endswith("last")]
+
+
+def depth():
+    def named(**layers):
+        module = nn.Sequential()
+        for name, layer in layers.items():
+            module.add_module(name, layer)
+        return module
+
+    def feed_forward():
+        return named(first=nn.Linear(128, 512), act=nn.ReLU(), last=nn.Linear(512, 128))
+
+    torch.manual_seed(0)
+    x = torch.randn(256, 128)
+    norms = {"no norm": nn.Identity, "BatchNorm": normkit.BatchNorm1d, "LayerNorm": normkit.LayerNorm}
+    stacks = {
+        label: nn.Sequential(
+            *[named(last=nn.Linear(128, 128, bias=False), norm=norm(128), act=nn.ReLU()) for _ in range(30)]
+        )
+        for label, norm in norms.items()
+    }
+    depth_figure({label: linear_layers(model, x) for label, model in stacks.items()}).savefig(FOLDER / "depth.png")
+
+    runs = {}
+    for label, placement in (("Pre-LN", normkit.PreNorm), ("Post-LN", normkit.PostNorm)):
+        blocks = [placement(normkit.LayerNorm(128), feed_forward()) for _ in range(48)]
+        for layer in nn.Sequential(*blocks).modules():
+            if isinstance(layer, nn.Linear):
+                nn.init.xavier_normal_(layer.weight)
+        runs[label] = linear_layers(nn.Sequential(*blocks, normkit.LayerNorm(128)), x)
+    depth_figure(runs).savefig(FOLDER / "placement.png")
+
+
+if __name__ == "__main__":
+    cubes(FOLDER / "cubes.png")
+    depth()
+    speed()
+    experiments()

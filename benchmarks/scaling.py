@@ -1,0 +1,76 @@
+"""How the large set scales with threads and with size, and the scratch it needs. Run: python benchmarks/scaling.py"""
+
+import dataclasses
+import itertools
+import statistics
+import tracemalloc
+
+import torch
+
+from normkit.lab.bench.cases import SETS
+from normkit.lab.bench.layers import contestants
+from normkit.lab.bench.timing import median_times, pin_allocator
+
+CPU = torch.device("cpu")
+
+
+def runs():
+    for case, dtype in itertools.product(SETS["large"], (torch.float32, torch.bfloat16)):
+        for interleaved in (False, True)[: 1 + (len(case.shape) > 3)]:
+            yield case, dtype, interleaved
+
+
+def on_threads(count, call):
+    def run():
+        torch.set_num_threads(count)
+        call()
+
+    return run
+
+
+def thread_gain(calls):
+    """normkit's gain from a second thread, as a share of the floor's."""
+    times = median_times(
+        {(name, count): on_threads(count, calls[name]) for name in ("normkit", "floor") for count in (1, 2)}, CPU, 0.6
+    )
+    torch.set_num_threads(2)
+    return (times["normkit", 1] / times["normkit", 2]) / (times["floor", 1] / times["floor", 2])
+
+
+def scratch_share(case, dtype, call):
+    """Scratch is allocated by Python, and tensors are not."""
+    tracemalloc.start()
+    call()
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    return peak / (torch.Size(case.shape).numel() * dtype.itemsize)
+
+
+def growth(case, dtype, interleaved):
+    """From 4 to 40 times the case's samples, both beyond the cache."""
+    cases = {factor: dataclasses.replace(case, shape=(case.shape[0] * factor, *case.shape[1:])) for factor in (4, 40)}
+    times = median_times(
+        {factor: contestants(bigger, dtype, interleaved, True, CPU)[0]["normkit"] for factor, bigger in cases.items()},
+        CPU,
+        0,
+    )
+    return times[40] / times[4]
+
+
+def main():
+    pin_allocator()
+    gains, shares, growths = [], [], []
+    for case, dtype, interleaved in runs():
+        calls = contestants(case, dtype, interleaved, True, CPU)[0]
+        gains.append(thread_gain(calls))
+        shares.append(scratch_share(case, dtype, calls["normkit"]))
+        if dtype == torch.float32:
+            growths.append(growth(case, dtype, interleaved))
+    mean = statistics.geometric_mean
+    print(f"Two threads against one: {mean(gains):.0%} of the floor's gain (worst {min(gains):.0%})")
+    print(f"Ten times the input: {mean(growths):.1f} times the time (worst {max(growths):.1f})")
+    print(f"Scratch: at most {max(shares):.1%} of the input")
+
+
+if __name__ == "__main__":
+    main()

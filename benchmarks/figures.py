@@ -1,4 +1,7 @@
-"""Draws docs/figures from the results kept there, running whichever are missing. Run: python benchmarks/figures.py"""
+"""Draws docs/figures. Training runs are kept in normkit-compare/, and take about 20 minutes if none are there.
+
+mkdir -p normkit-compare && normkit bench --json normkit-compare/speed.json && python benchmarks/figures.py
+"""
 
 import json
 import statistics
@@ -14,12 +17,12 @@ from normkit.extras import new_figure
 from normkit.lab.explain import cubes
 
 FOLDER = Path(__file__).parents[1] / "docs/figures"
+RESULTS = Path(__file__).parents[1] / "normkit-compare"
 
 
 def speed():
-    """From `normkit bench --json docs/figures/speed.json`."""
     ratios = defaultdict(lambda: defaultdict(list))
-    for timing in json.loads((FOLDER / "speed.json").read_text())["timings"]:
+    for timing in json.loads((RESULTS / "speed.json").read_text())["timings"]:
         for name in ("eager", "compile", "normkit") if timing["set"] == "large" else ():
             ratios[timing["layer"]][name].append(timing["seconds"][name] / timing["seconds"]["floor"])
     figure = new_figure(8, 4.6)
@@ -43,8 +46,8 @@ def speed():
 def experiments():
     sizes = (32, 16, 8, 4, 2)
     options = {"methods": ("batch", "group"), "batch_sizes": sizes, "train_size": 10000, "epochs": 2}
-    normkit.compare("fashion-mnist", results=FOLDER / "fashion-mnist.json", **options).plot(FOLDER / "batch-size.png")
-    options = {"batch_sizes": [32], "results": FOLDER / "digits.json"}
+    normkit.compare("fashion-mnist", results=RESULTS / "fashion-mnist.json", **options).plot(FOLDER / "batch-size.png")
+    options = {"batch_sizes": [32], "results": RESULTS / "digits.json"}
     rates = normkit.compare(learning_rates=(0.005, 0.05, 0.5, 5), **options)
     scales = normkit.compare(init_scales=(0.1, 0.3, 1, 3, 10), **options)
     for name, comparison in (("learning-rate", rates), ("initialization", scales)):

@@ -26,7 +26,7 @@ from normkit.ops.engine import run
 from normkit.ops.pooled import run_rule
 from normkit.ops.rowwise import run_rowwise
 from normkit.ops.running import split_buffers
-from normkit.ops.style import style_affine
+from normkit.ops.style import can_stack_samples, style_affine, styled_as_one_sample
 from normkit.ops.tracing import traceable
 from normkit.reference import rules
 from normkit.reference.across import AcrossChannels, LocalResponse
@@ -272,6 +272,8 @@ def adaptive_instance_norm(
         scale, shift = style_affine(input, style, style_weights, style_mask, eps)
     else:
         scale, shift = checks.per_plane("scale", scale, input), checks.per_plane("shift", shift, input)
+    if strength == 1 and mask is None and can_stack_samples(input, skip):
+        return styled_as_one_sample(input, scale, shift, eps, act, skip)
     return run_rule(rules.adaptive_instance, input, (scale, shift), (strength, eps), act, skip, mask)
 
 

@@ -42,8 +42,9 @@ def test_an_interrupted_run_resumes(tmp_path, monkeypatch):
 
 
 def test_format_1_opens():
-    path = Path(__file__).parents[2] / "docs/figures/fashion-mnist.json"
-    assert len(Store(path, json.loads(path.read_text())["experiments"][0]["experiment"]).runs) == 30
+    path = Path(__file__).with_name("results_format_1.json")
+    runs = Store(path, json.loads(path.read_text())["experiments"][0]["experiment"]).runs.values()
+    assert [(run.method, run.batch_size, run.seed) for run in runs] == [("batch", 32, 0)]
 
 
 def test_another_file_is_never_overwritten(tmp_path):

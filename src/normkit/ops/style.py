@@ -1,4 +1,4 @@
-"""The scale and shift that AdaIN takes from its styles."""
+"""AdaIN: the scale and shift that it takes from its styles, and a shortcut for applying them."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -7,8 +7,12 @@ from torch import Tensor
 
 from normkit.errors import ArgumentError
 from normkit.ops import checks
+from normkit.ops.backend import is_watched, runs_on_kernels
+from normkit.ops.channelwise import CHANNELWISE
 from normkit.ops.engine import run
 from normkit.ops.pooled import PLANE_MOMENTS
+from normkit.reference.activation import Act, parse
+from normkit.reference.channelwise import Channelwise
 from normkit.reference.pooled import Planes
 
 
@@ -39,3 +43,16 @@ def style_affine(x: Tensor, style: Any, weights: Any, masks: Any, eps: float) ->
         share = weight / sum(weights)
         scale, shift = scale + share * (variance + eps).sqrt(), shift + share * mean
     return scale, shift
+
+
+def can_stack_samples(x: Tensor, skip: Any) -> bool:
+    checks.addend("skip", skip, x)
+    return not is_watched() and runs_on_kernels(x) and x.is_contiguous() and x.numel() > 0
+
+
+def styled_as_one_sample(x: Tensor, scale: Tensor, shift: Tensor, eps: float, act: Act, skip: Tensor | None) -> Tensor:
+    """Seen as one sample of N·C channels, planar input is Instance Norm, which finishes each plane in the cache."""
+    planes = x.shape[0] * x.shape[1]
+    weight, bias = (table.expand(x.shape[:2]).float().reshape(planes) for table in (scale, shift))
+    tensors = x.view(1, planes, -1), weight, bias, None if skip is None else skip.reshape(1, planes, -1)
+    return run(CHANNELWISE, Channelwise(False, planes, eps, *parse(act)), (*tensors, None, None, None)).view(x.shape)

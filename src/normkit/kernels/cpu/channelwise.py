@@ -9,6 +9,7 @@ from torch import Tensor
 from normkit.kernels.cpu import interleaved, planar, pooling
 from normkit.kernels.cpu.activation import CODES
 from normkit.kernels.cpu.launch import Launch, dtype_of, zeroed_scratch
+from normkit.kernels.cpu.pages import is_large, prefer_huge_pages
 from normkit.kernels.cpu.running import update
 from normkit.kernels.cpu.schedule import RECORD, Schedule, Step
 from normkit.kernels.cpu.totals import ParameterGradients
@@ -27,6 +28,7 @@ _MERGE, _ADOPT, _COEFFICIENTS, _DIFFERENTIATE, _EXPORT, _IMPORT = (
         pooling.import_slopes,
     )
 )
+_Y, _DSKIP = map(RECORD.pointers.index, ("y", "dskip"))
 
 
 class _Steps:
@@ -37,7 +39,7 @@ class _Steps:
         groups = options.groups or shape.channels
         self.schedule = Schedule(shape, options.across_samples, groups, masked=mask is not None)
         self.empty_statistics = allocator(x, torch.float64, 3, 1 if options.across_samples else shape.samples, groups)
-        self.y_dtype = output_dtype(x, skip)
+        self.y_dtype, self._is_large = output_dtype(x, skip), is_large(x)
         layout = interleaved if shape.interleaved else planar
         self._moments, self._apply, self._sums, self._dx = (
             Step(kernel, sweeps=True)
@@ -58,6 +60,8 @@ class _Steps:
 
     def _run(self, launches: list[Launch], *tensors: Tensor | None, totals: int = 0) -> None:
         """The tensors are in the order of `RECORD`."""
+        if self._is_large:
+            prefer_huge_pages(tensors[_Y], tensors[_DSKIP])
         _owner, scratch = zeroed_scratch(self.schedule.scratch_bytes)
         pointers = RECORD.pack_pointers(*[0 if t is None else t.data_ptr() for t in tensors], totals, scratch)
         for launch in launches:

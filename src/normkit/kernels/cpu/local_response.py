@@ -14,6 +14,7 @@ from normkit.kernels.cpu.elementary import exp2, log2
 from normkit.kernels.cpu.helpers import helper
 from normkit.kernels.cpu.launch import Launch, address, count_workers, zeroed_scratch
 from normkit.kernels.cpu.memory import Pointer, advance, load, prefetch, store
+from normkit.kernels.cpu.pages import is_large, prefer_huge_pages
 from normkit.kernels.cpu.record import Arguments, Record
 from normkit.kernels.cpu.totals import padded
 from normkit.kernels.cpu.tuning import ACROSS_TILE_ELEMENTS
@@ -116,6 +117,8 @@ class LocalResponsePlan:
             variant |= {"interleaved": self.shape.interleaved}
             self._launches[key] = Launch(respond, RECORD, variant, self.values, self.workers)
         result = self.shape.empty(x, x.dtype)
+        if is_large(x):
+            prefer_huge_pages(result)
         _owner, scratch = zeroed_scratch(self.scratch_bytes)
         self._launches[key](RECORD.pack_pointers(x.data_ptr(), address(dy), result.data_ptr(), scratch))
         return result

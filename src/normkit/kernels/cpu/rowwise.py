@@ -11,6 +11,7 @@ from torch import Tensor
 from normkit.kernels.cpu.helpers import helper
 from normkit.kernels.cpu.launch import Launch, count_workers, dtype_of, zeroed_scratch
 from normkit.kernels.cpu.memory import advance, is_null, load, load_factor, prefetch, rounded_for, store, valid_lanes
+from normkit.kernels.cpu.pages import is_large, prefer_huge_pages
 from normkit.kernels.cpu.record import Arguments, Record
 from normkit.kernels.cpu.sums import measure, sum_of_squares
 from normkit.kernels.cpu.totals import ParameterGradients, add_rows, padded
@@ -133,7 +134,7 @@ class RowwisePlan:
             "centred": options.centred,
             "unit_offset": options.unit_offset,
         }
-        self.residual_dtype = dtype_of(residual)
+        self.residual_dtype, self._is_large = dtype_of(residual), is_large(x)
         self._forward: Launch | None = None
         self._backward: dict[object, tuple[Launch, ParameterGradients]] = {}
 
@@ -149,6 +150,8 @@ class RowwisePlan:
         y = torch.empty_like(x) if shape.y_dtype is x.dtype else torch.empty_like(x, dtype=shape.y_dtype)
         h = x if residual is None else torch.empty_like(x, dtype=shape.h_dtype)
         statistics = shape.empty_statistics() if for_backward else None
+        if self._is_large:
+            prefer_huge_pages(y, None if residual is None else h)
         self._forward(
             FORWARD.pack_pointers(
                 x.data_ptr(),
@@ -181,6 +184,8 @@ class RowwisePlan:
         dx = torch.empty_like(x) if needs[0] else None
         dweight = torch.empty_like(weight) if needs[1] else None
         dbias = torch.empty_like(bias) if needs[2] else None
+        if self._is_large:
+            prefer_huge_pages(dx)
         _owner, totals = zeroed_scratch(gradients.bytes * 3 // 2)
         launch(
             BACKWARD.pack_pointers(

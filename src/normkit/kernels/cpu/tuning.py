@@ -30,3 +30,6 @@ ACROSS_TILE_ELEMENTS = 8192
 
 # ChannelNorm: positions in a tile. Each channel is a separate run in memory, and short runs defeat the prefetchers.
 CHANNEL_NORM_POSITIONS = 256
+
+# Bytes from which an output is worth the system call for huge pages. It must span a whole one.
+HUGE_PAGES_FROM = 2**22

@@ -1,6 +1,7 @@
 """Running someone's model without leaving a trace on it."""
 
 import contextlib
+import copy
 import itertools
 import random
 from collections import OrderedDict
@@ -9,9 +10,11 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils._pytree import tree_leaves, tree_map
 
 from normkit.errors import ArgumentError
+
+_BULK = (nn.Linear, nn.modules.conv._ConvNd)
 
 
 class Example(NamedTuple):
@@ -29,9 +32,23 @@ class Example(NamedTuple):
         return Example(args, dict(kwargs or {}))
 
     def run(self, model: nn.Module) -> Any:
-        """The model gets copies of the tensors, since it may work in place."""
-        args, kwargs = tree_map_only(Tensor, lambda tensor: tensor.detach().clone(), tuple(self))
+        """The model gets copies, since it may work in place or fill a cache."""
+        args, kwargs = tree_map(_copied, tuple(self))
         return model(*args, **kwargs)
+
+
+def _copied(argument: Any) -> Any:
+    if isinstance(argument, Tensor):
+        leaf = argument.detach().clone()
+        return leaf.requires_grad_().clone() if argument.requires_grad else leaf
+    return argument if callable(argument) else copy.deepcopy(argument)
+
+
+def unwrapped(model: Any) -> nn.Module:
+    """Without the wrappers that communicate or compile, and that hide the forward's signature."""
+    if isinstance(model, (nn.parallel.DistributedDataParallel, nn.DataParallel)):
+        return unwrapped(model.module)
+    return unwrapped(model._modules["_orig_mod"]) if "_orig_mod" in model._modules else model
 
 
 def tensors_in(value: Any) -> list[Tensor]:
@@ -112,11 +129,15 @@ def scratch_buffers(model: nn.Module) -> Iterator[None]:
 @contextlib.contextmanager
 def untouched(model: nn.Module) -> Iterator[None]:
     """Forward passes inside the block change no statistics, modes or random state."""
-    # Some layers project a small parameter as they run, as Batch-Instance Norm does its gate.
-    vectors = [(parameter, parameter.detach().clone()) for parameter in model.parameters() if parameter.dim() < 2]
+    # Some layers change a parameter as they run: a projected gate, a codebook, a renormalized embedding. Linear and
+    # convolution weights, which are most of a model's memory, are not copied.
+    bulk = {id(module._parameters.get("weight")) for module in model.modules() if isinstance(module, _BULK)}
+    kept = [(p, p.data, p.detach().clone()) for p in model.parameters() if id(p) not in bulk]
     try:
         with same_randomness(model), scratch_buffers(model):
             yield
     finally:
-        for parameter, values in vectors:
-            parameter.data.copy_(values)
+        for parameter, memory, values in kept:
+            parameter.data = memory
+            if not torch.equal(memory, values):
+                memory.copy_(values)

@@ -1,6 +1,7 @@
 import copy
 import inspect
 import random
+import types
 
 import pytest
 import torch
@@ -150,7 +151,23 @@ def maybe_none(m, x):
     return m.act(m.norm(x if extra is None else extra))
 
 
+def collects(m, x):
+    skips = []
+    return m.collect(m.act(m.norm(x)), skips) + sum(skips)
+
+
+def reads_a_setting(m, x):
+    y = m.act(m.norm(x))
+    if m.settings.get("residual") is not None:
+        y = y + x
+    return y
+
+
 BLOCKS = {
+    "a list that a child fills": (collects, None),
+    "a missing setting": (reads_a_setting, None),
+    "an attribute of a tensor": (lambda m, x: m.act(m.norm(x)) * (1 if x.grad_fn is None else 2), None),
+    "an optional child": (lambda m, x: m.act(m.norm(m.conv(x) if m.conv is not None else x)), "relu"),
     "residual": (residual, "the skip and relu"),
     "broadcast skip": (lambda m, x: F.gelu(m.norm(x) + m.project.bias[:, None, None], approximate="tanh"), None),
     "add, then norm": (lambda m, x: m.last(x + m.conv(x)), "the addition before it"),
@@ -167,17 +184,11 @@ BLOCKS = {
 
 
 def block(forward):
-    layers = {
-        "conv": nn.Conv2d(4, 4, 1),
-        "norm": nn.BatchNorm2d(4),
-        "project": nn.Conv2d(4, 4, 1),
-        "last": nn.LayerNorm(6),
-    }
-    return with_random_statistics(
-        module_with(
-            forward, **layers, act=nn.ReLU(inplace=True), nothing=module_with(lambda m, x: None, child=nn.Identity())
-        )
-    )
+    model = module_with(forward, conv=nn.Conv2d(4, 4, 1), norm=nn.BatchNorm2d(4), project=nn.Conv2d(4, 4, 1))
+    model.last, model.act, model.settings = nn.LayerNorm(6), nn.ReLU(inplace=True), {}
+    model.nothing = module_with(lambda m, x: None, child=nn.Identity())
+    model.collect = module_with(lambda m, x, found: found.append(x.sin()) or x)
+    return with_random_statistics(model)
 
 
 @pytest.mark.parametrize("name", BLOCKS)
@@ -191,6 +202,24 @@ def test_blocks_do_what_they_did(name):
     with torch.no_grad():
         outputs = [(random.seed(2), torch.manual_seed(2), module(x.clone()))[2] for module in (model, original)]
     torch.testing.assert_close(*outputs)
+
+
+def test_a_method_replaced_on_the_instance_is_followed():
+    model = block(lambda m, x: m.activate(m.norm(x)))
+    type(model).activate = lambda m, x: x.relu()
+    normkit.accelerate(model, (torch.randn(3, 4, 5, 6),))
+    model.activate = torch.tanh
+    assert model(torch.randn(3, 4, 5, 6)).min() < 0
+
+
+def test_checking_changes_neither_parameters_nor_arguments():
+    model, seen = nn.Embedding(5, 3, max_norm=0.1), types.SimpleNamespace(calls=0)
+    model = module_with(
+        lambda m, x, state: setattr(state, "calls", 1) or m.norm(m.table(x)), table=model, norm=nn.LayerNorm(3)
+    )
+    weight = model.table.weight.clone()
+    normkit.accelerate(model, (torch.arange(5), seen))
+    assert torch.equal(model.table.weight, weight) and seen.calls == 0
 
 
 def test_a_large_addition_is_fused_into_the_norm():

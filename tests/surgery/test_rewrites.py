@@ -5,7 +5,7 @@ import pickle
 import pytest
 import torch
 from torch import nn
-from torch.nn.utils import parametrizations
+from torch.nn.utils import parametrizations, prune
 
 import normkit
 from normkit.surgery import swap as swapping
@@ -52,6 +52,7 @@ def test_swap_between_layer_and_rms():
     foreign, x = hand_written(NORMS["llama"]), torch.randn(3, 16)
     model = nn.Sequential(foreign, hand_written(NORMS["gemma"]))
     weight = foreign.w
+    del foreign.b
     assert normkit.swap(model, "rms", "layer").changed == ["0"]
     torch.testing.assert_close(model[0](x), nn.functional.layer_norm(x, (16,), weight, eps=1e-3))
     normkit.swap(model, "layer", "rms")
@@ -182,6 +183,58 @@ def test_freeze_survives_train_and_copies(accelerated):
 class Transposing(nn.BatchNorm1d):
     def forward(self, x):
         return super().forward(x.mT).mT
+
+
+class ByRank(nn.BatchNorm1d):
+    def forward(self, x):
+        return super().forward(x.mT).mT if x.dim() == 3 else super().forward(x)
+
+
+class Conditional(nn.BatchNorm1d):
+    def forward(self, x, shift=None):
+        return super().forward(x) if shift is None else super().forward(x) + shift
+
+
+class AlwaysEval(nn.BatchNorm1d):
+    def train(self, mode=True):
+        return super().train(False)
+
+
+@pytest.mark.parametrize(
+    "norm", [ByRank(3), Conditional(3), AlwaysEval(3), prune.identity(nn.BatchNorm1d(3), "weight")]
+)
+def test_nothing_that_a_subclass_adds_is_lost(norm):
+    assert normkit.sync(norm).changed == normkit.swap(norm, "batch", "group").changed == []
+
+
+def test_swap_inside_torchs_encoder():
+    model, x = (
+        nn.TransformerEncoder(nn.TransformerEncoderLayer(8, 2, 16, 0.0, batch_first=True), 2),
+        torch.randn(2, 3, 8),
+    )
+    normkit.swap(model, "layer", "rms")
+    with torch.no_grad():
+        torch.testing.assert_close(model.eval()(x), model.train()(x))
+
+
+def test_swap_from_a_norm_without_a_rank():
+    model = nn.Sequential(nn.Linear(4, 16), nn.GroupNorm(2, 16))
+    normkit.swap(model, "group", "batch")
+    assert model(torch.randn(9, 4)).mean(0).abs().max() < 1e-5
+
+
+def test_fold_leaves_an_earlier_state_dict_alone():
+    model = network().eval()
+    state = model.state_dict()
+    before = copy.deepcopy(state)
+    normkit.fold(model, (torch.randn(1, 3, 2, 2),))
+    torch.testing.assert_close(state, before, rtol=0, atol=0)
+
+
+def test_recalibrate_keeps_labels_out_of_optional_arguments():
+    model = module_with(lambda m, x, noise=0: m.norm(x + noise), norm=nn.BatchNorm1d(4))
+    normkit.recalibrate(model, [[torch.zeros(4, 4), torch.ones(4)], (torch.zeros(4, 4), torch.arange(4))])
+    assert not model.norm.running_mean.any()
 
 
 def test_sync_reports_what_it_cannot_convert():

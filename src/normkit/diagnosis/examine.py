@@ -11,11 +11,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.nn.modules.conv import _ConvNd
-from torch.utils._pytree import tree_map_only
 
 from normkit.ops.running import is_recomputing
 from normkit.reference.moments import Moments, widened
-from normkit.state import Example, tensors_in, untouched
+from normkit.state import Example, tensors_in, untouched, unwrapped
 from normkit.surgery.freeze import tracks_statistics
 from normkit.surgery.observe import batch_moments
 from normkit.surgery.recognize import Found, find_norms
@@ -182,16 +181,12 @@ def examine(
     recorder = _Recorder(model, with_quantiles)
     is_finite = all(tensor.isfinite().all() for tensor in tensors_in(tuple(example)))
     examination = Examination(list(recorder.visits.values()), recorder.depths, has_real_data, is_finite)
-    inner = model.module if isinstance(model, nn.parallel.DistributedDataParallel) else model
 
     with torch.inference_mode(False), untouched(model), torch.enable_grad():
         _lend_parameters(model, state or {})
         recorder.attach(model)
-        args, kwargs = tree_map_only(
-            Tensor, lambda t: t.detach().clone().requires_grad_(t.requires_grad).clone(), tuple(example)
-        )
         try:
-            output = inner(*args, **kwargs)
+            output = example.run(unwrapped(model))
         except (ValueError, RuntimeError) as error:
             examination.failure = error
             return examination

@@ -3,6 +3,7 @@
 import functools
 import importlib
 import sys
+from pathlib import Path
 
 from torch import nn
 
@@ -10,13 +11,13 @@ from normkit.errors import ArgumentError
 
 
 def build_model(reference: str) -> nn.Module:
-    """The factory is a function or class that takes no arguments, or a model. The current folder is searched too."""
+    """The factory is a function or class that takes no arguments, or a model. The module may be a .py file."""
     module, _, name = reference.rpartition(":")
     if not module or not name:
         raise ArgumentError(f"expected package.module:factory, got {reference!r}")
-    if "" not in sys.path:
-        sys.path.insert(0, "")
-    imported = importlib.import_module(module.removesuffix(".py").removeprefix("./").replace("/", "."))
+    folder, module = (str(Path(module).parent), Path(module).stem) if module.endswith(".py") else ("", module)
+    sys.path.insert(0, folder)
+    imported = importlib.import_module(module)
     try:
         factory = functools.reduce(getattr, name.split("."), imported)
     except AttributeError as error:

@@ -1,5 +1,6 @@
 """Reading the arrays and checkpoints that users point the commands at, and writing results safely."""
 
+import argparse
 import json
 import os
 from collections.abc import Mapping
@@ -41,16 +42,22 @@ def load_state(path: str | Path, expected: Mapping[str, Any]) -> dict[str, Tenso
         if Path(path).suffix.lower() == ".safetensors":
             loaded = require("safetensors.torch").load_file(path)
         else:
-            loaded = torch.load(path, map_location="cpu", weights_only=True)
+            with torch.serialization.safe_globals([argparse.Namespace]):
+                loaded = torch.load(path, map_location="cpu", weights_only=True)
     except (FileNotFoundError, ImportError):
         raise
     except Exception as error:  # each way of being the wrong kind of file has its own type
+        if "Unsupported global" in str(error):
+            raise ArgumentError(
+                f"{path} holds Python objects, which are unsafe to load; save the state dict alone"
+            ) from error
         raise ArgumentError(f"{path} is not a state dict saved by torch.save or safetensors") from error
 
-    tables = [loaded, *loaded.values()] if isinstance(loaded, Mapping) else []
-    states = [
-        _unwrapped(t, expected) for t in tables if isinstance(t, Mapping) and all(isinstance(key, str) for key in t)
-    ]
+    # The model's own weights come before others of the same shape, such as a moving average.
+    tables = (
+        [loaded, loaded.get("model"), loaded.get("state_dict"), *loaded.values()] if isinstance(loaded, Mapping) else []
+    )
+    states = [_unwrapped(table, expected) for table in tables if isinstance(table, Mapping)]
     best = max(states, key=lambda state: len(state.keys() & expected.keys()), default={})
     best = {key: value for key, value in expected.items() if key.endswith("num_batches_tracked")} | best
     for key in [*expected, *best]:
@@ -61,12 +68,16 @@ def load_state(path: str | Path, expected: Mapping[str, Any]) -> dict[str, Tenso
     return best
 
 
-def _unwrapped(state: Mapping[str, Any], expected: Mapping[str, Any]) -> dict[str, Any]:
-    """Without the prefixes that DistributedDataParallel, torch.compile and training frameworks add."""
-    for prefix in ("model.", "module.", "_orig_mod.", "module."):
-        if state and all(key.startswith(prefix) for key in state) and not state.keys() & expected.keys():
-            state = {key.removeprefix(prefix): value for key, value in state.items()}
-    return dict(state)
+def _unwrapped(state: Mapping[Any, Any], expected: Mapping[str, Any]) -> dict[str, Any]:
+    """Without the prefix that DistributedDataParallel, torch.compile or a training framework gave the model's keys."""
+    longest = max(expected, key=len, default="")
+    prefixes = [key.removesuffix(longest) for key in state if isinstance(key, str) and key.endswith(longest)]
+    prefix = min(prefixes, key=len, default="")
+    return {
+        key.removeprefix(prefix): value
+        for key, value in state.items()
+        if str(key).startswith(prefix) and isinstance(key, str)
+    }
 
 
 def write_json(path: str | Path, data: Any) -> None:

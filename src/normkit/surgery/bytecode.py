@@ -13,13 +13,16 @@ from typing import Any
 from normkit.surgery.graph import Untraceable, Value
 
 _HIDDEN_EFFECTS = {"STORE_GLOBAL": "it sets a global", "IMPORT_NAME": "it imports"}
+_HIDDEN_EFFECTS |= dict.fromkeys(("MATCH_SEQUENCE", "MATCH_MAPPING", "MATCH_CLASS"), "it matches a pattern")
+_TESTS_FOR_NONE = ("IF_NONE", "IF_NOT_NONE")
+_UNKNOWN_NONE = "it asks whether a computed value is None"
 
 Hazard = Callable[[FrameType], str | None]
 
 
 def _may_be_none(name: str, frame: FrameType) -> str | None:
     value = frame.f_locals.get(name)
-    return "it asks whether a computed value is None" if type(value) is Value and not value.facts_ else None
+    return _UNKNOWN_NONE if type(value) is Value and not value.facts_ else None
 
 
 def _always(reason: str, frame: FrameType) -> str:
@@ -31,7 +34,7 @@ def _hazard(code: CodeType, line: list[dis.Instruction]) -> Hazard | None:
     name = line[-1].opname
     if name in _HIDDEN_EFFECTS or (name == "STORE_DEREF" and line[-1].argval in code.co_freevars):
         return functools.partial(_always, _HIDDEN_EFFECTS.get(name, "it sets a nonlocal"))
-    if name != "IS_OP" and not name.endswith(("IF_NONE", "IF_NOT_NONE")):
+    if name != "IS_OP" and not name.endswith(_TESTS_FOR_NONE):
         return None
     # `is` cannot be overloaded. It gives the right answer between a literal and something that the trace knows.
     operands = line[:-1] if name != "IS_OP" else line[:-2] if len(line) > 2 and line[-2].opname == "LOAD_CONST" else []
@@ -60,6 +63,26 @@ def _hazards_by_line(code: CodeType) -> dict[Any, list[Hazard]]:
         if instruction.opname == "PUSH_EXC_INFO" and following.opname != "WITH_EXCEPT_START":
             hazards["any"].append(functools.partial(_always, "it catches exceptions"))
     return dict(hazards)
+
+
+@functools.cache
+def _offsets_before_none_tests(code: CodeType) -> set[int]:
+    """Where a frame stands while it computes something that `is` then looks at."""
+    kept = [found for found in dis.get_instructions(code) if found.opname not in ("EXTENDED_ARG", "PRECALL")]
+    offsets: set[int] = set()
+    for before, _, following, after in zip(kept, kept[1:], kept[2:], kept[3:], strict=False):
+        if following.opname.endswith(_TESTS_FOR_NONE) or (following.opname, after.opname) == ("LOAD_CONST", "IS_OP"):
+            offsets.update(range(before.offset + 1, following.offset))
+    return offsets
+
+
+def refuse_untestable_step(is_traced: Callable[[FrameType], bool]) -> None:
+    """Call as a step is recorded: its result is unknown, so no traced frame may be about to compare it with None."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None:
+        if is_traced(frame) and frame.f_lasti in _offsets_before_none_tests(frame.f_code):
+            raise Untraceable(_UNKNOWN_NONE)
+        frame = frame.f_back
 
 
 @contextlib.contextmanager

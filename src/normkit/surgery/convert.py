@@ -9,7 +9,7 @@ from normkit.layers.base import ChannelwiseLayer, is_unobserved
 from normkit.reference.activation import identify
 from normkit.surgery.freeze import Frozen
 from normkit.surgery.recognize import Found, Norm
-from normkit.surgery.traits import Trait, become
+from normkit.surgery.traits import Trait, become, original_class
 
 _PLAIN_MODULE = set(vars(nn.Module()))
 
@@ -39,6 +39,13 @@ def obstacle_to_converting(found: Found) -> str | None:
         return "its forward does more than normalize its input and apply an activation"
     if parametrize.is_parametrized(found.module):
         return "it has parametrizations"
+    if original_class(found.module).train is not nn.Module.train:
+        return "it has its own train()"
+    norm, module = found.norm, found.module
+    known = [norm.weight, norm.bias, norm.running_mean, norm.running_var, module._buffers.get("num_batches_tracked")]
+    own = [*module.parameters(recurse=False), *module.buffers(recurse=False)]
+    if not original_class(module).__module__.startswith("normkit.") and not {*map(id, own)} <= {*map(id, known)}:
+        return "it has tensors beyond a norm's own"
     return None
 
 

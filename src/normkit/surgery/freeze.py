@@ -19,6 +19,9 @@ class Frozen(Trait):
         self.training, self.training_when_unfrozen = False, mode
         return self
 
+    def reset_running_stats(self) -> None:
+        """Ignored. Tools such as torch's `update_bn` would wipe the statistics and never refill them."""
+
 
 def tracks_statistics(found: Found) -> bool:
     """Whether a training call would move running statistics. For this, the forward need not be understood."""

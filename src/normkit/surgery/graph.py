@@ -107,6 +107,10 @@ def leaves(tree: Any) -> list[Any]:
     return found
 
 
+def _holds_container(items: tuple[Any, ...]) -> bool:
+    return any(type(item) in (list, dict) or (type(item) is tuple and _holds_container(item)) for item in items)
+
+
 def _checked(leaf: Any) -> Any:
     if issubclass(type(leaf), Symbol) or is_constant(leaf):
         return leaf
@@ -144,6 +148,7 @@ class Graph:
         self.steps: list[Step] = []
         self.output: Any = None
         self.constants: dict[str, Any] = {}  # the objects that generated code refers to
+        self.before_step: Callable[[], None] = lambda: None  # may raise Untraceable
         self._values = 0
 
     def new_value(self, facts: Mapping[str, Callable[[], Any]] | None = None) -> Value:
@@ -151,10 +156,12 @@ class Graph:
         return Value(self, f"v{self._values}", facts)
 
     def record(self, target: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any] | None = None) -> Value:
-        self.steps.append(
-            Step(target, map_leaves(_checked, args), map_leaves(_checked, dict(kwargs or {})), self.new_value())
-        )
-        return self.steps[-1].result
+        self.before_step()
+        step = Step(target, map_leaves(_checked, args), map_leaves(_checked, dict(kwargs or {})), self.new_value())
+        if not step.name and _holds_container((*step.args, *step.kwargs.values())):
+            raise Untraceable("it passes a list or dict to code that may change it")
+        self.steps.append(step)
+        return step.result
 
     def finish(self, output: Any) -> None:
         self.output = map_leaves(_checked, output)

@@ -191,23 +191,24 @@ def _observe(original: Any, kind: TensorKind, metadata: Any, eps: float, is_roww
 def _hypotheses(
     kind: TensorKind, metadata: Any, eps: float, is_rowwise: bool, out: Any
 ) -> Iterator[tuple[Formula, Roles]]:
-    count = len(metadata)
-    for arrangement in itertools.permutations(range(count)) if count != 3 else ():
+    count, shape = len(metadata), metadata[0][0] if metadata else (2,)
+    if count == 3 or (is_rowwise and (count == 4 or shape[-1:] == (1,))):  # (C, 1, 1) is a weight for each channel
+        return
+    halves = [dtype for dtype in (kind.dtype, *[dtype for _, dtype in metadata]) if dtype.itemsize == 2]
+    keeps_rows = kind.order is not None and kind.order[-len(shape) :] == tuple(range(kind.ndim))[-len(shape) :]
+    variants: Any = (
+        ("rms", "layer"),
+        (False, True),
+        dict.fromkeys([None, *halves]),
+        (None, kind.order)[: 1 + keeps_rows],
+    )
+    for arrangement in itertools.permutations(range(count)):
         roles = (*arrangement, *[None] * (4 - count))
         if not is_rowwise:
             yield Formula("batch" if count == 4 else "channel", eps), roles
-        elif count < 3:
-            dims = len(metadata[0][0]) if metadata else 1
-            roundings = dict.fromkeys([None, *[d for d in (kind.dtype, *[m[1] for m in metadata]) if d.itemsize == 2]])
-            orders = (
-                [None]
-                if kind.order is None or kind.order[-dims:] != tuple(range(kind.ndim))[-dims:]
-                else [None, kind.order]
-            )
-            for method, offset, rounding, order in itertools.product(
-                ("rms", "layer"), (False, True), roundings, orders
-            ):
-                yield Formula(method, eps, dims, offset, rounding, out, order), roles
+            continue
+        for method, offset, rounding, order in itertools.product(*variants):
+            yield Formula(method, eps, len(shape), offset, rounding, out, order), roles
 
 
 def _agrees(formula: Formula, roles: Roles, x: Tensor, tensors: list[Tensor], expected: Tensor) -> bool:

@@ -11,7 +11,7 @@ from torch.utils._pytree import tree_map_only
 
 from normkit.errors import ArgumentError
 from normkit.reference.moments import Moments
-from normkit.state import Example, untouched
+from normkit.state import Example, untouched, unwrapped
 from normkit.surgery.accelerate import decelerate
 from normkit.surgery.freeze import Frozen, tracks_statistics
 from normkit.surgery.observe import batch_moments, watching_statistics
@@ -30,8 +30,8 @@ def recalibrate(
 ) -> Report:
     """Set the running statistics to those of all the batches pooled, with dropout off.
 
-    A batch is a tensor, a tuple of positional arguments or a dict of keyword arguments; items that the model's forward
-    has no place for, such as labels, are left out. Under `torch.distributed` every rank must call this, and all get
+    A batch is a tensor, a tuple of positional arguments or a dict of keyword arguments; labels, and items that the
+    forward has no place for, are left out. Under `torch.distributed` every rank must call this, and all get
     the statistics of all ranks' batches.
     """
     if isinstance(batches, (Tensor, Mapping)):
@@ -71,11 +71,18 @@ def _obstacle(found: Found, model: nn.Module) -> str | None:
     return "it is frozen" if isinstance(found.module, Frozen) or is_held else None
 
 
+def _are_classes(item: Any) -> bool:
+    return isinstance(item, Tensor) and item.dtype == torch.int64 and item.dim() == 1
+
+
 def _as_example(model: nn.Module, batch: Any) -> Example:
     parameters = inspect.signature(model.forward).parameters.values()
     kinds, (args, kwargs) = [parameter.kind for parameter in parameters], Example.of(batch)
     if inspect.Parameter.VAR_POSITIONAL not in kinds:
-        args = args[: sum(kind <= inspect.Parameter.POSITIONAL_OR_KEYWORD for kind in kinds)]
+        positional = [parameter for parameter in parameters if parameter.kind <= parameter.POSITIONAL_OR_KEYWORD]
+        required = max(1, sum(parameter.default is parameter.empty for parameter in positional))
+        has_labels = isinstance(batch, list) or _are_classes(args[-1] if args else None)  # a DataLoader gives lists
+        args = args[: required if has_labels else len(positional)]
     if kwargs and inspect.Parameter.VAR_KEYWORD not in kinds:
         accepted = {parameter.name: kwargs[parameter.name] for parameter in parameters if parameter.name in kwargs}
         args, kwargs = ((), accepted) if accepted else ((batch,), {})  # or the forward takes the dict itself
@@ -104,8 +111,7 @@ def _measure(
                 inside = Moments(planes.count, torch.zeros_like(planes.mean), planes.unbiased_variance())
                 within[found.name] = _joined(within.get(found.name), inside.pool(0))
 
-    # The wrapper's forward would broadcast buffers, and hang if the ranks have different numbers of batches.
-    inner = model.module if isinstance(model, nn.parallel.DistributedDataParallel) else model
+    inner = unwrapped(model)
     count, total = 0, len(batches) if isinstance(batches, Sized) else None
     with untouched(model), torch.no_grad(), progress("recalibrate", total, show_progress) as begin:
         decelerate(model)

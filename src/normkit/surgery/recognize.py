@@ -36,6 +36,7 @@ _METHODS = {
     ChannelNorm: "channel",
     AdaptiveInstanceNorm: "adain",
 }
+_REJECTS = "it rejects the inputs that were tried"
 _FIELDS = ("weight", "bias", "running_mean", "running_var", "eps", "num_groups", "normalized_shape")
 
 
@@ -95,27 +96,38 @@ def recognize(module: nn.Module) -> tuple[Norm | None, str]:
         method = next((method for kind, method in _METHODS.items() if isinstance(module, kind)), None)
         if method is None and forward is not ChannelwiseLayer.forward:
             return None, "it borrows the forward of another class"
-        return Norm(
-            method or "custom", forward in _OUR_FORWARDS, getattr(module, "tail_names", ()), **_fields_of(module)
-        ), ""
+        tail = getattr(module, "tail_names", ())
+        return Norm(method or "custom", forward in _OUR_FORWARDS, tail, **_fields_of(module)), ""
     if _has_stateful_children(module):
         return None, "it is a block with layers of its own"
     if forward.__module__.startswith("torch.nn.") or isinstance(module, (nn.Linear, nn.modules.conv._ConvNd)):
         return None, "it is another of torch's layers"
 
     reason = "its forward is not provably one of the norms"
-    for signature in itertools.islice(likely_signatures(module), 8):
+    for signature in likely_signatures(module):
         in_training, in_eval = (_describe(module, signature, training) for training in (True, False))
         if isinstance(in_training, Norm) and isinstance(in_eval, Norm) and in_training.method == in_eval.method:
             is_alike = repr(in_training.tail) == repr(in_eval.tail) and in_training.eps == in_eval.eps
-            return dataclasses.replace(
-                in_eval, is_fixed=in_training.is_fixed, tail=in_eval.tail if is_alike else None
-            ), ""
+            is_plain = is_alike and _is_same_for_every_call(module, signature, in_eval)
+            norm = dataclasses.replace(in_eval, is_fixed=in_training.is_fixed)
+            return norm if is_plain else dataclasses.replace(norm, tail=None), ""
         if isinstance(in_training, Norm) != isinstance(in_eval, Norm):
             return None, "it computes something else in training than in eval"
         if isinstance(in_eval, str) and in_eval and signature.kinds[0].ndim == 4:
             reason = in_eval
     return None, reason
+
+
+def _is_same_for_every_call(module: nn.Module, signature: Signature, norm: Norm) -> bool:
+    """An optional argument, or a branch on the input's rank, may make the forward do more than was seen."""
+    if norm.tail is None or len(inspect.signature(original_forward(module)).parameters) != 2:
+        return False
+    if not Tracer(module, signature, inlines_activations=False).reads_rank:
+        return True
+    others = [_describe(module, other, False) for other in likely_signatures(module)]
+    return all(
+        other == _REJECTS or (isinstance(other, Norm) and repr(other.tail) == repr(norm.tail)) for other in others
+    )
 
 
 def likely_signatures(module: nn.Module) -> Iterator[Signature]:
@@ -143,7 +155,7 @@ def _describe(module: nn.Module, signature: Signature, training: bool) -> Norm |
     trace = Tracer(twin, signature, inlines_activations=False)
     sites = [] if trace.failure else mark_norms(trace)
     if len(sites) != 1:
-        return trace.failure
+        return _REJECTS if trace.failure.endswith(("AssertionError", "ValueError")) else trace.failure
     step, graph = sites[0], trace.graph
     site, tail = step.target, _tail(graph, step)
     if site.fields == ("layer",):

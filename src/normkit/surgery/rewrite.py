@@ -68,16 +68,17 @@ def all_or_nothing(model: nn.Module) -> Iterator[Callable[[Tensor, Tensor], None
     snapshot, undo = Snapshot(model), []
 
     def assign(tensor: Tensor, values: Tensor) -> None:
-        undo.append((tensor, tensor.detach().clone()))
-        with torch.no_grad():
-            tensor.copy_(values)
+        # New memory, because a state dict or another model may share the old.
+        undo.append((tensor, tensor.data))
+        tensor.data = torch.empty_like(tensor.data).copy_(values)
 
     try:
-        yield assign
+        with torch.inference_mode(False), torch.no_grad():
+            yield assign
     except BaseException:
         snapshot.restore()
         for tensor, values in reversed(undo):
-            tensor.data.copy_(values)
+            tensor.data = values
         raise
 
 

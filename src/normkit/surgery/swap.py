@@ -23,6 +23,7 @@ _RANKED = {
 _PER_CHANNEL = (*_RANKED, "group", "layer", "channel")
 _PER_ELEMENT = ("layer", "rms")
 _OVER_THE_BATCH = ("batch", "switchable", "batch-instance")
+_RANK_SUFFIXES = ("1d", "2d", "3d")
 _STATISTICS = ("running_mean", "running_var", "num_batches_tracked")
 
 
@@ -56,6 +57,7 @@ def swap(model: nn.Module, source: str, target: str, only: Only = None, *, group
             else:
                 template = _channelwise_template(found, target, ranks[found.module], groups, factory)
             if isinstance(found.module, Frozen) and target not in _OVER_THE_BATCH:
+                vars(found.module)["frozen_parameters"] = ()  # the weight and bias stay as they are
                 thaw(found.module)
             kept = {"weight": found.norm.weight, "bias": found.norm.bias}
             if {found.norm.method, target} <= set(_OVER_THE_BATCH) and found.norm.running_mean is not None:
@@ -63,11 +65,22 @@ def swap(model: nn.Module, source: str, target: str, only: Only = None, *, group
             convert(found.module, found.norm, template, kept)
             lost = "; its bias is dropped" if target == "rms" and found.norm.bias is not None else ""
             report.add(found, True, f"now {type(template).__name__}({template.extra_repr().split(', eps')[0]}){lost}")
+    if report.changed and is_rowwise:
+        _leave_fast_paths(model, {module for name, module in model.named_modules() if name in report.changed})
     if report.changed:
         report.notes.append("The model now computes another function and needs fine-tuning.")
         if target in ("switchable", "batch-instance"):
             report.notes.append("Add the new gates to the optimizer.")
     return report
+
+
+def _leave_fast_paths(model: nn.Module, swapped: set[nn.Module]) -> None:
+    """In eval, torch's encoder skips its norms' forward, and computes a LayerNorm with a bias from their fields."""
+    for module in model.modules():
+        if isinstance(module, nn.TransformerEncoderLayer) and swapped.intersection(module.modules()):
+            module.activation_relu_or_gelu = 0
+        elif isinstance(module, nn.TransformerEncoder) and swapped.intersection(module.modules()):
+            module.use_nested_tensor = False
 
 
 def _channels(found: Found) -> Any:
@@ -100,7 +113,7 @@ def _spatial_ranks(model: nn.Module) -> dict[nn.Module, int]:
     for module in model.modules():
         latest = len(module.kernel_size) if isinstance(module, _ConvNd) else latest
         names = [kind.__name__ for kind in type(module).__mro__ if kind.__module__.startswith(("torch.", "normkit."))]
-        ranks[module] = next((int(name[-2]) for name in names if name.endswith(("1d", "2d", "3d"))), latest)
+        ranks[module] = next((int(name[-2]) for name in names if name.endswith(_RANK_SUFFIXES)), latest)
     return ranks
 
 
@@ -126,6 +139,10 @@ def _channelwise_template(found: Found, target: str, rank: int, groups: int, fac
     template = getattr(package, f"{name}{rank}d")(channels, momentum=getattr(found.module, "momentum", 0.1), **options)
     if target == "instance":  # or it would take a batch of lower rank for one unbatched sample
         template.dimensions = (rank + 2,)
+    elif "dimensions" in vars(found.module) or not any(
+        kind.__name__.endswith(_RANK_SUFFIXES) for kind in type(found.module).__mro__
+    ):
+        template.dimensions = (2, 3, 4, 5)  # the rank was only a guess
     return template
 
 

@@ -10,14 +10,14 @@ import builtins
 import functools
 import inspect
 from collections.abc import Callable
-from types import CellType, FunctionType, ModuleType
+from types import CellType, FrameType, FunctionType, ModuleType
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from normkit.layers.base import is_unobserved
-from normkit.surgery.bytecode import vetting
+from normkit.surgery.bytecode import refuse_untestable_step, vetting
 from normkit.surgery.graph import Graph, Symbol, Untraceable, Value, is_constant
 from normkit.surgery.sites import TORCH_LAYERS, activation_of
 from normkit.surgery.traits import original_forward
@@ -61,7 +61,9 @@ class StandIn(Symbol):
     def __getattribute__(self, name: str) -> Any:
         if name in ("code_", "graph_", "real_", "tracer_", "_refuse"):
             return object.__getattribute__(self, name)
-        return type(self.real_) if name == "__class__" else self.tracer_.attribute(self, name)
+        if name == "__class__":
+            return StandIn(self.tracer_, type(self.real_), f"type({self.code_})")
+        return self.tracer_.attribute(self, name)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return self.tracer_.call(self, args, kwargs)
@@ -92,13 +94,19 @@ class _Globals(dict[str, Any]):
         return self._look_up(name)
 
 
+def _is_traced(frame: FrameType) -> bool:
+    return type(frame.f_globals) is _Globals
+
+
 class Tracer:
     """After construction, either `graph` is complete or `failure` says why not. The guards hold for both."""
 
     def __init__(self, module: nn.Module, signature: Signature, inlines_activations: bool = True) -> None:
         self.graph, self.signature, self.failure = Graph(), signature, ""
         self.tensors: dict[str, Tensor] = {}  # the module's tensors that the code read, by their expressions
+        self.reads_rank = False  # of an argument
         self._guards: dict[str, None] = {}
+        self.graph.before_step = functools.partial(refuse_untestable_step, _is_traced)
         self._inlines_activations = inlines_activations
         self.graph.inputs = [self._input(kind) for kind in signature.kinds]
         given = [
@@ -130,7 +138,12 @@ class Tracer:
     def _input(self, kind: Any) -> Value:
         if not isinstance(kind, TensorKind):
             return self.graph.new_value({"class_": lambda: kind})
-        return self.graph.new_value({"class_": lambda: Tensor, "dtype": lambda: kind.dtype, "ndim": lambda: kind.ndim})
+
+        def rank() -> int:
+            self.reads_rank = True
+            return kind.ndim
+
+        return self.graph.new_value({"class_": lambda: Tensor, "dtype": lambda: kind.dtype, "ndim": rank})
 
     def _wrap(self, real: Any, code: str, is_fixed: bool = False) -> Any:
         """`is_fixed`: a function or class at module level, which is not worth a guard."""
@@ -161,6 +174,7 @@ class Tracer:
             if isinstance(member, property):
                 return self._run(member.fget, owner)
             if isinstance(member, FunctionType) and name != "forward":  # another forward stays one step
+                self.require(f"({name!r} in {code}.__dict__)", False)
                 return functools.partial(self._run, member, owner)
         if not hasattr(real, name):
             self.require(f"hasattr({code}, {name!r})", False)
@@ -179,8 +193,8 @@ class Tracer:
             return real(*args, **kwargs)
         if inspect.isfunction(real) and real in TORCH_LAYERS:
             return self._run(real, *args, **kwargs)
-        if real is torch._assert and args[0] is True:
-            return None
+        if real is torch._assert and type(args[0]) is bool:
+            return torch._assert(args[0], "")
         if inspect.isfunction(real) and real.__module__.split(".")[0] not in ("torch", "normkit"):
             inlined = self._attempt(real, args, kwargs, lambda steps: True)
             if inlined is not _MISSING:
@@ -237,7 +251,7 @@ class Tracer:
 
         copy = FunctionType(function.__code__, _Globals(look_up), None, function.__defaults__, tuple(closure))
         copy.__kwdefaults__ = function.__kwdefaults__
-        with vetting(lambda frame: type(frame.f_globals) is _Globals):
+        with vetting(_is_traced):
             return copy(*args, **kwargs)
 
 

@@ -32,7 +32,7 @@ from normkit.reference import rules
 from normkit.reference.across import AcrossChannels, LocalResponse
 from normkit.reference.activation import Act, parse
 from normkit.reference.channelwise import Channelwise
-from normkit.reference.layout import is_interleaved
+from normkit.reference.layout import channels_first, channels_last, is_interleaved
 
 __all__ = [
     "adaptive_instance_norm",
@@ -294,5 +294,5 @@ def channel_norm(input: Tensor, weight: Tensor | None = None, bias: Tensor | Non
         input, weight, bias = autocast.as_for("layer_norm", input, weight, bias)
     checks.channelwise(input, eps, weight=weight, bias=bias)
     if is_interleaved(input) or math.prod(input.shape[2:]) == 1:  # each position's channels are a row already
-        return layer_norm(input.movedim(1, -1), (input.shape[1],), weight, bias, eps).movedim(-1, 1)
+        return channels_first(layer_norm(channels_last(input), (input.shape[1],), weight, bias, eps))
     return run(CHANNEL_NORM, AcrossChannels(eps), (input, weight, bias))

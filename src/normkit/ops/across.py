@@ -14,6 +14,7 @@ from normkit.ops.library import register
 from normkit.ops.rowwise import ROWWISE
 from normkit.reference import across as reference
 from normkit.reference.across import AcrossChannels, LocalResponse
+from normkit.reference.layout import channels_first, channels_last
 from normkit.reference.rowwise import Rowwise
 
 
@@ -53,8 +54,8 @@ class _ChannelNorm(Family):
         return reference.channel_norm(options, *tensors)
 
     def native(self, options: AcrossChannels, x: Tensor, weight: Any, bias: Any) -> Outputs:
-        y, _ = ROWWISE.native(Rowwise((x.shape[1],), options.eps, True), x.movedim(1, -1), weight, bias, None)
-        return (y.movedim(-1, 1).contiguous(),)
+        y, _ = ROWWISE.native(Rowwise((x.shape[1],), options.eps, True), channels_last(x), weight, bias, None)
+        return (channels_first(y).contiguous(),)
 
     def plan(self, backend: str, options: AcrossChannels, *tensors: Any) -> Any:
         return kernels(backend, "channel_norm").ChannelNormPlan(options, *tensors)

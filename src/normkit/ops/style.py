@@ -7,12 +7,12 @@ from torch import Tensor
 
 from normkit.errors import ArgumentError
 from normkit.ops import checks
-from normkit.ops.backend import is_watched, runs_on_kernels
+from normkit.ops.backend import KERNEL_PACKAGES, choose, is_watched
 from normkit.ops.channelwise import CHANNELWISE
 from normkit.ops.engine import run
 from normkit.ops.pooled import PLANE_MOMENTS
 from normkit.reference.activation import Act, parse
-from normkit.reference.channelwise import Channelwise
+from normkit.reference.channelwise import Channelwise, output_dtype
 from normkit.reference.pooled import Planes
 
 
@@ -47,7 +47,8 @@ def style_affine(x: Tensor, style: Any, weights: Any, masks: Any, eps: float) ->
 
 def can_stack_samples(x: Tensor, skip: Any) -> bool:
     checks.addend("skip", skip, x)
-    return not is_watched() and runs_on_kernels(x) and x.is_contiguous() and x.numel() > 0
+    is_planar = not is_watched() and x.is_contiguous() and x.numel() > 0
+    return is_planar and choose(CHANNELWISE.name, output_dtype(x, skip), (x, skip)) in KERNEL_PACKAGES
 
 
 def styled_as_one_sample(x: Tensor, scale: Tensor, shift: Tensor, eps: float, act: Act, skip: Tensor | None) -> Tensor:

@@ -18,14 +18,22 @@ def is_interleaved(x: Tensor) -> bool:
     return x.stride(1) != 0 and len(spatial) > 0 and all(x.stride(1) < stride for stride in spatial)
 
 
+def channels_last(x: Tensor) -> Tensor:
+    return x.movedim(1, x.dim() - 1)  # not -1, which the tracing ONNX exporter gets wrong
+
+
+def channels_first(x: Tensor) -> Tensor:
+    return x.movedim(x.dim() - 1, 1)
+
+
 def in_layout(tensor: Tensor, interleaved: bool) -> Tensor:
     """`tensor` itself if it is dense in that layout, otherwise a copy that is."""
     if not interleaved:
         return tensor.contiguous()
     if tensor.dim() == 4:
         return tensor.contiguous(memory_format=torch.channels_last)
-    moved = tensor.movedim(1, -1)
-    return tensor if moved.is_contiguous() else moved.contiguous().movedim(-1, 1)
+    moved = channels_last(tensor)
+    return tensor if moved.is_contiguous() else channels_first(moved.contiguous())
 
 
 def dense_strides(x: Tensor, interleaved: bool) -> tuple[int, ...]:

@@ -1,24 +1,26 @@
-"""Tuning constants, each with the measurement behind it (2-core AMD Zen 5, AVX-512; see docs/performance.md)."""
+"""Tuning constants. Figures are from a 2-core AMD Zen 5 with AVX-512; a constant without one was not measured."""
 
 CACHE_LINE = 64
 
-# Waking a second thread costs about as much as normalizing this many elements.
+# The least work that is worth waking another thread for.
 ELEMENTS_PER_WORKER = 16384
 
 # Additions that a lane makes in float32 before its sum moves to float64.
 SHORT_SUM = 32
 
 # Planar tiles: enough channels to hide the pooling's fixed cost, few enough to stay in L2 between the two passes.
+# Four times as many made no difference.
 TILE_ELEMENTS = 16384
 
 # Interleaved layout: rows handled per visit to a column, whose sums or coefficients stay in registers meanwhile.
+# Half as many was 3% and 5% slower; twice the MAP_ROWS, 2% slower.
 SUM_ROWS = 32
 MAP_ROWS = 8
 
-# How many elements ahead planar kernels prefetch.
+# How many elements ahead the planar and rowwise kernels prefetch. 256 was 3% slower, and no prefetching 13%.
 PREFETCH_AHEAD = 1024
 
-# The share of idle lanes at which interleaved rows are folded together (17% faster at 24 channels), and of idle
+# The share of idle lanes at which interleaved rows are folded together (up to 17% faster at 24 channels), and of idle
 # workers at which units are split.
 TOLERATED_WASTE = 0.08
 
@@ -32,4 +34,5 @@ ACROSS_TILE_ELEMENTS = 8192
 CHANNEL_NORM_POSITIONS = 256
 
 # Bytes from which an output is worth the system call for huge pages. It must span a whole one.
+# They took about a tenth off a training step of densenet121.
 HUGE_PAGES_FROM = 2**22

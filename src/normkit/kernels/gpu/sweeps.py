@@ -34,10 +34,8 @@ def _tile(
     """The offsets of one step's elements, which of them exist, and which of its positions are valid."""
     samples, _, channels, positions, _, _, steps = sizes
     number, blocks = part * steps + step, tl.cdiv(positions, POSITIONS)
-    sample, position = (
-        index * samples + number // blocks,
-        (number % blocks * POSITIONS + tl.arange(0, POSITIONS))[None, :],
-    )
+    sample = index * samples + number // blocks
+    position = (number % blocks * POSITIONS + tl.arange(0, POSITIONS))[None, :]
     exists = (position < positions) & (number // blocks < samples)
     valid = exists
     if mask is not None:
@@ -105,12 +103,13 @@ def moments(
         mean += share
         squares += deviation * (deviation - share)
 
+    # Each result is stored before it is used again: with the stores at the end, Triton 3.6 fails to compile this.
     counts, means = count.to(tl.float64), pivot.to(tl.float64) + mean.to(tl.float64)
     total = tl.sum(counts, 1, keep_dims=True)
-    pooled = tl.sum(counts * means, 1, keep_dims=True) / tl.maximum(total, 1.0)
-    spread = tl.sum(squares.to(tl.float64) + counts * (means - pooled) * (means - pooled), 1, keep_dims=True)
     _store_partial(partial, sizes, index, part, channel, 0, tl.broadcast_to(total, (CHANNELS, 1)))
+    pooled = tl.sum(counts * means, 1, keep_dims=True) / tl.maximum(total, 1.0)
     _store_partial(partial, sizes, index, part, channel, 1, pooled)
+    spread = tl.sum(squares.to(tl.float64) + counts * (means - pooled) * (means - pooled), 1, keep_dims=True)
     _store_partial(partial, sizes, index, part, channel, 2, spread)
 
 

@@ -28,7 +28,7 @@ def train(norm, device):
     """The task is to name an image's brightest colour. Each rank draws its own four images."""
     torch.manual_seed(0)
     model = nn.parallel.DistributedDataParallel(network(norm).to(device), broadcast_buffers=False)
-    optimizer, seconds = torch.optim.SGD(model.parameters(), lr=0.05, momentum=0.9), []
+    optimizer, losses, seconds = torch.optim.SGD(model.parameters(), lr=0.01, momentum=0.9), [], []
     torch.manual_seed(1 + dist.get_rank())
     for _ in range(STEPS):
         images = torch.randn(4, 3, 32, 32, device=device) + torch.randn(4, 3, 1, 1, device=device)
@@ -37,9 +37,9 @@ def train(norm, device):
         loss = F.cross_entropy(model(images), images.mean((2, 3)).argmax(1))
         loss.backward()
         optimizer.step()
-        last = loss.item()
+        losses.append(loss.item())
         seconds.append(time.perf_counter() - start)
-    return last, statistics.median(seconds)
+    return statistics.mean(losses[-10:]), statistics.median(seconds)
 
 
 def main():
@@ -48,7 +48,7 @@ def main():
     dist.init_process_group("nccl" if on_gpus else "gloo", device_id=device if on_gpus else None)
     (_, alone), (loss, together) = train(normkit.BatchNorm2d, device), train(normkit.SyncBatchNorm, device)
     if dist.get_rank() == 0:
-        print(f"{dist.get_world_size()} ranks, last loss {loss:.3f}")
+        print(f"{dist.get_world_size()} ranks, final loss {loss:.3f}")
         print(f"A step takes {alone * 1e3:.1f} ms with BatchNorm2d and {together * 1e3:.1f} ms with SyncBatchNorm:")
         print(f"{(together - alone) / NORMS * 1e3:.2f} ms for each layer, forward and backward.")
     dist.destroy_process_group()

@@ -59,7 +59,8 @@ def save(ctx: Any, call: Call, tensors: Tensors, outputs: Outputs) -> None:
 
 def gradients(ctx: Any, dy: Tensor | None, dh: Tensor | None) -> Tensors:
     """One for each tensor given to `save`."""
-    call, needs, (statistics, *tensors) = ctx.call, ctx.needs_input_grad[1:], ctx.saved_tensors
+    call, needs, saved = ctx.call, ctx.needs_input_grad[1:], ctx.saved_tensors
+    statistics, tensors = saved[0], saved[1:]
     if dy is None:
         return (dh, None, None, dh) if call.returns_sum else [None] * len(needs)
     if call.returns_sum:
@@ -91,6 +92,8 @@ class Fused(torch.autograd.Function):
 
 # Function.apply spends microseconds preparing for torch.func, under which this function never runs.
 apply_fused = super(torch.autograd.Function, Fused).apply
+# Likewise the node looks up, on each call, which of `backward` and `vjp` is defined.
+Fused._backward_cls.apply = Fused.backward  # type: ignore[attr-defined]
 
 
 class FormulaBeyondFirstOrder(torch.autograd.Function):

@@ -16,12 +16,16 @@ class Moments(NamedTuple):
     def pool(self, dim: int) -> "Moments":
         """The moments of the union of the sets along `dim`, which is kept with size 1."""
         count = self.count.sum(dim, keepdim=True)
-        share = self.count / count.clamp_min(1)
-        pivot = (share * self.mean).sum(dim, keepdim=True).detach()
-        offsets = self.mean - pivot
-        remainder = (share * offsets).sum(dim, keepdim=True)
-        variance = (share * (self.variance + (offsets - remainder).square())).sum(dim, keepdim=True)
-        return Moments(count, pivot + remainder, variance)
+        total = count.clamp_min(1)
+
+        def average(values: Tensor) -> Tensor:
+            return (self.count * values).sum(dim, keepdim=True) / total
+
+        mean = average(self.mean)
+        if mean.dtype != torch.float64:  # in two parts, as in `centre`
+            mean = mean.detach() + average(self.mean - mean.detach())
+        offsets = self.mean - mean
+        return Moments(count, mean, average(torch.addcmul(self.variance, offsets, offsets)))
 
     def unbiased_variance(self) -> Tensor:
         return self.variance * (self.count / (self.count - 1).clamp_min(1))

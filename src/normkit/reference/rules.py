@@ -71,11 +71,12 @@ def switchable(
     if running_mean is not None and running_var is not None:
         means[2], variances[2] = running_mean, running_var
 
-    terms = range(0 if has_planes else 1, mean_weight.shape[0])
-    mean_share, var_share = mean_weight[terms.start :].softmax(0), var_weight[terms.start :].softmax(0)
-    centre, variance = planes.mean, torch.zeros_like(planes.variance)
-    for index, term in enumerate(terms):
-        centre = centre + mean_share[index] * (means[term] - planes.mean)  # exact where the means agree
-        variance = variance + var_share[index] * variances[term]
+    if not has_planes:
+        mean_weight, var_weight, means, variances = mean_weight[1:], var_weight[1:], means[1:], variances[1:]
+    mean_shares, var_shares = mean_weight.softmax(0).unbind(), var_weight.softmax(0).unbind()
+    centre, variance = means[0], var_shares[0] * variances[0]
+    for term in range(1, len(mean_shares)):
+        centre = torch.addcmul(centre, mean_shares[term], means[term] - means[0])  # exact where the means agree
+        variance = torch.addcmul(variance, var_shares[term], variances[term])
     scale = inverse_root(torch.where(planes.count > 0, variance, 1.0), eps)
     return Pooling(centre, scale, torch.zeros_like(scale), batch).affine(weight, bias)

@@ -18,7 +18,7 @@ lint: .venv/dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
-# Installs nothing: $(PYTHON) must have torch, Triton, pytest and rich.
+# Installs nothing: $(PYTHON) must have torch, Triton, pytest and, for progress in a terminal, rich.
 gpu-check:
 	$(PYTHON) -c "import sys, torch; sys.exit(None if torch.cuda.is_available() else 'gpu-check needs a GPU, and torch sees none')"
 	$(PYTHON) -m pytest -q -m gpu $(if $(shell $(PYTHON) -c "import xdist; print(1)" 2>/dev/null),-n 8) \

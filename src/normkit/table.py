@@ -2,6 +2,7 @@
 
 import contextlib
 import html
+import itertools
 import sys
 import textwrap
 from collections.abc import Callable, Iterator, Sequence
@@ -58,20 +59,21 @@ class Tabular:
 @contextlib.contextmanager
 def progress(title: str, total: int | None, shown: bool = True) -> Iterator[Callable[[str], None]]:
     """Gives a function to call, with a label, as each step begins. It writes to stderr: a bar, or lines in a pipe."""
+    steps = itertools.count()
+    if not (shown and (sys.stderr.isatty() or "ipykernel" in sys.modules)):
+
+        def print_line(label: str) -> None:
+            step = next(steps) + 1
+            if shown and (label or step & (step - 1) == 0):  # unlabelled steps: 1, 2, 4, 8, ...
+                print(f"{title} [{step}/{total or '?'}] {label}".rstrip(), file=sys.stderr, flush=True)
+
+        yield print_line
+        return
+
     from rich.console import Console
     from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 
-    console = Console(stderr=True)
-    is_live = shown and (console.is_terminal or console.is_jupyter)
     columns = TextColumn("{task.description}", markup=False), BarColumn(), MofNCompleteColumn(), TimeElapsedColumn()
-    with Progress(*columns, console=console, transient=True, disable=not is_live, refresh_per_second=2) as bar:
-        task, begun = bar.add_task(title, total=total), 0
-
-        def begin(label: str) -> None:
-            nonlocal begun
-            bar.update(task, description=f"{title} {label}", completed=begun)
-            begun += 1
-            if shown and not is_live and (label or begun & (begun - 1) == 0):  # unlabelled steps: 1, 2, 4, 8, ...
-                print(f"{title} [{begun}/{total or '?'}] {label}".rstrip(), file=sys.stderr, flush=True)
-
-        yield begin
+    with Progress(*columns, console=Console(stderr=True), transient=True, refresh_per_second=2) as bar:
+        task = bar.add_task(title, total=total)
+        yield lambda label: bar.update(task, description=f"{title} {label}", completed=next(steps))

@@ -93,7 +93,7 @@ class Fused(torch.autograd.Function):
 # Function.apply spends microseconds preparing for torch.func, under which this function never runs.
 apply_fused = super(torch.autograd.Function, Fused).apply
 # Likewise the node looks up, on each call, which of `backward` and `vjp` is defined.
-Fused._backward_cls.apply = Fused.backward  # type: ignore[attr-defined]
+Fused._backward_cls.apply = Fused.backward
 
 
 class FormulaBeyondFirstOrder(torch.autograd.Function):

@@ -4,7 +4,7 @@ import math
 
 from normkit.kernels.cpu.elementary import LOG2_E, exp2
 from normkit.kernels.cpu.helpers import helper, one_of
-from normkit.kernels.cpu.vector import Vector, absolute, where
+from normkit.kernels.cpu.vector import Vector, absolute, at_least, at_most, where
 from normkit.reference.activation import FORMULAS
 
 CODES = {name: code for code, name in enumerate(FORMULAS)}
@@ -32,12 +32,11 @@ def identity(z: Vector, dy: Vector, slope: float) -> tuple[Vector, Vector]:
 
 
 def relu(z: Vector, dy: Vector, slope: float) -> tuple[Vector, Vector]:
-    return where(z < 0.0, 0.0, z), where(z <= 0.0, 0.0, dy)
+    return at_least(z, 0.0), where(z <= 0.0, 0.0, dy)
 
 
 def relu6(z: Vector, dy: Vector, slope: float) -> tuple[Vector, Vector]:
-    positive = where(z < 0.0, 0.0, z)
-    return where(positive > 6.0, 6.0, positive), where(z <= 0.0, 0.0, where(z >= 6.0, 0.0, dy))
+    return at_most(at_least(z, 0.0), 6.0), where(z <= 0.0, 0.0, where(z >= 6.0, 0.0, dy))
 
 
 def leaky_relu(z: Vector, dy: Vector, slope: float) -> tuple[Vector, Vector]:
@@ -63,7 +62,7 @@ def gelu_tanh(z: Vector, dy: Vector, slope: float) -> tuple[Vector, Vector]:
 
 
 def hardswish(z: Vector, dy: Vector, slope: float) -> tuple[Vector, Vector]:
-    y = z * where(z <= -3.0, 0.0, where(z >= 3.0, 1.0, (z + 3.0) * (1 / 6)))
+    y = z * at_most(at_least((z + 3.0) * (1 / 6), 0.0), 1.0)
     return y, where(z <= -3.0, 0.0, where(z >= 3.0, dy, dy * (z * (1 / 3) + 0.5)))
 
 

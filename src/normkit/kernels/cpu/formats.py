@@ -6,7 +6,21 @@ import torch
 from llvmlite import ir
 from numba import types
 
-from normkit.kernels.cpu.vector import F32, I32, TARGET, call, constant, has_feature, joined, lanes_of, registers
+from normkit.kernels.cpu.vector import (
+    F32,
+    HAS_AVX512,
+    HAS_ONLY_AVX2,
+    I32,
+    LANES,
+    TARGET,
+    call,
+    constant,
+    halves,
+    has_feature,
+    joined,
+    lanes_of,
+    shuffled,
+)
 
 # Numba has no 16-bit floats on the CPU, so two integer types stand for them.
 BFLOAT16, FLOAT16 = types.uint16, types.int16
@@ -20,7 +34,8 @@ ELEMENTS = {
     torch.bool: types.uint8,
 }
 
-FLOATS, WORDS, HALVES, IEEE_HALVES = (lanes_of(t) for t in (F32, I32, ir.IntType(16), ir.HalfType()))
+I8, I16 = ir.IntType(8), ir.IntType(16)
+FLOATS, WORDS, HALVES, IEEE_HALVES = (lanes_of(t) for t in (F32, I32, I16, ir.HalfType()))
 
 
 class _BFloat(ir.Type):
@@ -32,7 +47,7 @@ class _BFloat(ir.Type):
 
 def decode(builder: Any, stored: ir.Value, element: types.Type) -> ir.Value:
     if element == BFLOAT16:
-        return builder.bitcast(builder.shl(builder.zext(stored, WORDS), _words(16)), FLOATS)
+        return _decode_bfloat16(builder, stored)
     if element != FLOAT16:
         return stored
     if _converts_float16():
@@ -46,7 +61,7 @@ def decode(builder: Any, stored: ir.Value, element: types.Type) -> ir.Value:
 
 
 def encode(builder: Any, value: ir.Value, element: types.Type) -> ir.Value:
-    """Round to nearest even. NaN stays NaN."""
+    """Round to nearest even. NaN, which arithmetic always leaves quiet, stays NaN."""
     if element == BFLOAT16:
         return _encode_bfloat16(builder, value)
     if element != FLOAT16:
@@ -65,19 +80,33 @@ def _converts_float16() -> bool:
     return has_feature("f16c") or TARGET[0].startswith(("aarch64", "arm64"))
 
 
-def _drop_bits(builder: Any, bits: ir.Value, count: int) -> ir.Value:
-    odd = builder.and_(builder.lshr(bits, _words(count)), _words(1))
-    return builder.lshr(builder.add(builder.add(bits, _words((1 << count - 1) - 1)), odd), _words(count))
+def _decode_bfloat16(builder: Any, stored: ir.Value) -> ir.Value:
+    if not HAS_ONLY_AVX2:
+        return builder.bitcast(builder.shl(builder.zext(stored, WORDS), _words(16)), FLOATS)
+    # A load can fill both halves of a register for free, and one byte shuffle then puts all eight values in place.
+    order = ir.Constant(ir.VectorType(I8, 32), [byte for low in range(0, 16, 2) for byte in (-1, -1, low, low + 1)])
+    doubled = [builder.bitcast(joined(builder, half, half), order.type) for half in halves(builder, stored)]
+    pieces = [call(builder, "llvm.x86.avx2.pshuf.b", order.type, [piece, order]) for piece in doubled]
+    return builder.bitcast(joined(builder, *pieces), FLOATS)
 
 
 def _encode_bfloat16(builder: Any, value: ir.Value) -> ir.Value:
-    if has_feature("avx512bf16"):
-        name, pieces = "llvm.x86.avx512bf16.cvtne2ps2bf16.512", registers(builder, value)
-        pairs = zip(pieces[1::2], pieces[::2], strict=True)
-        converted = [call(builder, name, ir.VectorType(_BFloat(), 32), pair) for pair in pairs]
-        return builder.bitcast(joined(builder, converted), HALVES)
-    rounded = _drop_bits(builder, builder.bitcast(value, WORDS), 16)
-    return builder.trunc(builder.select(builder.fcmp_unordered("uno", value, value), _words(0x7FC0), rounded), HALVES)
+    if HAS_AVX512 and has_feature("avx512bf16"):
+        name, pair = "llvm.x86.avx512bf16.cvtne2ps2bf16.512", halves(builder, value)[::-1]
+        return builder.bitcast(call(builder, name, ir.VectorType(_BFloat(), LANES), pair), HALVES)
+
+    def on_halves(name: str, *operands: ir.Value) -> ir.Value:
+        return call(builder, f"llvm.{name}.v{LANES}i16", HALVES, operands)
+
+    # Rounding in 16-bit lanes takes half the instructions. AVX2 gathers them cheaply only within 128 bits, so there
+    # the middle quarters change places, and change back at the end.
+    order = [*range(4), *range(8, 12), *range(4, 8), *range(12, 16)] if HAS_ONLY_AVX2 else range(LANES)
+    parts = builder.bitcast(value, ir.VectorType(I16, 2 * LANES))
+    dropped, kept = (shuffled(builder, [2 * lane + part for lane in order], parts) for part in (0, 1))
+    is_even = builder.and_(builder.not_(kept), constant(I16, 1))
+    carry = builder.lshr(on_halves("usub.sat", dropped, is_even), constant(I16, 15))
+    # Only a NaN of all ones can overflow: a positive one saturates, and a negative one is caught by the maximum.
+    return shuffled(builder, order, on_halves("umax", kept, on_halves("sadd.sat", kept, carry)))
 
 
 def _encode_float16(builder: Any, value: ir.Value) -> ir.Value:
@@ -86,7 +115,8 @@ def _encode_float16(builder: Any, value: ir.Value) -> ir.Value:
     # Adding 0.5 leaves a subnormal's rounded digits in the low bits.
     aligned = builder.fadd(builder.bitcast(magnitude, FLOATS), constant(F32, 0.5))
     result = builder.sub(builder.bitcast(aligned, WORDS), _words(0x3F000000))
-    normal = _drop_bits(builder, builder.sub(magnitude, _words(112 << 23)), 13)
+    is_odd = builder.and_(builder.lshr(magnitude, _words(13)), _words(1))
+    normal = builder.lshr(builder.add(builder.sub(magnitude, _words((112 << 23) - 0xFFF)), is_odd), _words(13))
     for lowest, encoded in ((113 << 23, normal), (143 << 23, _words(0x7C00)), (0x7F800001, _words(0x7E00))):
         result = builder.select(builder.icmp_unsigned(">=", magnitude, _words(lowest)), encoded, result)
     return builder.trunc(builder.or_(result, builder.and_(builder.lshr(bits, _words(16)), _words(0x8000))), HALVES)

@@ -9,15 +9,17 @@ import math
 
 import numpy as np
 
-from normkit.kernels.cpu.activation import activate
-from normkit.kernels.cpu.helpers import helper
+from normkit.kernels.cpu.helpers import each_vector, helper
 from normkit.kernels.cpu.memory import Pointer, load, prefetch, read, store, valid_lanes, valid_row
+from normkit.kernels.cpu.pointwise import Coefficients, add_gradient, write_input_gradient, write_output
 from normkit.kernels.cpu.pooling import repeat_for_fold
 from normkit.kernels.cpu.record import Arguments
 from normkit.kernels.cpu.schedule import Tile
-from normkit.kernels.cpu.sums import count_valid, from_sums
+from normkit.kernels.cpu.sums import Sums, count_valid, from_sums
 from normkit.kernels.cpu.tuning import MAP_ROWS, PIVOT_ROWS, SUM_ROWS
 from normkit.kernels.cpu.vector import LANES, Vector, like, narrow, where, wide
+
+Block = tuple[int, int, int, int]  # its first position, its number of rows, their width, and the position after it
 
 
 @helper
@@ -27,12 +29,24 @@ def rows_of(tile: Tile, positions: int) -> tuple[int, int]:
 
 
 @helper
-def next_block(position: int, end: int, channels: int, fold: int, most_rows: int) -> tuple[int, int, int]:
-    """The block's number of rows, their width, and the position after it. Leftover positions make one short row."""
-    if end - position >= most_rows * fold:
-        return most_rows, fold * channels, position + most_rows * fold
-    rows = (end - position) // fold
-    return (rows, fold * channels, position + rows * fold) if rows > 0 else (1, (end - position) * channels, end)
+def next_block(position: int, end: int, channels: int, fold: int, most_rows: int) -> Block:
+    """Leftover positions make one short row."""
+    rows = most_rows if end - position >= most_rows * fold else (end - position) // fold
+    if rows == 0:
+        return position, 1, (end - position) * channels, end
+    return position, rows, fold * channels, position + rows * fold
+
+
+@helper
+def affine_at(tile: Tile, column: int) -> Coefficients:
+    return load(tile.centre, column, LANES), load(tile.scale, column, LANES), load(tile.shift, column, LANES)
+
+
+@helper
+def add_sums(tile: Tile, column: int, lanes: int, sums: Sums) -> None:
+    exists = valid_lanes(None, 0, lanes)
+    store(tile.first, column, LANES, load(tile.first, column, LANES) + where(exists, sums[0], 0.0))
+    store(tile.second, column, LANES, load(tile.second, column, LANES) + where(exists, sums[1], 0.0))
 
 
 @helper
@@ -50,26 +64,18 @@ def fold_sums(tile: Tile, fold: int) -> None:
             tile.second[channel] += tile.second[copy * tile.channels + channel]
 
 
-@helper
-def sum_deviations(tile: Tile, x: Pointer, mask: Pointer, position: int, end: int, fold: int, zero: Vector) -> None:
-    """Add Σ(x − pivot) and Σ(x − pivot)² of each column to the tile's sums, in the precision of `zero`."""
-    while position < end:
-        rows, width, following = next_block(position, end, tile.channels, fold, SUM_ROWS)
-        start, ahead = position * tile.channels, following * tile.channels
-        for column in range(0, width, LANES):
-            lanes = width - column
-            pivot = like(zero, load(tile.pivot, column, lanes))
-            first = second = zero
-            for row in range(rows):
-                prefetch(x, ahead + column * rows + row * LANES)
-                deviation = where(
-                    valid_row(mask, position + row), load(x, start + row * width + column, lanes) - pivot, 0
-                )
-                first += deviation
-                second += deviation * deviation
-            store(tile.first, column, LANES, load(tile.first, column, LANES) + first)
-            store(tile.second, column, LANES, load(tile.second, column, LANES) + second)
-        position = following
+@each_vector
+def add_deviations(column: int, lanes: int, tile: Tile, args: Arguments, block: Block, zero: Vector) -> None:
+    position, rows, width, following = block
+    start, ahead = position * args.channels + column, following * args.channels + column * rows
+    pivot = like(zero, load(tile.pivot, column, LANES))
+    first = second = zero
+    for row in range(rows):
+        prefetch(args.x, ahead + row * LANES)
+        deviation = where(valid_row(args.mask, position + row), load(args.x, start + row * width, lanes) - pivot, 0)
+        first += deviation
+        second += deviation * deviation
+    add_sums(tile, column, lanes, (first, second))
 
 
 @helper
@@ -102,10 +108,13 @@ def moments(tile: Tile, args: Arguments) -> None:
     for attempt in range(2):
         repeat_for_fold(tile.pivot, tile.channels, args.fold)
         clear_sums(tile, args.pitch)
-        if attempt == 0:
-            sum_deviations(tile, args.x, args.mask, begin, end, args.fold, narrow(0.0))
-        else:
-            sum_deviations(tile, args.x, args.mask, begin, end, args.fold, wide(0.0))
+        position = begin
+        while position < end:
+            _, _, width, position = block = next_block(position, end, args.channels, args.fold, SUM_ROWS)
+            if attempt == 0:
+                add_deviations(0, width, tile, args, block, narrow(0.0))
+            else:
+                add_deviations(0, width, tile, args, block, wide(0.0))
         fold_sums(tile, args.fold)
 
         all_accurate = True
@@ -124,80 +133,66 @@ def moments(tile: Tile, args: Arguments) -> None:
             tile.pivot[channel] = mean if math.isfinite(mean) else 0.0
 
 
+@each_vector
+def apply_to_block(column: int, lanes: int, tile: Tile, args: Arguments, block: Block) -> None:
+    position, rows, width, following = block
+    start, ahead = position * args.channels + column, following * args.channels + column * rows
+    affine = affine_at(tile, column)
+    for row in range(rows):
+        prefetch(args.x, ahead + row * LANES)
+        prefetch(args.skip, ahead + row * LANES)
+        prefetch(args.y, ahead + row * LANES)
+        write_output(args, start + row * width, lanes, valid_row(args.mask, position + row), affine)
+
+
 def apply(tile: Tile, args: Arguments) -> None:
     position, end = rows_of(tile, args.positions)
     while position < end:
-        rows, width, following = next_block(position, end, args.channels, args.fold, MAP_ROWS)
-        start, ahead = position * args.channels, following * args.channels
-        for column in range(0, width, LANES):
-            lanes = width - column
-            centre, scale = load(tile.centre, column, LANES), load(tile.scale, column, LANES)
-            shift = load(tile.shift, column, LANES)
-            for row in range(rows):
-                index = start + row * width + column
-                prefetch(args.x, ahead + column * rows + row * LANES)
-                prefetch(args.skip, ahead + column * rows + row * LANES)
-                prefetch(args.y, ahead + column * rows + row * LANES)
-                z = (load(args.x, index, lanes) - centre) * scale + shift + load(args.skip, index, lanes)
-                y = activate(args.act, z, z, args.slope)[0]
-                store(args.y, index, lanes, where(valid_row(args.mask, position + row), y, 0.0))
-        position = following
+        _, _, width, position = block = next_block(position, end, args.channels, args.fold, MAP_ROWS)
+        apply_to_block(0, width, tile, args, block)
+
+
+@each_vector
+def add_block(column: int, lanes: int, tile: Tile, args: Arguments, block: Block) -> None:
+    position, rows, width, following = block
+    start, ahead = position * args.channels + column, following * args.channels + column * rows
+    affine, sums = affine_at(tile, column), (narrow(0.0), narrow(0.0))
+    for row in range(rows):
+        prefetch(args.x, ahead + row * LANES)
+        prefetch(args.dy, ahead + row * LANES)
+        prefetch(args.skip, ahead + row * LANES)
+        prefetch(args.gated, ahead + row * LANES)
+        sums = add_gradient(sums, args, start + row * width, lanes, valid_row(args.mask, position + row), affine)
+    add_sums(tile, column, lanes, sums)
 
 
 def gradient_sums(tile: Tile, args: Arguments) -> None:
     position, end = rows_of(tile, args.positions)
     clear_sums(tile, args.pitch)
     while position < end:
-        rows, width, following = next_block(position, end, args.channels, args.fold, SUM_ROWS)
-        start, ahead = position * args.channels, following * args.channels
-        for column in range(0, width, LANES):
-            lanes = width - column
-            centre, scale = load(tile.centre, column, LANES), load(tile.scale, column, LANES)
-            shift = load(tile.shift, column, LANES)
-            gradients = products = narrow(0.0)
-            for row in range(rows):
-                index, valid = start + row * width + column, valid_row(args.mask, position + row)
-                prefetch(args.x, ahead + column * rows + row * LANES)
-                prefetch(args.dy, ahead + column * rows + row * LANES)
-                prefetch(args.skip, ahead + column * rows + row * LANES)
-                prefetch(args.gated, ahead + column * rows + row * LANES)
-                deviation = where(valid, load(args.x, index, lanes) - centre, 0.0)
-                z = deviation * scale + shift + load(args.skip, index, lanes)
-                dz = where(valid, activate(args.act, z, load(args.dy, index, lanes), args.slope)[1], 0.0)
-                store(args.gated, index, lanes, dz)
-                gradients += dz
-                products += dz * deviation
-            exists = valid_lanes(None, 0, lanes)
-            store(tile.first, column, LANES, load(tile.first, column, LANES) + where(exists, gradients, 0.0))
-            store(tile.second, column, LANES, load(tile.second, column, LANES) + where(exists, products, 0.0))
-        position = following
+        _, _, width, position = block = next_block(position, end, args.channels, args.fold, SUM_ROWS)
+        add_block(0, width, tile, args, block)
     fold_sums(tile, args.fold)
 
 
+@each_vector
+def differentiate_block(column: int, lanes: int, tile: Tile, args: Arguments, block: Block) -> None:
+    position, rows, width, following = block
+    start, ahead = position * args.channels + column, following * args.channels + column * rows
+    affine = affine_at(tile, column)
+    slopes = load(tile.unit, column, LANES), load(tile.slope, column, LANES), load(tile.offset, column, LANES)
+    for row in range(rows):
+        prefetch(args.x, ahead + row * LANES)
+        prefetch(args.y, ahead + row * LANES)
+        if args.has_gated:
+            prefetch(args.gated, ahead + row * LANES)
+        else:
+            prefetch(args.dy, ahead + row * LANES)
+        write_input_gradient(args, start + row * width, lanes, valid_row(args.mask, position + row), affine, slopes)
+
+
 def input_gradient(tile: Tile, args: Arguments) -> None:
-    """dx goes to `args.y`."""
     position, end = rows_of(tile, args.positions)
     while position < end:
-        rows, width, following = next_block(position, end, args.channels, args.fold, MAP_ROWS)
-        start, ahead = position * args.channels, following * args.channels
-        for column in range(0, width, LANES):
-            lanes = width - column
-            centre, scale = load(tile.centre, column, LANES), load(tile.scale, column, LANES)
-            shift, unit = load(tile.shift, column, LANES), load(tile.unit, column, LANES)
-            slope, offset = load(tile.slope, column, LANES), load(tile.offset, column, LANES)
-            for row in range(rows):
-                index, valid = start + row * width + column, valid_row(args.mask, position + row)
-                prefetch(args.x, ahead + column * rows + row * LANES)
-                prefetch(args.y, ahead + column * rows + row * LANES)
-                deviation = load(args.x, index, lanes) - centre
-                if args.has_gated:
-                    prefetch(args.gated, ahead + column * rows + row * LANES)
-                    dz = load(args.gated, index, lanes)
-                else:
-                    prefetch(args.dy, ahead + column * rows + row * LANES)
-                    z = deviation * scale + shift + load(args.skip, index, lanes)
-                    dz = activate(args.act, z, load(args.dy, index, lanes), args.slope)[1]
-                    store(args.dskip, index, lanes, where(valid, dz, 0.0))
-                dx = dz * scale + (deviation * unit * slope + offset) if args.training else dz * scale
-                store(args.y, index, lanes, where(valid, dx, 0.0))
-        position = following
+        _, _, width, position = block = next_block(position, end, args.channels, args.fold, MAP_ROWS)
+        differentiate_block(0, width, tile, args, block)

@@ -13,6 +13,7 @@ from numba.core import cgutils
 from numba.extending import intrinsic
 
 from normkit.kernels.cpu.formats import BFLOAT16, FLOAT16, decode, encode
+from normkit.kernels.cpu.tails import first_lanes, load_tail, merged, store_tail
 from normkit.kernels.cpu.vector import (
     F32,
     I1,
@@ -36,53 +37,33 @@ def _vector_at(pointer: types.Type) -> Any:
     return wide_vector if pointer != types.none and pointer.dtype == types.float64 else narrow_vector
 
 
-def _first_lanes(builder: Any, lanes: ir.Value) -> ir.Value:
-    indices = ir.Constant(lanes_of(I32), list(range(LANES)))
-    return builder.icmp_signed("<", indices, broadcast(builder, builder.trunc(lanes, I32)))
-
-
-def _whole_or_tail(builder: Any, lanes: ir.Value, whole: Callable[[], Any], tail: Callable[[ir.Value], Any]) -> Any:
-    """Branch on the length: masked accesses are slow on processors without AVX-512."""
+def _whole_or_tail(builder: Any, lanes: ir.Value, whole: Callable[[], Any], tail: Callable[[], Any]) -> Any:
+    """Inside `each_vector`, LLVM knows which it is."""
+    if isinstance(lanes, ir.Constant) and lanes.constant == LANES:
+        return whole()
     outcomes = []
-    with builder.if_else(builder.icmp_signed(">=", lanes, I64(LANES)), likely=True) as (if_whole, if_tail):
-        with if_whole:
-            outcomes.append((whole(), builder.block))
-        with if_tail:
-            outcomes.append((tail(_first_lanes(builder, lanes)), builder.block))
-    if outcomes[0][0].type == ir.VoidType():
-        return None
-    merged = builder.phi(outcomes[0][0].type)
-    for outcome in outcomes:
-        merged.add_incoming(*outcome)
-    return merged
+    with builder.if_else(builder.icmp_signed(">=", lanes, I64(LANES)), likely=True) as branches:
+        for branch, emit in zip(branches, (whole, tail), strict=True):
+            with branch:
+                outcomes.append((emit(), builder.block))
+    return None if outcomes[-1][0] is None else merged(builder, *outcomes)
 
 
-def _address(context: Any, builder: Any, pointer: types.Type, base: ir.Value, index: ir.Value) -> tuple[Any, Any, str]:
-    element = context.get_data_type(pointer.dtype)
-    stored = lanes_of(element)
-    address = builder.bitcast(builder.gep(base, [index]), stored.as_pointer())
-    return address, stored, f"v{LANES}{element.intrinsic_name}.p0"
+def _load(builder: Any, pointer: types.Type, base: ir.Value, index: ir.Value, lanes: ir.Value) -> Any:
+    start = builder.gep(base, [index])
 
+    def whole() -> ir.Value:
+        return builder.load(builder.bitcast(start, lanes_of(start.type.pointee).as_pointer()), align=1)
 
-def _load(context: Any, builder: Any, pointer: types.Type, base: ir.Value, index: ir.Value, lanes: ir.Value) -> Any:
-    address, stored, suffix = _address(context, builder, pointer, base, index)
-    zeros = ir.Constant(stored, None)
-    return _whole_or_tail(
-        builder,
-        lanes,
-        lambda: decode(builder, builder.load(address, align=1, typ=stored), pointer.dtype),
-        lambda mask: decode(
-            builder,
-            call(builder, f"llvm.masked.load.{suffix}", stored, [address, I32(1), mask, zeros]),
-            pointer.dtype,
-        ),
+    return decode(
+        builder, _whole_or_tail(builder, lanes, whole, lambda: load_tail(builder, start, lanes)), pointer.dtype
     )
 
 
 def _loader(absent: float) -> Any:
     def typer(_: Any, pointer: types.Type, index: types.Type, lanes: types.Type) -> Any:
         def emit(context: Any, builder: Any, _: Any, args: Any) -> ir.Value:
-            return constant(F32, absent) if pointer == types.none else _load(context, builder, pointer, *args)
+            return constant(F32, absent) if pointer == types.none else _load(builder, pointer, *args)
 
         return _vector_at(pointer)(pointer, types.int64, types.int64), emit
 
@@ -98,13 +79,13 @@ def store(_: Any, pointer: types.Type, index: types.Type, lanes: types.Type, val
     def emit(context: Any, builder: Any, _: Any, args: Any) -> None:
         if pointer == types.none:
             return
-        address, _stored, suffix = _address(context, builder, pointer, args[0], args[1])
+        start, lanes = builder.gep(args[0], [args[1]]), args[2]
         encoded = encode(builder, convert(context, builder, args[3], value, _vector_at(pointer)), pointer.dtype)
         _whole_or_tail(
             builder,
-            args[2],
-            lambda: builder.store(encoded, address, align=1),
-            lambda mask: call(builder, f"llvm.masked.store.{suffix}", ir.VoidType(), [encoded, address, I32(1), mask]),
+            lanes,
+            lambda: builder.store(encoded, builder.bitcast(start, encoded.type.as_pointer()), align=1),
+            lambda: store_tail(builder, start, lanes, encoded),
         )
 
     return types.void(pointer, types.int64, types.int64, value), emit
@@ -116,8 +97,8 @@ def valid_lanes(_: Any, mask: types.Type, index: types.Type, lanes: types.Type) 
 
     def emit(context: Any, builder: Any, _: Any, args: Any) -> ir.Value:
         if mask == types.none:
-            return _whole_or_tail(builder, args[2], lambda: constant(I1, 1), lambda first: first)
-        flags = _load(context, builder, mask, *args)
+            return _whole_or_tail(builder, args[2], lambda: constant(I1, 1), lambda: first_lanes(builder, args[2]))
+        flags = _load(builder, mask, *args)
         return builder.icmp_unsigned("!=", flags, ir.Constant(flags.type, None))
 
     return predicate(mask, types.int64, types.int64), emit
@@ -131,7 +112,7 @@ def valid_row(_: Any, mask: types.Type, index: types.Type) -> Any:
         if mask == types.none:
             return constant(I1, 1)
         flag = builder.zext(builder.load(builder.gep(args[0], [args[1]])), I64)
-        return _first_lanes(builder, builder.mul(flag, I64(LANES)))
+        return first_lanes(builder, builder.mul(flag, I64(LANES)))
 
     return predicate(mask, types.int64), emit
 

@@ -1,12 +1,13 @@
 """The channelwise steps for the planar layout. Vectors run along the positions of one channel."""
 
-from normkit.kernels.cpu.activation import activate
-from normkit.kernels.cpu.memory import advance, load, prefetch, store, valid_lanes
+from normkit.kernels.cpu.helpers import each_vector
+from normkit.kernels.cpu.memory import Pointer, advance, prefetch, valid_lanes
+from normkit.kernels.cpu.pointwise import Coefficients, add_gradient, write_input_gradient, write_output
 from normkit.kernels.cpu.record import Arguments
 from normkit.kernels.cpu.schedule import Tile
-from normkit.kernels.cpu.sums import count_valid, measure
-from normkit.kernels.cpu.tuning import PREFETCH_AHEAD, SHORT_SUM
-from normkit.kernels.cpu.vector import LANES, narrow, total, where
+from normkit.kernels.cpu.sums import SHORT_RUN, Sums, count_valid, flush_if_due, measure
+from normkit.kernels.cpu.tuning import PREFETCH_AHEAD
+from normkit.kernels.cpu.vector import narrow, total
 
 
 def moments(tile: Tile, args: Arguments) -> None:
@@ -30,71 +31,62 @@ def moments(tile: Tile, args: Arguments) -> None:
         tile.first[group], tile.second[group] = measure(x, mask, count * size, length, runs, stride, mask_stride)
 
 
+@each_vector
+def apply_to_plane(position: int, lanes: int, args: Arguments, start: int, mask: Pointer, affine: Coefficients) -> None:
+    index = start + position
+    prefetch(args.skip, index + PREFETCH_AHEAD)
+    prefetch(args.y, index + PREFETCH_AHEAD)
+    write_output(args, index, lanes, valid_lanes(mask, position, lanes), affine)
+
+
 def apply(tile: Tile, args: Arguments) -> None:
-    end = tile.end_position
     for sample in range(tile.first_sample, tile.end_sample):
         mask = advance(args.mask, sample * args.positions)
         for channel in range(tile.channels):
-            centre, scale, shift = tile.centre[channel], tile.scale[channel], tile.shift[channel]
+            affine = tile.centre[channel], tile.scale[channel], tile.shift[channel]
             start = (sample * args.channels + tile.first_channel + channel) * args.positions
-            for position in range(tile.first_position, end, LANES):
-                index, lanes = start + position, end - position
-                prefetch(args.skip, index + PREFETCH_AHEAD)
-                prefetch(args.y, index + PREFETCH_AHEAD)
-                z = (load(args.x, index, lanes) - centre) * scale + shift + load(args.skip, index, lanes)
-                y = activate(args.act, z, z, args.slope)[0]
-                store(args.y, index, lanes, where(valid_lanes(mask, position, lanes), y, 0.0))
+            apply_to_plane(tile.first_position, tile.end_position, args, start, mask, affine)
+
+
+@each_vector
+def add_plane(
+    position: int, lanes: int, sums: Sums, args: Arguments, start: int, mask: Pointer, affine: Coefficients
+) -> Sums:
+    index = start + position
+    prefetch(args.x, index + PREFETCH_AHEAD)
+    prefetch(args.dy, index + PREFETCH_AHEAD)
+    prefetch(args.skip, index + PREFETCH_AHEAD)
+    prefetch(args.gated, index + PREFETCH_AHEAD)
+    return add_gradient(sums, args, index, lanes, valid_lanes(mask, position, lanes), affine)
 
 
 def gradient_sums(tile: Tile, args: Arguments) -> None:
-    end = tile.end_position
     for channel in range(tile.channels):
-        centre, scale, shift = tile.centre[channel], tile.scale[channel], tile.shift[channel]
-        first = second = 0.0
-        gradients = products = zero = narrow(0.0)
-        pending = 0
+        affine = tile.centre[channel], tile.scale[channel], tile.shift[channel]
+        totals, sums, pending = (0.0, 0.0), (narrow(0.0), narrow(0.0)), 0
         for sample in range(tile.first_sample, tile.end_sample):
             mask = advance(args.mask, sample * args.positions)
             start = (sample * args.channels + tile.first_channel + channel) * args.positions
-            for position in range(tile.first_position, end, LANES):
-                index, lanes = start + position, end - position
-                prefetch(args.x, index + PREFETCH_AHEAD)
-                prefetch(args.dy, index + PREFETCH_AHEAD)
-                prefetch(args.skip, index + PREFETCH_AHEAD)
-                prefetch(args.gated, index + PREFETCH_AHEAD)
-                valid = valid_lanes(mask, position, lanes)
-                deviation = where(valid, load(args.x, index, lanes) - centre, 0.0)
-                z = deviation * scale + shift + load(args.skip, index, lanes)
-                dz = where(valid, activate(args.act, z, load(args.dy, index, lanes), args.slope)[1], 0.0)
-                store(args.gated, index, lanes, dz)
-                gradients += dz
-                products += dz * deviation
-                pending += 1
-                if pending == SHORT_SUM:
-                    first, second = first + total(gradients), second + total(products)
-                    gradients, products, pending = zero, zero, 0
-        tile.first[channel], tile.second[channel] = first + total(gradients), second + total(products)
+            for begin in range(tile.first_position, tile.end_position, SHORT_RUN):
+                end = min(tile.end_position, begin + SHORT_RUN)
+                sums = add_plane(begin, end, sums, args, start, mask, affine)
+                totals, sums, pending = flush_if_due(totals, sums, pending, end - begin)
+        tile.first[channel], tile.second[channel] = totals[0] + total(sums[0]), totals[1] + total(sums[1])
+
+
+@each_vector
+def differentiate_plane(
+    position: int, lanes: int, args: Arguments, start: int, mask: Pointer, affine: Coefficients, slopes: Coefficients
+) -> None:
+    prefetch(args.y, start + position + PREFETCH_AHEAD)
+    write_input_gradient(args, start + position, lanes, valid_lanes(mask, position, lanes), affine, slopes)
 
 
 def input_gradient(tile: Tile, args: Arguments) -> None:
-    """dx goes to `args.y`."""
-    end = tile.end_position
     for sample in range(tile.first_sample, tile.end_sample):
         mask = advance(args.mask, sample * args.positions)
         for channel in range(tile.channels):
-            centre, scale, shift = tile.centre[channel], tile.scale[channel], tile.shift[channel]
-            unit, slope, offset = tile.unit[channel], tile.slope[channel], tile.offset[channel]
+            affine = tile.centre[channel], tile.scale[channel], tile.shift[channel]
+            slopes = tile.unit[channel], tile.slope[channel], tile.offset[channel]
             start = (sample * args.channels + tile.first_channel + channel) * args.positions
-            for position in range(tile.first_position, end, LANES):
-                index, lanes = start + position, end - position
-                prefetch(args.y, index + PREFETCH_AHEAD)
-                valid = valid_lanes(mask, position, lanes)
-                deviation = load(args.x, index, lanes) - centre
-                if args.has_gated:
-                    dz = load(args.gated, index, lanes)
-                else:
-                    z = deviation * scale + shift + load(args.skip, index, lanes)
-                    dz = activate(args.act, z, load(args.dy, index, lanes), args.slope)[1]
-                    store(args.dskip, index, lanes, where(valid, dz, 0.0))
-                dx = dz * scale + (deviation * unit * slope + offset) if args.training else dz * scale
-                store(args.y, index, lanes, where(valid, dx, 0.0))
+            differentiate_plane(tile.first_position, tile.end_position, args, start, mask, affine, slopes)

@@ -8,12 +8,22 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from normkit.kernels.cpu.helpers import helper
+from normkit.kernels.cpu.helpers import each_vector, helper
 from normkit.kernels.cpu.launch import Launch, count_workers, dtype_of, zeroed_scratch
-from normkit.kernels.cpu.memory import advance, is_null, load, load_factor, prefetch, rounded_for, store, valid_lanes
+from normkit.kernels.cpu.memory import (
+    Pointer,
+    advance,
+    is_null,
+    load,
+    load_factor,
+    prefetch,
+    rounded_for,
+    store,
+    valid_lanes,
+)
 from normkit.kernels.cpu.pages import is_large, prefer_huge_pages
 from normkit.kernels.cpu.record import Arguments, Record
-from normkit.kernels.cpu.sums import measure, sum_of_squares
+from normkit.kernels.cpu.sums import SHORT_RUN, Sums, measure, sum_of_squares
 from normkit.kernels.cpu.totals import ParameterGradients, add_rows, padded
 from normkit.kernels.cpu.tuning import PREFETCH_AHEAD, SHORT_SUM
 from normkit.kernels.cpu.vector import LANES, Vector, narrow, total, where
@@ -24,6 +34,8 @@ from normkit.reference.rowwise import Rowwise
 FORWARD = Record("x weight bias residual y h statistics rounded", sizes="rows width workers", reals="eps")
 BACKWARD = Record("dy x weight dh dx dweight dbias statistics totals recent rounded", sizes="rows width workers pitch")
 
+Affine = tuple[Any, Any, Any]  # a row's centre, scale and shift
+
 
 @helper
 def effective_weight(args: Arguments, column: int, lanes: int) -> Vector:
@@ -31,15 +43,34 @@ def effective_weight(args: Arguments, column: int, lanes: int) -> Vector:
     return weight + 1.0 if args.unit_offset and args.has_weight else weight
 
 
+@helper
+def normalized_at(x: Pointer, index: int, lanes: int, affine: Affine) -> Vector:
+    centre, scale, shift = affine
+    return (load(x, index, lanes) - centre) * scale + shift
+
+
+@each_vector
+def write_sum(index: int, lanes: int, args: Arguments) -> None:
+    prefetch(args.h, index + PREFETCH_AHEAD)
+    store(args.h, index, lanes, load(args.x, index, lanes) + load(args.residual, index, lanes))
+
+
+@each_vector
+def write_output(column: int, lanes: int, args: Arguments, start: int, affine: Affine) -> None:
+    index = start + column
+    prefetch(args.x, index + args.width)
+    prefetch(args.residual, index + args.width)
+    prefetch(args.y, index + PREFETCH_AHEAD)
+    normalized = rounded_for(args.rounded, normalized_at(args.h, index, lanes, affine))
+    store(args.y, index, lanes, normalized * effective_weight(args, column, lanes) + load(args.bias, column, lanes))
+
+
 def forward(first_worker: int, end_worker: int, args: Arguments) -> None:
     width = args.width
     for row in range(args.rows * first_worker // args.workers, args.rows * end_worker // args.workers):
         start = row * width
         if args.has_residual:
-            for column in range(0, width, LANES):
-                index, lanes = start + column, width - column
-                prefetch(args.h, index + PREFETCH_AHEAD)
-                store(args.h, index, lanes, load(args.x, index, lanes) + load(args.residual, index, lanes))
+            write_sum(start, start + width, args)
 
         source = advance(args.h, start)  # without a residual, h is x
         if args.centred:
@@ -54,15 +85,36 @@ def forward(first_worker: int, end_worker: int, args: Arguments) -> None:
             args.statistics[row] = scale
             if args.centred:
                 args.statistics[args.rows + row], args.statistics[2 * args.rows + row] = centre, shift
+        write_output(0, width, args, start, (centre, scale, shift))
 
-        for column in range(0, width, LANES):
-            index, lanes = start + column, width - column
-            prefetch(args.x, index + width)
-            prefetch(args.residual, index + width)
-            prefetch(args.y, index + PREFETCH_AHEAD)
-            normalized = rounded_for(args.rounded, (load(source, column, lanes) - centre) * scale + shift)
-            weighted = normalized * effective_weight(args, column, lanes)
-            store(args.y, index, lanes, weighted + load(args.bias, column, lanes))
+
+@each_vector
+def add_gradient(
+    column: int, lanes: int, sums: Sums, args: Arguments, start: int, affine: Affine, recent: Pointer
+) -> Sums:
+    """Add to the row's Σ g and Σ g·normalized, where g = dy·weight, and to the columns' sums for the parameters."""
+    normalized = where(valid_lanes(None, 0, lanes), normalized_at(args.x, start + column, lanes, affine), 0.0)
+    dy = load(args.dy, start + column, lanes)
+    gradient = dy * effective_weight(args, column, lanes)
+    if args.has_dweight:
+        store(recent, column, LANES, load(recent, column, LANES) + dy * rounded_for(args.rounded, normalized))
+    if args.has_dbias:
+        store(recent, args.pitch + column, LANES, load(recent, args.pitch + column, LANES) + dy)
+    return sums[0] + gradient, sums[1] + gradient * normalized
+
+
+@each_vector
+def write_input_gradient(
+    column: int, lanes: int, args: Arguments, start: int, affine: Affine, mean_gradient: float, mean_product: float
+) -> None:
+    index = start + column
+    prefetch(args.x, index + args.width)
+    prefetch(args.dy, index + args.width)
+    prefetch(args.dh, index + PREFETCH_AHEAD)
+    prefetch(args.dx, index + PREFETCH_AHEAD)
+    gradient = load(args.dy, index, lanes) * effective_weight(args, column, lanes) - mean_gradient
+    dx = (gradient - normalized_at(args.x, index, lanes, affine) * mean_product) * affine[1]
+    store(args.dx, index, lanes, dx + load(args.dh, index, lanes))
 
 
 def backward(first_worker: int, end_worker: int, args: Arguments) -> None:
@@ -72,43 +124,18 @@ def backward(first_worker: int, end_worker: int, args: Arguments) -> None:
         recent, totals = advance(args.recent, worker * 2 * pitch), advance(args.totals, worker * 2 * pitch)
         first_row, end_row = args.rows * worker // args.workers, args.rows * (worker + 1) // args.workers
         for row in range(first_row, end_row):
-            x, dy = advance(args.x, row * width), advance(args.dy, row * width)
-            scale = args.statistics[row]
             centre = args.statistics[args.rows + row] if args.centred else np.float32(0.0)
             shift = args.statistics[2 * args.rows + row] if args.centred else np.float32(-0.0)
+            affine, start = (centre, args.statistics[row], shift), row * width
 
             gradients = products = 0.0
-            for run in range(0, width, SHORT_SUM * LANES):
-                gradient_sum = product_sum = narrow(0.0)
-                for column in range(run, min(width, run + SHORT_SUM * LANES), LANES):
-                    lanes = width - column
-                    normalized = (load(x, column, lanes) - centre) * scale + shift
-                    normalized = where(valid_lanes(None, 0, lanes), normalized, 0.0)
-                    upstream = load(dy, column, lanes)
-                    gradient = upstream * effective_weight(args, column, lanes)
-                    gradient_sum += gradient
-                    product_sum += gradient * normalized
-                    if args.has_dweight:
-                        product = upstream * rounded_for(args.rounded, normalized)
-                        store(recent, column, LANES, load(recent, column, LANES) + product)
-                    if args.has_dbias:
-                        store(recent, pitch + column, LANES, load(recent, pitch + column, LANES) + upstream)
-                gradients += total(gradient_sum)
-                products += total(product_sum)
-
+            for begin in range(0, width, SHORT_RUN):
+                end = min(width, begin + SHORT_RUN)
+                sums = add_gradient(begin, end, (narrow(0.0), narrow(0.0)), args, start, affine, recent)
+                gradients, products = gradients + total(sums[0]), products + total(sums[1])
             if args.has_dx:
                 mean_gradient = gradients * (1 / width) if args.centred else 0.0
-                mean_product = products * (1 / width)
-                for column in range(0, width, LANES):
-                    index, lanes = row * width + column, width - column
-                    prefetch(x, width + column)
-                    prefetch(dy, width + column)
-                    prefetch(args.dh, index + PREFETCH_AHEAD)
-                    prefetch(args.dx, index + PREFETCH_AHEAD)
-                    normalized = (load(x, column, lanes) - centre) * scale + shift
-                    gradient = load(dy, column, lanes) * effective_weight(args, column, lanes) - mean_gradient
-                    dx = (gradient - normalized * mean_product) * scale
-                    store(args.dx, index, lanes, dx + load(args.dh, index, lanes))
+                write_input_gradient(0, width, args, start, affine, mean_gradient, products * (1 / width))
 
             if (row - first_row + 1) % SHORT_SUM == 0 or row + 1 == end_row:
                 for column in range(0 if args.has_dweight else pitch, 2 * pitch if args.has_dbias else pitch, LANES):

@@ -19,7 +19,7 @@ from normkit.kernels.cpu.launch import Launch, count_workers
 from normkit.kernels.cpu.memory import advance, as_float32
 from normkit.kernels.cpu.record import Arguments, Record, Variant, call_kernel, stack_allocator
 from normkit.kernels.cpu.totals import padded
-from normkit.kernels.cpu.tuning import MAP_ROWS, TILE_ELEMENTS, TOLERATED_WASTE
+from normkit.kernels.cpu.tuning import MAP_ROWS, TAIL_COST, TILE_ELEMENTS, TOLERATED_WASTE
 from normkit.kernels.cpu.vector import LANES
 from normkit.kernels.shapes import ChannelShape
 
@@ -85,6 +85,12 @@ class Step(NamedTuple):
     sweeps: bool  # runs over the data of every part; otherwise it runs once for each unit, on tables alone
 
 
+def _waste(width: int) -> float:
+    """What the tail of a row costs beyond its elements, as a share of the row."""
+    whole, leftover = divmod(width, LANES)
+    return (whole + TAIL_COST * (leftover > 0)) * LANES / width - 1
+
+
 class Schedule:
     def __init__(self, shape: ChannelShape, across_samples: bool, groups: int, masked: bool) -> None:
         samples, channels, positions = shape.samples, shape.channels, shape.positions
@@ -95,11 +101,7 @@ class Schedule:
             if across_samples:
                 samples, positions = 1, samples * positions
             tile_channels = channels
-            while (
-                not masked
-                and padded(fold * channels) > fold * channels * (1 + TOLERATED_WASTE)
-                and fold * MAP_ROWS < positions
-            ):
+            while not masked and _waste(fold * channels) > TOLERATED_WASTE and fold * MAP_ROWS < positions:
                 fold += 1
         else:
             group_elements = samples // sets * group_size * positions

@@ -9,10 +9,15 @@ import math
 
 import numpy as np
 
-from normkit.kernels.cpu.helpers import helper
-from normkit.kernels.cpu.memory import Pointer, load, prefetch, valid_lanes
+from normkit.kernels.cpu.helpers import each_vector, helper
+from normkit.kernels.cpu.memory import Pointer, advance, load, prefetch, valid_lanes
 from normkit.kernels.cpu.tuning import PREFETCH_AHEAD, SHORT_SUM
 from normkit.kernels.cpu.vector import LANES, Vector, count_lanes, like, narrow, total, where, wide
+
+SHORT_RUN = SHORT_SUM * LANES
+
+Sums = tuple[Vector, Vector]
+Totals = tuple[float, float]
 
 
 @helper
@@ -34,25 +39,34 @@ def from_sums(pivot: float, first: float, second: float, count: int) -> tuple[fl
 
 
 @helper
+def flush_if_due(totals: Totals, sums: Sums, pending: int, length: int) -> tuple[Totals, Sums, int]:
+    """Call after each run of `length` elements. The sums move to the totals if another would make them too long."""
+    vectors = (length + LANES - 1) // LANES
+    if pending + 2 * vectors <= SHORT_SUM:
+        return totals, sums, pending + vectors
+    zero = like(sums[0], 0.0)
+    return (totals[0] + total(sums[0]), totals[1] + total(sums[1])), (zero, zero), 0
+
+
+@each_vector
+def add_deviations(index: int, lanes: int, sums: Sums, x: Pointer, mask: Pointer, pivot: Vector) -> Sums:
+    prefetch(x, index + PREFETCH_AHEAD)
+    deviation = where(valid_lanes(mask, index, lanes), load(x, index, lanes) - pivot, 0.0)
+    return sums[0] + deviation, sums[1] + deviation * deviation
+
+
+@helper
 def deviations(
     x: Pointer, mask: Pointer, pivot: Vector, length: int, runs: int, stride: int, mask_stride: int
-) -> tuple[float, float]:
+) -> Totals:
     """Σ(x − pivot) and Σ(x − pivot)² over `runs` runs of `length` elements, in the precision of `pivot`."""
-    first = second = 0.0
-    sums = squares = zero = like(pivot, 0.0)
-    pending = 0
+    totals, sums, pending = (0.0, 0.0), (like(pivot, 0.0), like(pivot, 0.0)), 0
     for run in range(runs):
-        for index in range(0, length, LANES):
-            prefetch(x, run * stride + index + PREFETCH_AHEAD)
-            valid = valid_lanes(mask, run * mask_stride + index, length - index)
-            deviation = where(valid, load(x, run * stride + index, length - index) - pivot, 0.0)
-            sums += deviation
-            squares += deviation * deviation
-            pending += 1
-            if pending == SHORT_SUM:
-                first, second = first + total(sums), second + total(squares)
-                sums, squares, pending = zero, zero, 0
-    return first + total(sums), second + total(squares)
+        for begin in range(0, length, SHORT_RUN):
+            end = min(length, begin + SHORT_RUN)
+            sums = add_deviations(begin, end, sums, advance(x, run * stride), advance(mask, run * mask_stride), pivot)
+            totals, sums, pending = flush_if_due(totals, sums, pending, end - begin)
+    return totals[0] + total(sums[0]), totals[1] + total(sums[1])
 
 
 @helper

@@ -1,6 +1,11 @@
 """Tuning constants. Figures are from a 2-core AMD Zen 5 with AVX-512; a constant without one was not measured."""
 
+from normkit.kernels.cpu.vector import HAS_AVX512
+
 CACHE_LINE = 64
+
+# The time for a tail, in whole vectors.
+TAIL_COST = 1 if HAS_AVX512 else 3
 
 # The least work that is worth waking another thread for.
 ELEMENTS_PER_WORKER = 16384

@@ -5,7 +5,7 @@ except that a scalar never widens a vector. Comparisons give a predicate for `wh
 """
 
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from llvmlite import ir
@@ -23,15 +23,14 @@ def has_feature(feature: str) -> bool:
 TARGET = cpu_target.target_context.codegen().magic_tuple()  # triple, processor, features
 
 HAS_AVX512 = has_feature("avx512f") and has_feature("avx512dq")
+HAS_ONLY_AVX2 = has_feature("avx2") and not HAS_AVX512
 
 # Two registers give each loop independent chains to overlap.
 # On AVX-512 that is 11% faster than one, and four are no better.
 LANES = 32 if HAS_AVX512 else 16
-_REGISTER = 16  # float32 lanes in one of AVX-512
+_REGISTER = LANES // 2
 
-# For annotations in kernels, which Numba ignores.
-Vector = Any
-Predicate = Any
+Vector = Any  # for annotations in kernels, which Numba ignores
 
 F32, F64, I1, I32, I64 = ir.FloatType(), ir.DoubleType(), ir.IntType(1), ir.IntType(32), ir.IntType(64)
 _ALL, _AS_SET = ir.IntType(_REGISTER)(-1), I32(4)  # for AVX-512 intrinsics: every lane, and the current rounding mode
@@ -70,21 +69,20 @@ def call(builder: Any, name: str, result: ir.Type, operands: Sequence[ir.Value],
     return builder.call(cgutils.get_or_insert_function(builder.module, signature, name), operands, **options)
 
 
-def registers(builder: Any, vector: ir.Value) -> list[ir.Value]:
-    """The pieces that AVX-512's own intrinsics take."""
-    starts = range(0, LANES, _REGISTER)
-    return [builder.shuffle_vector(vector, vector, _indices(start, start + _REGISTER)) for start in starts]
+def shuffled(builder: Any, indices: Iterable[int], first: ir.Value, second: ir.Value | None = None) -> ir.Value:
+    chosen = list(indices)
+    order = ir.Constant(ir.VectorType(I32, len(chosen)), chosen)
+    return builder.shuffle_vector(first, first if second is None else second, order)
 
 
-def joined(builder: Any, pieces: list[ir.Value]) -> ir.Value:
-    while len(pieces) > 1:
-        indices = _indices(0, 2 * pieces[0].type.count)
-        pieces = [builder.shuffle_vector(*pieces[index : index + 2], indices) for index in range(0, len(pieces), 2)]
-    return pieces[0]
+def halves(builder: Any, vector: ir.Value) -> list[ir.Value]:
+    """Of a whole vector, these are the two registers that x86's own intrinsics take."""
+    size = vector.type.count // 2
+    return [shuffled(builder, range(start, start + size), vector) for start in (0, size)]
 
 
-def _indices(start: int, end: int) -> ir.Constant:
-    return ir.Constant(ir.VectorType(I32, end - start), list(range(start, end)))
+def joined(builder: Any, low: ir.Value, high: ir.Value) -> ir.Value:
+    return shuffled(builder, range(2 * low.type.count), low, high)
 
 
 def convert(context: Any, builder: Any, value: ir.Value, source: types.Type, target: VectorType) -> ir.Value:
@@ -198,10 +196,31 @@ def total(_: Any, value: VectorType) -> Any:
     return value.element(value), emit
 
 
+def _bounded(builder: Any, name: str, value: ir.Value, bound: ir.Value) -> ir.Value:
+    """The "min" or "max" of the two. NaN stays NaN."""
+    if HAS_ONLY_AVX2:  # for a bound of zero, LLVM would choose two instructions
+        pairs = zip(halves(builder, bound), halves(builder, value), strict=True)
+        return joined(builder, *[call(builder, f"llvm.x86.avx.{name}.ps.256", pair[0].type, pair) for pair in pairs])
+    return builder.select(builder.fcmp_ordered("<" if name == "max" else ">", value, bound), bound, value)
+
+
+def _bound(name: str) -> Any:
+    def typer(_: Any, value: VectorType, bound: types.Type) -> Any:
+        def emit(context: Any, builder: Any, _: Any, args: Any) -> ir.Value:
+            return _bounded(builder, name, args[0], convert(context, builder, args[1], bound, narrow_vector))
+
+        return narrow_vector(narrow_vector, bound), emit
+
+    return intrinsic(typer)
+
+
+at_least = _bound("max")  # (value, bound) in float32. NaN stays NaN
+at_most = _bound("min")
+
+
 def _floor_within(builder: Any, value: ir.Value, lowest: float, highest: float) -> tuple[ir.Value, ir.Value]:
     """The clamped value, and its floor. NaN stays NaN."""
-    for symbol, bound in (("<", constant(F32, lowest)), (">", constant(F32, highest))):
-        value = builder.select(builder.fcmp_ordered(symbol, value, bound), bound, value)
+    value = _bounded(builder, "min", _bounded(builder, "max", value, constant(F32, lowest)), constant(F32, highest))
     return value, call(builder, f"llvm.floor.v{LANES}f32", value.type, [value])
 
 
@@ -213,10 +232,8 @@ def fraction(_: Any, exponent: VectorType) -> Any:
         if not HAS_AVX512:
             return builder.fsub(*_floor_within(builder, args[0], -127, 128))
         name, round_down = "llvm.x86.avx512.mask.reduce.ps.512", I32(9)
-        return joined(
-            builder,
-            [call(builder, name, x.type, [x, round_down, x, _ALL, _AS_SET]) for x in registers(builder, args[0])],
-        )
+        pieces = [call(builder, name, x.type, [x, round_down, x, _ALL, _AS_SET]) for x in halves(builder, args[0])]
+        return joined(builder, *pieces)
 
     return narrow_vector(exponent), emit
 
@@ -227,15 +244,13 @@ def times_power_of_two(_: Any, value: VectorType, exponent: VectorType) -> Any:
 
     def emit(context: Any, builder: Any, _: Any, args: Any) -> ir.Value:
         if HAS_AVX512:
-            name, pairs = (
-                "llvm.x86.avx512.mask.scalef.ps.512",
-                zip(*[registers(builder, arg) for arg in args], strict=True),
-            )
-            return joined(builder, [call(builder, name, x.type, [x, n, x, _ALL, _AS_SET]) for x, n in pairs])
+            name = "llvm.x86.avx512.mask.scalef.ps.512"
+            pairs = zip(halves(builder, args[0]), halves(builder, args[1]), strict=True)
+            return joined(builder, *[call(builder, name, x.type, [x, n, x, _ALL, _AS_SET]) for x, n in pairs])
         # Adding 2^23 leaves the biased exponent in the low bits, with no conversion that NaN could upset.
         biased = builder.fadd(_floor_within(builder, args[1], -127, 128)[1], constant(F32, 2**23 + 127))
         power = builder.shl(builder.bitcast(biased, lanes_of(I32)), constant(I32, 23))
-        return builder.fmul(args[0], builder.bitcast(power, args[0].type))
+        return builder.fmul(args[0], builder.bitcast(power, args[0].type), flags=["contract"])
 
     return narrow_vector(value, exponent), emit
 

@@ -1,0 +1,48 @@
+"""What the channelwise steps do with one vector of data, in either layout.
+
+`affine` is centre, scale and shift, and `slopes` is unit, slope and offset, as in `schedule.py`.
+"""
+
+from normkit.kernels.cpu.activation import activate
+from normkit.kernels.cpu.helpers import helper
+from normkit.kernels.cpu.memory import load, store
+from normkit.kernels.cpu.record import Arguments
+from normkit.kernels.cpu.sums import Sums
+from normkit.kernels.cpu.vector import Vector, where
+
+Coefficients = tuple[Vector, Vector, Vector]
+
+
+@helper
+def write_output(args: Arguments, index: int, lanes: int, valid: Vector, affine: Coefficients) -> None:
+    centre, scale, shift = affine
+    z = (load(args.x, index, lanes) - centre) * scale + shift + load(args.skip, index, lanes)
+    store(args.y, index, lanes, where(valid, activate(args.act, z, z, args.slope)[0], 0.0))
+
+
+@helper
+def add_gradient(sums: Sums, args: Arguments, index: int, lanes: int, valid: Vector, affine: Coefficients) -> Sums:
+    """Add to Σ dz and Σ dz·(x − centre)."""
+    centre, scale, shift = affine
+    deviation = where(valid, load(args.x, index, lanes) - centre, 0.0)
+    z = deviation * scale + shift + load(args.skip, index, lanes)
+    dz = where(valid, activate(args.act, z, load(args.dy, index, lanes), args.slope)[1], 0.0)
+    store(args.gated, index, lanes, dz)
+    return sums[0] + dz, sums[1] + dz * deviation
+
+
+@helper
+def write_input_gradient(
+    args: Arguments, index: int, lanes: int, valid: Vector, affine: Coefficients, slopes: Coefficients
+) -> None:
+    """dx goes to `args.y`."""
+    (centre, scale, shift), (unit, slope, offset) = affine, slopes
+    deviation = load(args.x, index, lanes) - centre
+    if args.has_gated:
+        dz = load(args.gated, index, lanes)
+    else:
+        z = deviation * scale + shift + load(args.skip, index, lanes)
+        dz = activate(args.act, z, load(args.dy, index, lanes), args.slope)[1]
+        store(args.dskip, index, lanes, where(valid, dz, 0.0))
+    dx = dz * scale + (deviation * unit * slope + offset) if args.training else dz * scale
+    store(args.y, index, lanes, where(valid, dx, 0.0))

@@ -1,6 +1,7 @@
 """The `normkit` command."""
 
 import argparse
+import contextlib
 import json
 import os
 import re
@@ -20,7 +21,7 @@ from normkit.lab.bench.models import bench_models
 from normkit.lab.compare.results import METHODS
 from normkit.lab.explain import POOLED_OVER, cubes
 from normkit.lab.factories import build_model
-from normkit.lab.files import load_state, load_tensor, write_json
+from normkit.lab.files import load_state, load_tensor
 
 FOUND_PROBLEMS, FAILED, INTERRUPTED = 1, 2, 130
 
@@ -70,8 +71,8 @@ def _add_json(parser: Any) -> None:
 
 def _show(result: Any, json_path: str | None) -> None:
     print(json.dumps(result.to_dict(), indent=1) if json_path == "-" else result)
-    if json_path not in (None, "-"):
-        write_json(json_path, result.to_dict())
+    if json_path not in (None, "-"):  # in place, since it may be a link, a pipe or a device
+        Path(json_path).write_text(json.dumps(result.to_dict(), indent=1, allow_nan=False) + "\n", encoding="utf-8")
 
 
 def _given(options: argparse.Namespace, *names: str) -> dict[str, Any]:
@@ -119,18 +120,19 @@ def _inputs(sources: Sequence[Any], model: torch.nn.Module, tokens: int | None) 
 def _doctor(options: argparse.Namespace) -> int:
     if options.plot:
         require("matplotlib")
-    model = build_model(options.model)
-    if options.weights:
-        model.load_state_dict(load_state(options.weights, model.state_dict()))
-    if options.eval:
-        model.eval()
-    report = normkit.doctor(
-        model,
-        _inputs(options.input, model, options.tokens),
-        other_inputs=options.other_input and _inputs(options.other_input, model, options.tokens),
-        other_state=options.other_weights and load_state(options.other_weights, model.state_dict()),
-        real_data=all(isinstance(source, Path) for source in options.input),
-    )
+    with contextlib.redirect_stdout(sys.stderr):  # what the model prints would spoil the JSON
+        model = build_model(options.model)
+        if options.weights:
+            model.load_state_dict(load_state(options.weights, model.state_dict()))
+        if options.eval:
+            model.eval()
+        report = normkit.doctor(
+            model,
+            _inputs(options.input, model, options.tokens),
+            other_inputs=options.other_input and _inputs(options.other_input, model, options.tokens),
+            other_state=options.other_weights and load_state(options.other_weights, model.state_dict()),
+            real_data=all(isinstance(source, Path) for source in options.input),
+        )
     _show(report, options.json)
     if options.plot:
         report.plot(options.plot)

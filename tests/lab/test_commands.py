@@ -137,3 +137,19 @@ def test_a_missing_extra_names_the_install_command(run, monkeypatch):
 
 def test_the_public_names_exist():
     assert all(callable(getattr(normkit, name)) for name in normkit.__all__ if name != "functional")
+
+
+def test_json_is_written_through_a_link(run, tmp_path):
+    (tmp_path / "link.json").symlink_to("target.json")
+    run(f"doctor {FACTORY} --input 8,3,4,4 --json link.json")
+    assert (tmp_path / "link.json").is_symlink() and json.loads((tmp_path / "target.json").read_text())["norms"] == 1
+
+
+def talkative():
+    print("building")
+    return network()
+
+
+def test_what_a_model_prints_stays_out_of_the_json(run):
+    _, output, errors = run("doctor tests.lab.test_commands:talkative --input 8,3,4,4 --json")
+    assert json.loads(output)["norms"] == 1 and "building" in errors

@@ -109,6 +109,8 @@ def _inputs(sources: Sequence[Any], model: torch.nn.Module, tokens: int | None) 
     def tensor(source: Any) -> torch.Tensor:
         if isinstance(source, Path):
             loaded = load_tensor(source)
+            if loaded.dtype in (torch.int16, torch.uint16, torch.uint32, torch.uint64):  # tokens, stored compactly
+                loaded = loaded.long()
             return loaded.to(like) if loaded.is_floating_point() else loaded.to(like.device)
         if tokens is not None:
             return torch.randint(tokens, source, generator=generator).to(like.device)

@@ -1,6 +1,7 @@
 import itertools
 import json
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -89,7 +90,14 @@ def test_compare(run, tmp_path):
 
 
 @pytest.mark.parametrize(
-    "wrap", [lambda state: state, lambda state: {"epoch": 3, "model": {f"module.{k}": v for k, v in state.items()}}]
+    "wrap",
+    [
+        lambda state: state,
+        lambda state: {"epoch": 3, "model": {f"module.{k}": v for k, v in state.items()}},
+        lambda state: {"ema": network().state_dict(), "model_state_dict": state},
+        lambda state: {"model": state, "accuracy": np.float64(0.9), "step": np.int64(7), "folder": Path("runs")},
+        lambda state: {key.replace("0.", "0._orig_mod."): value for key, value in state.items()},
+    ],
 )
 def test_doctor_fails_on_errors(run, tmp_path, wrap):
     assert run(f"doctor {FACTORY} --input 8,3,4,4 --plot plot.png")[0] == 0 and (tmp_path / "plot.png").exists()
@@ -153,3 +161,16 @@ def talkative():
 def test_what_a_model_prints_stays_out_of_the_json(run):
     _, output, errors = run("doctor tests.lab.test_commands:talkative --input 8,3,4,4 --json")
     assert json.loads(output)["norms"] == 1 and "building" in errors
+
+
+def tied():
+    model = nn.Sequential(nn.Embedding(9, 4), nn.LayerNorm(4), nn.Linear(4, 9, bias=False))
+    model[2].weight = model[0].weight
+    return model
+
+
+def test_doctor_reads_a_language_models_files(run):
+    pytest.importorskip("safetensors.torch").save_model(tied(), "weights.safetensors")
+    np.save("tokens.npy", np.arange(8, dtype=np.uint16).reshape(2, 4))
+    status, _, errors = run("doctor tests.lab.test_commands:tied --input tokens.npy --weights weights.safetensors")
+    assert (status, errors) == (0, "")

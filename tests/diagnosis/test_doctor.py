@@ -159,3 +159,55 @@ def test_pretrained_models_on_photographs(name, training, samples):
     assert "stale-statistics" in [
         finding.code for finding in normkit.doctor(model, (photos()[:samples] * 50 + 120,)).findings
     ]
+
+
+@pytest.mark.parametrize("code, value", [("stale-statistics", 9), ("nonfinite-statistics", torch.nan)])
+@pytest.mark.parametrize("in_eval, affine", [(True, None), (False, False), (False, True), (True, True)])
+def test_the_fix_reaches_a_frozen_layer_and_leaves_it_frozen(code, value, in_eval, affine):
+    model = healthy()
+    model[5].train(not in_eval).running_mean.fill_(value)
+    if affine is not None:
+        normkit.freeze(model, "5", affine=affine)
+    (finding,) = normkit.doctor(model, (batch(),)).findings
+    exec(finding.fix, {"model": model, "normkit": normkit, "batches": [batch() for _ in range(8)]})
+    assert finding.code == code and normkit.doctor(model, (batch(),)).findings == []
+    assert not model[5].training and model[5].weight.requires_grad == (not affine)
+
+
+def test_values_that_are_not_finite_are_traced_to_their_source():
+    model = healthy().eval()
+    assert "The input already" in normkit.doctor(model, (batch() * torch.nan,)).errors[0].message
+    model[4].weight.data[0] = torch.nan
+    assert "'4.weight'" in normkit.doctor(model, (batch(),)).errors[0].message
+
+
+def test_an_infinite_attention_mask_hides_no_gradient():
+    model = nn.TransformerEncoder(nn.TransformerEncoderLayer(8, 2, 8), 4, enable_nested_tensor=False)
+    model.layers[2].norm2.weight.data.fill_(1e-9)
+    inputs = torch.randn(5, 2, 8), nn.Transformer.generate_square_subsequent_mask(5)
+    assert [finding.code for finding in normkit.doctor(model, inputs).findings] == ["vanishing-gradient"]
+
+
+def test_an_untrained_model_in_eval_needs_statistics():
+    model = nn.Sequential(*[nn.Sequential(nn.Linear(32, 32, bias=False), nn.BatchNorm1d(32)) for _ in range(30)]).eval()
+    x = torch.randn(256, 32)
+    (finding,) = normkit.doctor(model, (x,), real_data=False).findings
+    exec(finding.fix, {"model": model, "normkit": normkit, "batches": [x]})
+    assert finding.code == "vanishing-gradient" and normkit.doctor(model, (x,)).findings == []
+
+
+def test_a_bias_along_another_axis_is_no_finding():
+    assert normkit.doctor(nn.Sequential(nn.Conv1d(8, 16, 1), nn.BatchNorm1d(5)), (torch.randn(8, 5),)).findings == []
+
+
+def test_huge_float64_activations_are_measured():
+    x = torch.randn(8, 4, dtype=torch.float64) * 1e200
+    assert normkit.doctor(nn.Linear(4, 4).double(), (x,)).depths[0].variance == torch.inf
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+def test_what_cannot_be_examined_is_named():
+    with pytest.raises(normkit.ArgumentError, match="TorchScript"):
+        normkit.doctor(torch.jit.script(nn.BatchNorm2d(3)), (batch(),))
+    with pytest.raises(normkit.ArgumentError, match="loss must return a tensor"):
+        normkit.doctor(healthy(), (batch(),), loss=lambda y: y.sum().item())

@@ -8,6 +8,7 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from normkit.diagnosis.examine import Depth, examine
@@ -118,6 +119,10 @@ def doctor(
     `real_data=False` for made-up input, by which running statistics cannot be judged.
     """
     require_module(model)
+    if any(isinstance(module, torch.jit.ScriptModule) for module in model.modules()):
+        raise ArgumentError(
+            "doctor cannot see inside TorchScript; pass the model as it was before scripting or tracing"
+        )
     own = model.state_dict() if other_state is not None else {}
     for key in own.keys() | (other_state or {}).keys():
         if key not in own or key not in other_state or own[key].shape != other_state[key].shape:  # type: ignore[operator,index]

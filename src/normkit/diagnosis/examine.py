@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules.conv import _ConvNd
 
+from normkit.errors import ArgumentError
 from normkit.ops.running import is_recomputing
 from normkit.reference.moments import Moments, widened
 from normkit.state import Example, tensors_in, untouched, unwrapped
@@ -40,6 +41,7 @@ class NormVisit:
     """What one norm saw. Shapes and moments are those of its first call."""
 
     found: Found
+    is_model_training: bool
     calls: int = 0
     shape: tuple[int, ...] = ()
     moments: Moments | None = None  # (1, C), of its input
@@ -54,6 +56,7 @@ class Examination:
     depths: list[Depth]
     has_real_data: bool
     has_finite_input: bool
+    nonfinite_parameter: str | None = None  # the first, looked for only if an activation is not finite
     failure: Exception | None = None  # what the forward pass raised
 
 
@@ -70,7 +73,9 @@ def _size(tensor: Tensor) -> float:
 
 class _Recorder:
     def __init__(self, model: nn.Module, with_quantiles: bool) -> None:
-        self.visits = {found.module: NormVisit(found, skipped=_skipped(found)) for found in find_norms(model)}
+        self.visits = {
+            found.module: NormVisit(found, model.training, skipped=_skipped(found)) for found in find_norms(model)
+        }
         self.depths: list[Depth] = []
         self.with_quantiles = with_quantiles
         self._quantiles: tuple[float, ...] | None = None
@@ -116,15 +121,16 @@ class _Recorder:
         if is_recomputing() or not isinstance(y, Tensor) or not y.is_floating_point() or y.is_nested or not y.numel():
             return
         mean = float(widened(y.detach()).mean())
-        variance = max(0.0, _size(y.detach()) ** 2 / y.numel() - mean**2) if math.isfinite(mean) else math.nan
+        typical = _size(y.detach()) / math.sqrt(y.numel())
+        variance = max(0.0, (typical - mean) * (typical + mean)) if math.isfinite(mean) else math.nan
         depth = Depth(name, module in self.visits, mean, variance, input_quantiles=self._quantiles)
         self.depths.append(depth)
         if y.requires_grad:
             y.register_hook(
                 lambda gradient: setattr(depth, "gradient_norm", None if gradient is None else _size(gradient))
             )
-        is_channels_first = isinstance(module, _ConvNd) or (isinstance(module, nn.Linear) and y.dim() == 2)
-        if is_channels_first and module.bias is not None:
+        is_channels_first = y.dim() == 2 + (len(module.kernel_size) if isinstance(module, _ConvNd) else 0)
+        if isinstance(module, (nn.Linear, _ConvNd)) and is_channels_first and module.bias is not None:
             self._biased[id(y)] = name, weakref.ref(y), y._version
 
 
@@ -146,7 +152,10 @@ def _readers(roots: list[Tensor]) -> Counter[Any]:
 
 def _backward_roots(output: Any, loss: Callable[[Any], Tensor] | None) -> tuple[list[Tensor], list[Tensor]]:
     """Without a loss, a random direction of the output stands in. A plain sum would vanish through a final norm."""
-    found = [tensor for tensor in tensors_in(output if loss is None else loss(output)) if tensor.requires_grad]
+    result = output if loss is None else loss(output)
+    if loss is not None and not tensors_in(result):
+        raise ArgumentError(f"loss must return a tensor, got {type(result).__name__}")
+    found = [tensor for tensor in tensors_in(result) if tensor.requires_grad]
     roots = [tensor for tensor in found if tensor.dim() == 0] or found[:1]
     generator = torch.Generator().manual_seed(0)
     directions = [torch.randn(root.shape, generator=generator) / root.numel() ** 0.5 for root in roots]
@@ -191,6 +200,9 @@ def examine(
             examination.failure = error
             return examination
 
+        if not all(math.isfinite(depth.mean) for depth in recorder.depths):
+            broken = (name for name, parameter in model.named_parameters() if not parameter.isfinite().all())
+            examination.nonfinite_parameter = next(broken, None)
         tracking = [visit for visit in examination.norms if tracks_statistics(visit.found)]
         before = [[buffer.clone() for buffer in visit.found.module.buffers()] for visit in tracking]
         roots, directions = _backward_roots(output, loss)

@@ -75,6 +75,23 @@ def _statistics(visit: NormVisit) -> list[torch.Tensor]:
     return [buffer for name in ("running_mean", "running_var") if (buffer := getattr(source, name, None)) is not None]
 
 
+def _is_untrained(visit: NormVisit) -> bool:
+    return getattr(visit.found.module, "num_batches_tracked", None) == 0 and not _statistics(visit)[0].any()
+
+
+def _recalibration(visit: NormVisit) -> str:
+    """`recalibrate` passes over a layer that is frozen, or in eval mode inside a training model."""
+    module, path, fix = visit.found.module, _path(visit.found.name), RECALIBRATE
+    if not tracks_statistics(visit.found):
+        return "Its statistics are constants: load them again, and prepare the input as it was when they were measured."
+    if visit.is_model_training and not getattr(module, "training_when_unfrozen", module.training):
+        fix = f"{path}.train(); {fix}; {path}.eval()"
+    if isinstance(module, Frozen):
+        affine = ", affine=True" if vars(module)["frozen_parameters"] else ""
+        fix = f"normkit.unfreeze(model, {_only(visit)}); {fix}; normkit.freeze(model, {_only(visit)}{affine})"
+    return fix
+
+
 def small_batch(visit: NormVisit) -> Verdict:
     ranks, is_synced = _ranks(visit.found.module)
     if not _uses_the_batch(visit) or (samples := visit.shape[0] * (ranks if is_synced else 1)) >= SMALL_BATCH:
@@ -122,7 +139,7 @@ def nonfinite_statistics(visit: NormVisit) -> Verdict:
     ):
         return None
     message = f"{broken} of {buffers[0].numel()} channels have a NaN, infinite or negative running statistic."
-    return "error", message + " Their output in eval mode is ruined.", RECALIBRATE
+    return "error", message + " Their output in eval mode is ruined.", _recalibration(visit)
 
 
 def skipped_updates(visit: NormVisit) -> Verdict:
@@ -133,7 +150,7 @@ def skipped_updates(visit: NormVisit) -> Verdict:
     # A gradient scaler overflows now and then by design.
     is_serious = recent > 0 or total > 0.1 * made > 0
     message = f"{total} updates were skipped for empty or non-finite batches, {recent} of them since the last good one."
-    return "warning" if is_serious else "note", message, f"{RECALIBRATE}  # once the bad batches' source is mended"
+    return "warning" if is_serious else "note", message + " Mend their source first.", _recalibration(visit)
 
 
 def low_precision_statistics(visit: NormVisit) -> Verdict:
@@ -182,9 +199,7 @@ def stale_statistics(examination: Examination) -> Iterator[Finding]:
     order = {depth.layer: index for index, depth in reversed(list(enumerate(examination.depths)))}
     for visit in sorted(examination.norms, key=lambda visit: order.get(visit.found.name, 0)):
         module, moments = visit.found.module, visit.moments
-        is_untrained = (
-            module.training and getattr(module, "num_batches_tracked", None) == 0 and not _statistics(visit)[0].any()
-        )
+        is_untrained = module.training and _is_untrained(visit)
         if not examination.has_real_data or moments is None or is_untrained or moments.count.min() < SMALL_BATCH:
             continue
         mean, variance = (buffer.detach().cpu().double() for buffer in _statistics(visit))
@@ -198,9 +213,8 @@ def stale_statistics(examination: Examination) -> Iterator[Finding]:
                 f"In the median channel the data's mean is {shift:.2g} running standard deviations away, "
                 f"and its spread is {spread:.2g} times the running one."
             )
-            yield Finding(
-                "stale-statistics", visit.found.name, "note" if is_downstream else "warning", message, RECALIBRATE
-            )
+            severity: Severity = "note" if is_downstream else "warning"
+            yield Finding("stale-statistics", visit.found.name, severity, message, _recalibration(visit))
             is_downstream = is_downstream or not module.training
 
 
@@ -212,7 +226,7 @@ _STEADY_THE_GRADIENT = (
 
 def gradient_flow(examination: Examination) -> Iterator[Finding]:
     """The largest of a few layers at each end, since a residual branch may rightly start with almost no gradient."""
-    if not examination.has_finite_input or any(nonfinite_statistics(visit) for visit in examination.norms):
+    if any(nonfinite_statistics(visit) for visit in examination.norms):
         return
     reached = [depth for depth in examination.depths if depth.gradient_norm]
 
@@ -222,7 +236,14 @@ def gradient_flow(examination: Examination) -> Iterator[Finding]:
     overflowed = [depth for depth in examination.depths if not math.isfinite(depth.mean + size(depth))]
     if overflowed:
         message = f"Activations or gradients are not finite in {len(overflowed)} layers, of which this is the first."
-        yield Finding("exploding-gradient", overflowed[0].layer, "error", message, _STEADY_THE_GRADIENT)
+        fix = _STEADY_THE_GRADIENT
+        if examination.nonfinite_parameter is not None:
+            message += f" The parameter {examination.nonfinite_parameter!r} is already NaN or infinite."
+            fix = "Go back to a checkpoint from before training diverged."
+        elif not examination.has_finite_input:
+            message += " The input already holds NaN or infinite values."
+            fix = "Mend the input, as torch.nan_to_num does."
+        yield Finding("exploding-gradient", overflowed[0].layer, "error", message, fix)
     elif reached:
         few = min(3, len(reached) // 8 + 1)
         first, last = max(reached[:few], key=size), max(reached[-few:], key=size)
@@ -230,7 +251,11 @@ def gradient_flow(examination: Examination) -> Iterator[Finding]:
         message = f"The gradient's norm here is {ratio:.1e} times that at {last.layer!r}."
         if not 1 / GRADIENT_RANGE <= ratio <= GRADIENT_RANGE:
             code = "vanishing-gradient" if ratio < 1 else "exploding-gradient"
-            yield Finding(code, first.layer, "warning", message, _STEADY_THE_GRADIENT)
+            fix = _STEADY_THE_GRADIENT
+            if any(not visit.found.module.training and _is_untrained(visit) for visit in examination.norms):
+                message += " Norms in eval mode still have their initial statistics, so they do not normalize."
+                fix = RECALIBRATE
+            yield Finding(code, first.layer, "warning", message, fix)
 
 
 _RULES_FOR_ONE_NORM: tuple[Callable[[NormVisit], Verdict], ...] = (

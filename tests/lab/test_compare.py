@@ -132,3 +132,32 @@ def test_a_folder_of_mixed_images_among_stray_files(tmp_path):
     (tmp_path / "dark/broken.jpg").write_text("no image")
     with pytest.raises(normkit.ArgumentError, match=r"broken\.jpg"):
         data.load(tmp_path)
+
+
+def test_a_method_that_diverges_is_not_the_equal_of_one_that_does_not():
+    errors = {"batch": [0.10, 0.11, 0.12], "none": [None, None, 0.11]}
+    runs = [Run(name, 32, 0.1, 1.0, *seeded, 0.01, 1) for name in errors for seeded in enumerate(errors[name])]
+    assert Comparison({}, runs).recommendations()[32].startswith("use batch")
+    assert "2 of 3 diverged" in Comparison({}, runs[3:]).recommendations()[32]
+
+
+def perceptron():
+    return nn.Sequential(nn.Flatten(), nn.Linear(64, 16), nn.BatchNorm1d(16), nn.ReLU(), nn.Linear(16, 10))
+
+
+def test_a_method_that_cannot_run_is_named_before_any_training(monkeypatch):
+    monkeypatch.setattr(experiment, "train", None)
+    with pytest.raises(normkit.ArgumentError, match="'instance' cannot run"):
+        normkit.compare(model=perceptron, **QUICK)
+
+
+def test_a_factory_may_return_one_model():
+    model = perceptron()
+    normkit.compare(model=lambda: model, methods=["group", "batch"], **QUICK)
+    assert type(model[2]) is nn.BatchNorm1d and model[2].num_batches_tracked == 0
+
+
+def test_a_grid_of_numpy_numbers_is_saved(tmp_path):
+    grid = {"methods": ["none"], "batch_sizes": 2 ** np.arange(5, 6), "learning_rates": np.float32([0.1])}
+    result = normkit.compare(results=tmp_path / "runs.json", **QUICK | grid)
+    assert list(Store(tmp_path / "runs.json", result.experiment).runs.values()) == result.runs

@@ -11,7 +11,7 @@ import torch
 from normkit.errors import ArgumentError
 from normkit.extras import require
 from normkit.lab.compare import data as datasets
-from normkit.lab.compare.networks import Model, fresh
+from normkit.lab.compare.networks import Model, fresh, try_out
 from normkit.lab.compare.report import Comparison
 from normkit.lab.compare.results import METHODS, Setting, Store
 from normkit.lab.compare.training import train
@@ -70,6 +70,8 @@ def compare(
         store = Store(None if results is None else Path(results), experiment)
         wanted = [(setting, seed) for seed in range(seeds) for setting in settings]
         missing = [key for key in wanted if key not in store.runs]
+        for method in dict.fromkeys(setting.method for setting, _ in missing):
+            try_out(model, loaded, method, min(batch_sizes))
         with progress("compare", len(missing), show_progress) as begin:
             for setting, seed in missing:
                 begin("{}, batch {}, learning rate {:g}, init {:g}, seed {}".format(*setting, seed))
@@ -80,6 +82,8 @@ def compare(
 def _settings(
     methods: Sequence[str], batch_sizes: Sequence[int], learning_rates: Sequence[float], init_scales: Sequence[float]
 ) -> list[Setting]:
+    if isinstance(methods, str):
+        raise ArgumentError(f"methods must be a list, such as [{methods!r}]")
     for method in methods:
         if method not in METHODS:
             raise ArgumentError(f"unknown method {method!r}; choose from {', '.join(METHODS)}")
@@ -87,9 +91,9 @@ def _settings(
         checks.integer("each batch size", size)
     for value in (*learning_rates, *init_scales):
         checks.number("each learning rate and initialization scale", value, lowest=1e-30)
-    settings = list(
-        dict.fromkeys(itertools.starmap(Setting, itertools.product(methods, batch_sizes, learning_rates, init_scales)))
-    )
+    # As Python's own numbers, which JSON can hold.
+    grid = itertools.product(methods, map(int, batch_sizes), map(float, learning_rates), map(float, init_scales))
+    settings = list(dict.fromkeys(itertools.starmap(Setting, grid)))
     if not settings:
         raise ArgumentError("methods, batch_sizes, learning_rates and init_scales each need at least one value")
     return settings

@@ -34,7 +34,7 @@ def fresh(model: Model, data: Data) -> nn.Module:
     if model is None:
         return small_network(data)
     if not isinstance(model, nn.Module):
-        return model()
+        return copy.deepcopy(model())  # it may give the same object each time
     network = copy.deepcopy(model)
     for module in network.modules():
         if callable(reset := getattr(module, "reset_parameters", None)):
@@ -82,3 +82,15 @@ def build(model: Model, data: Data, method: str, init_scale: float, first_batch:
     if model is not None:
         normkit.accelerate(network)
     return network
+
+
+def try_out(model: Model, data: Data, method: str, batch_size: int) -> None:
+    """One batch, so that a method that does not suit the model fails before any training is spent."""
+    network = build(model, data, method, 1.0, data.train_images[:256])
+    try:
+        with torch.no_grad():
+            network(data.train_images[:batch_size].clone())
+    except ValueError as error:
+        raise ArgumentError(
+            f"the method {method!r} cannot run in this model at batch size {batch_size}; leave it out: {error}"
+        ) from error

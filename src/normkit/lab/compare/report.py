@@ -27,8 +27,14 @@ def _spread(runs: list[Run]) -> float:
     return statistics.stdev(_errors(runs)) if len(runs) > 1 else 0.0
 
 
+def _diverged(runs: list[Run]) -> int:
+    return sum(run.test_error is None for run in runs)
+
+
 def _is_worse(runs: list[Run], best: list[Run]) -> bool:
-    """Welch's test at the 5% level."""
+    """Welch's test at the 5% level. It would miss divergence, which widens the spread as much as the gap."""
+    if _diverged(runs) > _diverged(best):
+        return True
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", RuntimeWarning)  # of samples with no spread
         return bool(require("scipy.stats").ttest_ind(_errors(runs), _errors(best), equal_var=False).pvalue < 0.05)
@@ -63,6 +69,8 @@ class Comparison(Tabular):
             (winner, best), *others = finished.items()
             tied = [name for name, runs in others if not _is_worse(runs, best)]
             score = f"{_mean(best):.1%} error"
+            if _diverged(best):
+                score += f", counting {_diverged(best)} of {len(best)} diverged runs as 100%"
             if not tied:
                 advice[size] = f"use {winner} ({score})"
             elif len(best) == 1:

@@ -161,3 +161,17 @@ def test_a_grid_of_numpy_numbers_is_saved(tmp_path):
     grid = {"methods": ["none"], "batch_sizes": 2 ** np.arange(5, 6), "learning_rates": np.float32([0.1])}
     result = normkit.compare(results=tmp_path / "runs.json", **QUICK | grid)
     assert list(Store(tmp_path / "runs.json", result.experiment).runs.values()) == result.runs
+
+
+def test_splits_under_other_names(tmp_path):
+    for folder in ("Training/cat", "Training/dog", "Testing/cat"):
+        (tmp_path / folder).mkdir(parents=True)
+        Image.new("L", (8, 8)).save(tmp_path / folder / "a.png")
+    loaded = data.load(tmp_path)
+    assert (sorted(loaded.train_labels.tolist()), loaded.test_labels.tolist()) == ([0, 1], [0])
+    (tmp_path / "Testing/cat").rename(tmp_path / "Testing/cats")
+    with pytest.raises(normkit.ArgumentError, match="class 'cats'"):
+        data.load(tmp_path)
+
+    np.savez(tmp_path / "data.npz", x_train=IMAGES, y_train=LABELS, x_val=IMAGES[:7], y_val=LABELS[:7])
+    assert len(data.load(tmp_path / "data.npz").test_labels) == 7

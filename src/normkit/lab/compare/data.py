@@ -17,6 +17,7 @@ from normkit.lab.files import load_arrays
 FASHION_MNIST = Path("/usr/share/datasets/fashion-mnist")
 
 _IMAGES, _LABELS = ("x", "images", "data", "arr_0"), ("y", "labels", "target", "targets", "arr_1")
+_TRAIN, _TEST = ("train", "training"), ("test", "testing", "val", "valid", "validation")
 
 Split = tuple[Any, Any]  # images and labels
 
@@ -46,6 +47,8 @@ def load(source: Any, train_size: int | None = None) -> Data:
     names = np.unique(np.concatenate([train[1], test[1]]))
     if len(names) < 2 or len(test[1]) == 0:
         raise ArgumentError(f"the data needs two or more classes of two or more images; it has {len(names)} classes")
+    if len(unseen := np.setdiff1d(names, train[1])):
+        raise ArgumentError(f"the test set has the class {unseen.tolist()[0]!r}, which the training set lacks")
     if train[0].shape[1:] != test[0].shape[1:]:
         raise ArgumentError(f"training images have shape {train[0].shape[1:]}, but test images {test[0].shape[1:]}")
 
@@ -73,9 +76,9 @@ def _read(source: Any) -> tuple[Split, Split | None]:
     if (path / "train-images-idx3-ubyte.gz").exists():
         return _read_idx(path, "train"), _read_idx(path, "t10k")
     folders = {folder.name.lower(): folder for folder in visible(path) if folder.is_dir()}
-    held = next((folders[name] for name in ("test", "val", "valid", "validation") if name in folders), None)
-    if "train" in folders and any(entry.is_dir() for entry in visible(folders["train"])):
-        return read_classes(folders["train"]), None if held is None else read_classes(held)
+    train, held = (next((folders[name] for name in names if name in folders), None) for names in (_TRAIN, _TEST))
+    if train is not None and any(entry.is_dir() for entry in visible(train)):
+        return read_classes(train), None if held is None else read_classes(held)
     return read_classes(path), None
 
 
@@ -101,7 +104,7 @@ def _read_npz(path: Path) -> tuple[Split, Split | None]:
         raise ArgumentError(
             f"{path} needs arrays named x and y, or x_train, y_train, x_test and y_test; it has {list(arrays)}"
         )
-    return train, pair("{}_test", "test_{}")
+    return train, next(filter(None, (pair(f"{{}}_{name}", f"{name}_{{}}") for name in _TEST)), None)
 
 
 def _tidy(images: Any, labels: Any) -> Split:

@@ -129,6 +129,7 @@ def test_doctor_judges_statistics_on_real_data_alone(run):
         (f"doctor {FACTORY} --input 8,3,4,4 --weights text.txt", "not a state dict"),
         ("explain batch text.txt", "not an .npy"),
         ("explain group 2,5,3", "5 channels"),
+        ("explain group 2,4,3 --groups 8", "8 groups"),
     ],
 )
 def test_a_mistake_gets_one_line(run, tmp_path, line, cause):

@@ -86,7 +86,7 @@ def explain(
     if x.numel() < 2:
         raise ArgumentError(f"the input needs at least two values, got shape {tuple(x.shape)}")
 
-    groups = min(groups, x.shape[1])
+    groups = groups if x.shape[1] > 1 else 1  # a single image
     planes = x.flatten(2)
     if method == "group" and x.shape[1] % groups:
         raise ArgumentError(f"{x.shape[1]} channels cannot be divided into {groups} groups")

@@ -135,6 +135,14 @@ def test_spectral_norm_converges_to_the_largest_singular_value(build, shape):
     assert torch.linalg.matrix_norm(matrix.double(), 2).item() == pytest.approx(1, abs=1e-5)
 
 
+@pytest.mark.parametrize("scale", [1e-25, 1e-14, 1e25])
+def test_spectral_norm_of_tiny_and_huge_weights(scale):
+    layer = nn.Linear(4, 6)
+    expected = layer.weight / torch.linalg.matrix_norm(layer.weight, 2)
+    layer.weight.data *= scale
+    torch.testing.assert_close(normkit.spectral_norm(layer, n_power_iterations=500).weight, expected)
+
+
 def test_spectral_norm_recovers_from_a_zero_weight():
     layer = nn.Linear(4, 6)
     nn.init.zeros_(layer.weight)

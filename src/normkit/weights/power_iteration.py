@@ -17,20 +17,21 @@ def as_matrix(weight: Tensor, dim: int) -> Tensor:
     return widened(weight).movedim(dim, 0).reshape(weight.shape[dim], -1)
 
 
-def _unit(vector: Tensor, fallback: Tensor, eps: float) -> Tensor:
+def _unit(vector: Tensor, fallback: Tensor) -> Tensor:
     """A zero or broken weight leaves the vector as it was, so that the iteration can go on once it is mended."""
+    vector = vector / vector.abs().amax()  # so that no square overflows or vanishes
     length = torch.linalg.vector_norm(vector)
-    return torch.where((length > eps) & length.isfinite(), vector / length, fallback)
+    return torch.where(length.isfinite(), vector / length, fallback)
 
 
-def iterate(weight: Tensor, u: Tensor, v: Tensor, dim: int, steps: int, eps: float) -> tuple[Tensor, Tensor]:
+def iterate(weight: Tensor, u: Tensor, v: Tensor, dim: int, steps: int) -> tuple[Tensor, Tensor]:
     """The singular vectors, `steps` further on."""
     matrix, left, right = as_matrix(weight.detach(), dim), widened(u), widened(v)
-    right = _unit(right, torch.ones_like(right).cumsum(0).sin(), eps)  # torch's checkpoints can hold a dead vector
+    right = _unit(right, torch.ones_like(right).cumsum(0).sin())  # torch's checkpoints can hold a dead vector
     with torch.autocast(weight.device.type if not weight.is_meta else "cpu", enabled=False):
         for _ in range(steps):
-            left = _unit(matrix @ right, left, eps)
-            right = _unit(left @ matrix, right, eps)
+            left = _unit(matrix @ right, left)
+            right = _unit(left @ matrix, right)
     return left.to(u.dtype), right.to(v.dtype)
 
 
@@ -81,7 +82,7 @@ class _History:
 _histories: weakref.WeakKeyDictionary[Any, dict[Any, _History]] = weakref.WeakKeyDictionary()
 
 
-def iterate_once(weight: Tensor, u: Tensor, v: Tensor, dim: int, steps: int, eps: float) -> list[Tensor]:
+def iterate_once(weight: Tensor, u: Tensor, v: Tensor, dim: int, steps: int) -> list[Tensor]:
     """The two vectors to use, then the two to store. They differ when this call is a repeat."""
     histories, offset = _histories.setdefault(weight.untyped_storage(), {}), weight.storage_offset()
     history, version = histories.get(offset), 0 if weight.is_inference() else weight._version
@@ -89,14 +90,14 @@ def iterate_once(weight: Tensor, u: Tensor, v: Tensor, dim: int, steps: int, eps
         return [vector.clone() for vector in (*((history and history.recall()) or (u, v)), u, v)]
     if history is None or history.version != version:
         history = histories[offset] = _History(version)
-    vectors = iterate(weight, u, v, dim, steps, eps)
+    vectors = iterate(weight, u, v, dim, steps)
     history.record(vectors)
     return [vector.clone() for vector in vectors * 2]
 
 
 define(
     "power_iteration",
-    "(Tensor weight, Tensor u, Tensor v, int dim, int steps, float eps) -> Tensor[]",
+    "(Tensor weight, Tensor u, Tensor v, int dim, int steps) -> Tensor[]",
     iterate_once,
     lambda weight, u, v, *_: [torch.empty_like(vector) for vector in (u, v, u, v)],
 )

@@ -30,7 +30,7 @@ class SpectralNorm(nn.Module):
         if weight.dim() > 1:
             for name, size in zip(("_u", "_v"), as_matrix(weight, dim).shape, strict=True):
                 self.register_buffer(name, F.normalize(weight.new_empty(size).normal_(), dim=0))
-            self._u, self._v = iterate(weight, self._u, self._v, dim, _FIRST_STEPS, eps)
+            self._u, self._v = iterate(weight, self._u, self._v, dim, _FIRST_STEPS)
 
     def forward(self, weight: Tensor) -> Tensor:
         if weight.dim() == 1:
@@ -40,7 +40,7 @@ class SpectralNorm(nn.Module):
         return (widened(weight) / torch.where(sigma == 0, 1.0, sigma)).to(weight.dtype)
 
     def _advance(self, weight: Tensor) -> tuple[Tensor, Tensor]:
-        arguments = weight, self._u, self._v, self.dim, self.n_power_iterations, self.eps
+        arguments = weight, self._u, self._v, self.dim, self.n_power_iterations
         if is_exported() or is_transformed() or has_own_dispatch(weight):
             u, v = iterate(*arguments)
             return self._u.copy_(u).clone(), self._v.copy_(v).clone()
@@ -63,7 +63,7 @@ def spectral_norm(
 ) -> Module:
     """Divide a weight, flattened to (outputs, rest), by its largest singular value. The arguments are torch's.
 
-    Each training call refines the estimate by `n_power_iterations` steps.
+    Each training call refines the estimate by `n_power_iterations` steps. Only a 1-D weight needs `eps`.
     """
     weight = weight_of(module, name)
     checks.integer("n_power_iterations", n_power_iterations)

@@ -169,10 +169,12 @@ WRAPPERS = {
 @pytest.mark.parametrize("reentrant", [False, True])
 @pytest.mark.parametrize("calls", [1, 2], ids=["one call a region", "two calls a region"])
 @pytest.mark.parametrize("wrap", WRAPPERS.values(), ids=WRAPPERS)
-def test_spectral_norm_under_checkpointing(wrap, calls, reentrant):
+@pytest.mark.parametrize("earlier", [lambda layer: layer, normkit.weight_norm], ids=["alone", "after weight norm"])
+def test_spectral_norm_under_checkpointing(earlier, wrap, calls, reentrant):
     torch.compiler.reset()
-    plain, x = normkit.spectral_norm(nn.Linear(8, 8)), torch.randn(3, 8, requires_grad=True)
-    plain.parametrizations.weight.original.data.normal_()  # the vectors are now far from converged
+    plain, x = normkit.spectral_norm(earlier(nn.Linear(8, 8))), torch.randn(3, 8, requires_grad=True)
+    for parameter in plain.parameters():
+        parameter.data.normal_()  # the vectors are now far from converged
     other = copy.deepcopy(plain)
 
     def region(layer):

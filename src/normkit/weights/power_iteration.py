@@ -79,12 +79,14 @@ class _History:
 
 
 # By the weight's storage and its offset there. The vectors would not do: a compiled graph may work on copies.
+# A weight that an earlier parametrization derives is a new tensor at each call, so a marker stands in for it.
 _histories: weakref.WeakKeyDictionary[Any, dict[Any, _History]] = weakref.WeakKeyDictionary()
 
 
-def iterate_once(weight: Tensor, u: Tensor, v: Tensor, dim: int, steps: int) -> list[Tensor]:
+def iterate_once(weight: Tensor, u: Tensor, v: Tensor, dim: int, steps: int, marker: Tensor | None) -> list[Tensor]:
     """The two vectors to use, then the two to store. They differ when this call is a repeat."""
-    histories, offset = _histories.setdefault(weight.untyped_storage(), {}), weight.storage_offset()
+    owner = weight if marker is None else marker
+    histories, offset = _histories.setdefault(owner.untyped_storage(), {}), owner.storage_offset()
     history, version = histories.get(offset), 0 if weight.is_inference() else weight._version
     if is_recomputing():
         return [vector.clone() for vector in (*((history and history.recall()) or (u, v)), u, v)]
@@ -97,7 +99,7 @@ def iterate_once(weight: Tensor, u: Tensor, v: Tensor, dim: int, steps: int) -> 
 
 define(
     "power_iteration",
-    "(Tensor weight, Tensor u, Tensor v, int dim, int steps) -> Tensor[]",
+    "(Tensor weight, Tensor u, Tensor v, int dim, int steps, Tensor? marker) -> Tensor[]",
     iterate_once,
     lambda weight, u, v, *_: [torch.empty_like(vector) for vector in (u, v, u, v)],
 )

@@ -5,6 +5,7 @@ from typing import Any, TypeVar
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.nn.utils import parametrize
 
 from normkit.errors import ArgumentError
 from normkit.ops import checks
@@ -24,9 +25,10 @@ class SpectralNorm(nn.Module):
     _u: Tensor
     _v: Tensor
 
-    def __init__(self, weight: Tensor, n_power_iterations: int, dim: int, eps: float) -> None:
+    def __init__(self, weight: Tensor, n_power_iterations: int, dim: int, eps: float, is_derived: bool) -> None:
         super().__init__()
         self.n_power_iterations, self.dim, self.eps = n_power_iterations, dim, eps
+        self.marker = torch.zeros(1, device="cpu") if is_derived else None  # only its identity counts: see `_histories`
         if weight.dim() > 1:
             for name, size in zip(("_u", "_v"), as_matrix(weight, dim).shape, strict=True):
                 self.register_buffer(name, F.normalize(weight.new_empty(size).normal_(), dim=0))
@@ -44,7 +46,7 @@ class SpectralNorm(nn.Module):
         if is_exported() or is_transformed() or has_own_dispatch(weight):
             u, v = iterate(*arguments)
             return self._u.copy_(u).clone(), self._v.copy_(v).clone()
-        u, v, stored_u, stored_v = torch.ops.normkit.power_iteration(*arguments)
+        u, v, stored_u, stored_v = torch.ops.normkit.power_iteration(*arguments, self.marker)
         # Through `data`, since a compiled graph may have saved the buffers for a repeat, which will ignore them.
         self._u.data.copy_(stored_u)
         self._v.data.copy_(stored_v)
@@ -72,5 +74,8 @@ def spectral_norm(
         dim = 1 if Units.of(module, name).transposed_groups else 0
     if not -weight.dim() <= dim < weight.dim():
         raise ArgumentError(f"dim={dim!r} is no dimension of {name}, which has shape {tuple(weight.shape)}")
-    attach(module, name, SpectralNorm(weight.detach(), n_power_iterations, dim % weight.dim(), eps), _convert)
+    is_derived = parametrize.is_parametrized(module, name)
+    attach(
+        module, name, SpectralNorm(weight.detach(), n_power_iterations, dim % weight.dim(), eps, is_derived), _convert
+    )
     return module

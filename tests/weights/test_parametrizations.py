@@ -82,6 +82,16 @@ def test_torchs_checkpoints_load(name, api, build, shape):
 
 
 @pytest.mark.parametrize("dim", [0, 1, 2, None])
+@pytest.mark.parametrize("inputs, outputs, groups", [(1, 6, 1), (4, 1, 1), (4, 4, 4), (4, 6, 2)])
+def test_torchs_transposed_checkpoints_load_with_any_dim(inputs, outputs, groups, dim):
+    build = partial(nn.ConvTranspose1d, inputs, outputs, 3, groups=groups)
+    theirs, ours = parametrizations.weight_norm(build(), dim=dim), normkit.weight_norm(build())
+    theirs.parametrizations.weight.original0.data.uniform_(-1, 1)
+    ours.load_state_dict(theirs.state_dict())
+    torch.testing.assert_close(ours.weight, theirs.weight)
+
+
+@pytest.mark.parametrize("dim", [0, 1, 2, None])
 def test_weight_norm_with_torchs_dim(dim):
     ours, theirs = (
         library.weight_norm(nn.ConvTranspose1d(4, 6, 3), dim=dim) for library in (normkit, parametrizations)

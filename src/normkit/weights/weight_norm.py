@@ -51,10 +51,12 @@ class WeightNorm(nn.Module):
 def _convert(norm: WeightNorm, state: dict[str, Any], old: str, new: str) -> None:
     keys = new + "original0", new + "original1"
     rename(state, {old + "_g": keys[0], old + "_v": keys[1]})
-    if norm.units.transposed_groups and all(key in state for key in keys) and state[keys[0]].shape[:1] > (1,):
-        # torch normalizes a transposed convolution's input units. This is the same weight, by output units.
-        weight = WeightNorm(0, Units(0))(*[state[key] for key in keys])
-        state[keys[0]], state[keys[1]] = norm.right_inverse(weight)
+    if norm.units.transposed_groups and all(key in state for key in keys):
+        g, v = state[keys[0]], state[keys[1]]
+        if g.shape != (1, v.shape[1] * norm.units.transposed_groups, *[1] * (v.dim() - 2)):
+            # torch normalizes along an axis, by default that of the inputs. This is the same weight, by output units.
+            dim = next((dim for dim, size in enumerate(g.shape) if size > 1), None)
+            state[keys[0]], state[keys[1]] = norm.right_inverse(WeightNorm(dim, Units(0))(g, v))
 
 
 def weight_norm(module: Module, name: str = "weight", dim: int | Literal["output"] | None = "output") -> Module:

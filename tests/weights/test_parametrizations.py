@@ -130,11 +130,23 @@ def test_data_dependent_initialization(library, build, shape):
         assert units.mean(1).abs().max() < 1e-5 and (units.std(1, correction=0) - 2).abs().max() < 1e-4
 
 
-def test_a_failed_initialization_changes_nothing():
-    layer = normkit.weight_norm(nn.Linear(4, 6))
+def test_initialization_under_autocast():
+    model = nn.Sequential(normkit.weight_norm(nn.Linear(4, 6)), normkit.weight_norm(nn.Linear(6, 5)))
+    x = torch.randn(64, 4) + 2
+    with torch.autocast("cpu"):
+        model(x)
+        normkit.init_weight_norm(model, x)
+    assert model(x).mean(0).abs().max() < 0.1
+
+
+@pytest.mark.parametrize(
+    "batch, message", [(torch.ones(1, 4), "at least two finite values"), (torch.zeros(8, 4).half(), "too little")]
+)
+def test_a_failed_initialization_changes_nothing(batch, message):
+    layer = normkit.weight_norm(nn.Linear(4, 6, dtype=batch.dtype))
     before = copy.deepcopy(layer.state_dict())
-    with pytest.raises(normkit.ArgumentError, match="at least two finite values"):
-        normkit.init_weight_norm(layer, torch.randn(1, 4))
+    with pytest.raises(normkit.ArgumentError, match=message):
+        normkit.init_weight_norm(layer, batch)
     torch.testing.assert_close(layer.state_dict(), before, rtol=0, atol=0)
 
 

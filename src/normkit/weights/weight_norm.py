@@ -91,6 +91,7 @@ def _initialize(name: str, layer: Any, scale: float, args: Any, kwargs: Any) -> 
     v.normal_(0, 0.05)
     if layer.bias is not None:
         layer.bias.zero_()
+    torch.clear_autocast_cache()  # it holds copies of the parameters as they were
     output, is_dense = layer.forward(*args, **kwargs), isinstance(layer, nn.Linear)
     units = output.movedim(-1 if is_dense else -1 - len(layer.kernel_size), 0)
     _, (count, mean, variance) = centre(units.reshape(units.shape[0], -1), [1])
@@ -104,6 +105,9 @@ def _initialize(name: str, layer: Any, scale: float, args: Any, kwargs: Any) -> 
     v.copy_(norm(norm.right_inverse(v)[0], weight))  # the new direction, at the length drawn
     if layer.bias is not None:
         layer.bias.copy_((-factors * mean).flatten())
+    if not all(parameter.isfinite().all() for parameter in layer.parameters()):
+        raise ArgumentError(f"the output of layer {name!r} varies too little on this batch to be scaled in {g.dtype}")
+    torch.clear_autocast_cache()
 
 
 @torch.no_grad()

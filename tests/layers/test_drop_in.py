@@ -108,3 +108,8 @@ def test_the_worked_example():
     assert norm(x).unique().tolist() == pytest.approx([-0.8140906, -0.3131118, 1.6908035], abs=2e-7)
     assert [norm.running_mean.item(), norm.running_var.item()] == pytest.approx([0.1625, 1.325])
     assert norm.eval()(x).unique().tolist() == pytest.approx([-0.1411704, 0.7275708, 4.2025356], abs=5e-7)
+
+
+def test_channel_norm_without_a_weight_still_checks_the_channels():
+    with pytest.raises(normkit.ArgumentError, match=r"expected 6 channels.*\(2, 5, 3, 6\)"):
+        normkit.ChannelNorm(6, affine=False)(torch.randn(2, 5, 3, 6))

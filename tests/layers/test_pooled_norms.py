@@ -100,6 +100,11 @@ def test_checkpoints_of_the_switchable_norm_authors(shape, training):
     assert_near(norm.running_var, state["running_var"].lerp(batch_variance.float(), 0.1 * training).flatten())
 
 
+def test_part_of_an_authors_checkpoint_loads():
+    result = normkit.SwitchableNorm1d(4, correction=1).load_state_dict({"weight": torch.ones(1, 4)}, strict=False)
+    assert "mean_weight" in result.missing_keys
+
+
 def test_gate_stays_in_range_and_comes_back_from_a_bound():
     norm, x = normkit.BatchInstanceNorm2d(2), torch.randn(4, 2, 5, 5) + torch.randn(4, 2, 1, 1)
     optimizer, instance = torch.optim.SGD([norm.gate], lr=1.0), formulas.instance_norm(x.double())

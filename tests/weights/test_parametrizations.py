@@ -229,6 +229,9 @@ def test_standardization(build, shape, scaled):
         (lambda: normkit.spectral_norm(normkit.spectral_norm(nn.Linear(2, 2))), "already has"),
         (lambda: normkit.weight_standardization(nn.Linear(1, 2)), "two or more inputs"),
         (lambda: normkit.weight_standardization(nn.Linear(2, 2), scaled=True, gamma="swish"), "no gain is known"),
+        (lambda: normkit.weight_standardization(nn.Linear(2, 2), scaled=True, gamma=nn.ReLU()), "gamma must be"),
+        (lambda: normkit.weight_standardization(nn.Linear(2, 2), scaled=True, gain_init=torch.nan), "gain_init must"),
+        (lambda: normkit.spectral_norm(nn.Linear(2, 2), dim="output"), "no dimension"),
         (lambda: normkit.init_weight_norm(nn.Linear(2, 2), torch.ones(3, 2)), "call weight_norm first"),
     ],
 )

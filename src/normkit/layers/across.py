@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from normkit import functional
+from normkit.errors import ArgumentError
 from normkit.layers.base import reset_affine
 from normkit.ops import checks
 
@@ -45,6 +46,10 @@ class ChannelNorm(nn.Module):
         reset_affine(self)
 
     def forward(self, input: Tensor) -> Tensor:
+        if not self.affine and isinstance(input, Tensor) and not torch.jit.is_tracing():  # no weight gives the size
+            checks.channels_first("input", input)
+            if input.shape[1] != self.num_channels:
+                raise ArgumentError(f"expected {self.num_channels} channels, got input of shape {tuple(input.shape)}")
         return functional.channel_norm(input, self.weight, self.bias, self.eps)
 
     def extra_repr(self) -> str:

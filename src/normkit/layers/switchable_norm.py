@@ -70,7 +70,8 @@ class _SwitchableNorm(TrackingLayer, _NormBase):
                     state_dict[prefix + name] = state_dict[prefix + name].flatten()
             if weight.dim() == 2:  # their 1d layer has no instance gate, and on (N, C) input ours is not used
                 for key in (prefix + "mean_weight", prefix + "var_weight"):
-                    state_dict[key] = torch.cat([state_dict[key].new_ones(1), state_dict[key]])
+                    if key in state_dict:
+                        state_dict[key] = torch.cat([state_dict[key].new_ones(1), state_dict[key]])
             metadata = {**metadata, "version": 1}  # torch then supplies num_batches_tracked
         super()._load_from_state_dict(state_dict, prefix, metadata, *args)
 

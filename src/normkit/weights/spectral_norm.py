@@ -72,7 +72,7 @@ def spectral_norm(
     checks.number("eps", eps)
     if dim is None:
         dim = 1 if Units.of(module, name).transposed_groups else 0
-    if not -weight.dim() <= dim < weight.dim():
+    if not (isinstance(dim, int) and -weight.dim() <= dim < weight.dim()):
         raise ArgumentError(f"dim={dim!r} is no dimension of {name}, which has shape {tuple(weight.shape)}")
     is_derived = parametrize.is_parametrized(module, name)
     attach(

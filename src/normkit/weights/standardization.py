@@ -1,5 +1,6 @@
 """Weight Standardization (Qiao et al., 2019) and its scaled form (Brock, De and Smith, 2021)."""
 
+import math
 from typing import Any, TypeVar
 
 import torch
@@ -85,6 +86,8 @@ def weight_standardization(
                 f"no gain is known for {gamma!r}; give a number or one of {', '.join(ACTIVATION_GAINS)}"
             )
         gamma = ACTIVATION_GAINS[gamma]
+    checks.number("gamma", gamma, -math.inf)
+    checks.number("gain_init", gain_init, -math.inf)
     shape = (units.rows(weight).shape[0], *[1] * (weight.dim() - 1))
     gain = nn.Parameter(torch.full(shape, gain_init, dtype=weight.dtype, device=weight.device)) if scaled else None
     attach(module, name, WeightStandardization(units, eps, gamma, gain), _convert)

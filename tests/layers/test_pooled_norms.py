@@ -109,7 +109,8 @@ def test_gate_stays_in_range_and_comes_back_from_a_bound():
     norm, x = normkit.BatchInstanceNorm2d(2), torch.randn(4, 2, 5, 5) + torch.randn(4, 2, 1, 1)
     optimizer, instance = torch.optim.SGD([norm.gate], lr=1.0), formulas.instance_norm(x.double())
     norm.gate.data.copy_(torch.tensor([7.0, -3.0]))
-    assert_near(norm.eval()(x)[:, 1], instance[:, 1])
+    with torch.no_grad():
+        assert_near(norm.eval()(x)[:, 1], instance[:, 1])
 
     target = ((formulas.batch_norm(x.double()) + instance) / 2).float()
     for _ in range(60):
@@ -117,6 +118,13 @@ def test_gate_stays_in_range_and_comes_back_from_a_bound():
         ((norm.train()(x) + norm(x)) / 2 - target).square().mean().backward()
         optimizer.step()
     assert norm.gate.tolist() == pytest.approx([0.5, 0.5], abs=0.01)
+
+
+def test_gate_comes_back_while_fine_tuning_in_eval_mode():
+    norm = normkit.BatchInstanceNorm2d(2).eval()
+    norm.gate.data.copy_(torch.tensor([1.5, -0.5]))
+    norm(torch.randn(4, 2, 5, 5)).sin().sum().backward()
+    assert norm.gate.tolist() == [1, 0] and norm.gate.grad.all()
 
 
 def test_torchs_sync_converter_leaves_the_new_layers_alone():

@@ -37,7 +37,8 @@ class _BatchInstanceNorm(TrackingLayer, _NormBase):
 
     def normalize(self, input: Tensor, act: Act, skip: Tensor | None, mask: Tensor | None) -> Tensor:
         self._check_input_dim(input)
-        if self.training and isinstance(self.gate, nn.Parameter) and not is_exported() and not is_transformed():
+        is_learning = self.training or (torch.is_grad_enabled() and self.gate.requires_grad)  # eval freezes no gate
+        if is_learning and isinstance(self.gate, nn.Parameter) and not is_exported() and not is_transformed():
             # The gradient vanishes beyond a bound, so the stored value is put back on it. Going through `data` leaves
             # its version alone: an earlier call that awaits backward saw this same effective gate.
             self.gate.data.clamp_(0, 1)

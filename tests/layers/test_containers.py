@@ -65,3 +65,24 @@ def test_additions_are_fused_into_the_norm():
     stack = normkit.Sequential(*[normkit.PreNorm(normkit.RMSNorm(8), nn.Tanh()) for _ in range(3)])
     assert count_fused(stack(x)) == (3, ["AddBackward0", *["TanhBackward0"] * 3])
     torch.testing.assert_close(stack(x), nn.Sequential(*stack)(x))
+
+
+@pytest.mark.parametrize("placement", [normkit.PreNorm, normkit.PostNorm])
+def test_placement_round_a_layer_that_returns_a_pair_traces(placement):
+    model, x = normkit.Sequential(placement(normkit.LayerNorm(8), nn.GRU(8, 8))), torch.randn(3, 2, 8)
+    torch.testing.assert_close(torch.fx.symbolic_trace(model)(x), model(x))
+
+
+@pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")
+@pytest.mark.parametrize("layout", [torch.strided, torch.jagged], ids=str)
+def test_post_norm_of_nested_tensors(layout):
+    block, sequences = normkit.PostNorm(normkit.LayerNorm(8), nn.Linear(8, 8)), [torch.randn(2, 8), torch.randn(3, 8)]
+    y = block(torch.nested.nested_tensor(sequences, layout=layout))
+    torch.testing.assert_close(y.unbind(), [block(sequence) for sequence in sequences])
+
+
+def test_a_block_compiled_in_place_runs_compiled():
+    block, graphs = normkit.PreNorm(normkit.LayerNorm(8), nn.Tanh()), []
+    block.compile(backend=lambda graph, _: graphs.append(graph) or graph)
+    normkit.Sequential(block)(torch.randn(3, 8))
+    assert graphs

@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.fx import Proxy
 
 from normkit.layers.base import ChannelwiseLayer, is_unobserved, runs_only
 from normkit.layers.rowwise import RowwiseLayer
@@ -13,10 +14,20 @@ from normkit.reference.activation import identify
 def _add_then_normalize(norm: nn.Module, branch: Any, stream: Any) -> tuple[Any, Any]:
     """`norm(stream + branch)`, and the sum."""
     are_real = isinstance(branch, Tensor) and isinstance(stream, Tensor) and not torch.jit.is_tracing()
-    if are_real and branch.shape == stream.shape and runs_only(norm, RowwiseLayer.forward):
+    are_dense = are_real and not branch.is_nested and not stream.is_nested
+    if are_dense and branch.shape == stream.shape and runs_only(norm, RowwiseLayer.forward):
         return norm(branch, residual=stream)
     total = stream + branch
     return norm(total), total
+
+
+def _unpacked(output: Any) -> Any:
+    """torch.fx stands one proxy for the pair that torch's attention and recurrent layers return."""
+    if isinstance(output, Proxy) and output.node.op == "call_module":
+        tracer: Any = output.tracer
+        if isinstance(tracer.root.get_submodule(output.node.target), (nn.MultiheadAttention, nn.RNNBase)):
+            return output[0], output[1]  # type: ignore[index]
+    return output
 
 
 class _Placement(nn.Module):
@@ -35,14 +46,20 @@ class PreNorm(_Placement):
 
 
 def _join(stream: Any, output: Any) -> Any:
+    output = _unpacked(output)
     return (stream + output[0], *output[1:]) if isinstance(output, tuple) else stream + output
+
+
+def _can_open(module: Any) -> bool:
+    """Whether this is a `PreNorm` whose parts may be called in its place."""
+    return runs_only(module, PreNorm.forward) and module._compiled_call_impl is None
 
 
 class PostNorm(_Placement):
     """norm(x + sublayer(x, ...)). With LayerNorm or RMSNorm, the addition is fused into the norm."""
 
     def forward(self, input: Tensor, *args: Any, **kwargs: Any) -> Any:
-        output = self.sublayer(input, *args, **kwargs)
+        output = _unpacked(self.sublayer(input, *args, **kwargs))
         if isinstance(output, tuple):
             return _add_then_normalize(self.norm, output[0], input)[0], *output[1:]
         return _add_then_normalize(self.norm, output, input)[0]
@@ -67,9 +84,9 @@ class Sequential(nn.Sequential):
             ):
                 input = module(input, act=following)
                 index += 1
-            elif runs_only(module, PreNorm.forward):
+            elif _can_open(module):
                 output = module.sublayer(module.norm(input) if normalized is None else normalized)
-                if runs_only(following, PreNorm.forward) and not isinstance(output, tuple):
+                if _can_open(following) and not isinstance(output, tuple):
                     normalized, input = _add_then_normalize(following.norm, output, input)
                 else:
                     normalized, input = None, _join(input, output)

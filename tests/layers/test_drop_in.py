@@ -113,3 +113,15 @@ def test_the_worked_example():
 def test_channel_norm_without_a_weight_still_checks_the_channels():
     with pytest.raises(normkit.ArgumentError, match=r"expected 6 channels.*\(2, 5, 3, 6\)"):
         normkit.ChannelNorm(6, affine=False)(torch.randn(2, 5, 3, 6))
+
+
+@pytest.mark.parametrize(
+    "norm", [normkit.GroupNorm(2, 4), normkit.SwitchableNorm2d(4).eval(), normkit.LocalResponseNorm(3)], ids=str
+)
+def test_per_sample_gradients_of_channels_last_input(norm):
+    def loss(x):
+        return norm(x).sin().sum()
+
+    samples = torch.randn(3, 2, 5, 6, 4).movedim(-1, 2).requires_grad_()
+    (expected,) = torch.autograd.grad(sum(map(loss, samples)), samples)
+    torch.testing.assert_close(torch.vmap(torch.func.grad(loss))(samples), expected)

@@ -30,7 +30,7 @@ def in_layout(tensor: Tensor, interleaved: bool) -> Tensor:
     """`tensor` itself if it is dense in that layout, otherwise a copy that is."""
     if not interleaved:
         return tensor.contiguous()
-    if tensor.dim() == 4:
+    if tensor.dim() == 4 and not torch._C._are_functorch_transforms_active():  # vmap knows no memory formats
         return tensor.contiguous(memory_format=torch.channels_last)
     moved = channels_last(tensor)
     return tensor if moved.is_contiguous() else channels_first(moved.contiguous())

@@ -81,6 +81,21 @@ def test_huge_values_are_right_on_the_cpu(name, layout, spread):
     assert_near(*torch.autograd.grad(y, x, dy), *torch.autograd.grad(expected, exact, dy.double()))
 
 
+@pytest.mark.parametrize("name", ["batch", "instance", "group", "layer", "rms"])
+@each_layout
+@pytest.mark.parametrize("spread", [3e-23, 1e-25])
+def test_tiny_values_are_right_without_eps(name, layout, spread):
+    x = LAYOUTS[layout](torch.randn(2, 4, 6, 7) * spread)
+    norm = NORMS[name][0](x)
+    norm.eps = 0.0
+    assert_near(norm(x), NORMS[name][1](x.double() * 1e40))  # at that scale the formula's eps is nothing
+
+
+@pytest.mark.parametrize("value", [1e-20, 1e-25])
+def test_a_local_response_that_underflows_is_no_plausible_number(value):
+    assert normkit.functional.local_response_norm(torch.full((1, 3, 1), value), 3, k=0.0).isnan().all()
+
+
 @each_norm
 def test_huge_values_never_give_plausible_zeros(careful_device, name):
     x = torch.randn(2, 4, 6, 7) * 1e20

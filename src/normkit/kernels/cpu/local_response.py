@@ -5,6 +5,7 @@ squares go to a zero-padded float32 table in which the next channel is always `s
 summed afresh, because a sliding sum would carry a large value's rounding error into its small neighbours.
 """
 
+import math
 from collections.abc import Sequence
 
 import torch
@@ -18,7 +19,7 @@ from normkit.kernels.cpu.pages import is_large, prefer_huge_pages
 from normkit.kernels.cpu.record import Arguments, Record
 from normkit.kernels.cpu.totals import padded
 from normkit.kernels.cpu.tuning import ACROSS_TILE_ELEMENTS
-from normkit.kernels.cpu.vector import LANES, Vector
+from normkit.kernels.cpu.vector import LANES, Vector, where
 from normkit.kernels.shapes import ChannelShape
 from normkit.reference.across import LocalResponse
 
@@ -27,6 +28,8 @@ RECORD = Record(
     sizes="samples channels positions tile_positions workers size step pitch table",
     reals="factor beta k",
 )
+
+_LEAST_NORMAL = 2.0**-126
 
 
 @helper
@@ -64,7 +67,8 @@ def respond(first_worker: int, end_worker: int, args: Arguments) -> None:
                 prefetch(args.x, index + ahead)
                 prefetch(args.dy, index + ahead)
                 divisor = args.k + args.factor * window_sum(squares, cell - size // 2 * step, size, step)
-                power = exp2(log2(divisor) * -args.beta) + divisor * 0.0  # NaN unless the divisor is finite
+                # NaN unless the divisor is finite and normal.
+                power = where(divisor >= _LEAST_NORMAL, exp2(log2(divisor) * -args.beta) + divisor * 0.0, math.nan)
                 if args.has_dy:
                     scaled = load(args.dy, index, lanes) * power
                     store(direct, cell, LANES, scaled)

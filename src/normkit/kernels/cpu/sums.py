@@ -2,7 +2,7 @@
 
 Deviations from a pivot, and their squares, are summed in short float32 runs that are merged in float64, so the error
 does not grow with length. The two sums show afterwards whether the pivot was near the mean. If it was not (it was an
-outlier, or the data is constant) or a square overflowed, the same code runs once more on float64 vectors.
+outlier, or the data is constant) or the squares left float32's range, the same code runs again on float64 vectors.
 """
 
 import math
@@ -10,11 +10,12 @@ import math
 import numpy as np
 
 from normkit.kernels.cpu.helpers import each_vector, helper
-from normkit.kernels.cpu.memory import Pointer, advance, load, prefetch, valid_lanes
+from normkit.kernels.cpu.memory import Pointer, advance, load, prefetch, read, valid_lanes
 from normkit.kernels.cpu.tuning import PREFETCH_AHEAD, SHORT_SUM
 from normkit.kernels.cpu.vector import LANES, Vector, count_lanes, like, narrow, total, where, wide
 
 SHORT_RUN = SHORT_SUM * LANES
+_LEAST_SQUARE = 1e-30  # a mean square below this has lost digits to underflow
 
 Sums = tuple[Vector, Vector]
 Totals = tuple[float, float]
@@ -31,11 +32,18 @@ def count_valid(mask: Pointer, start: int, length: int) -> int:
 
 
 @helper
+def is_in_range(pivot: float, first: float, second: float, count: int) -> bool:
+    """Whether float32 could hold the squares. Data that is all zero, as padding is, needs no second look."""
+    return count * _LEAST_SQUARE <= second < math.inf or pivot == first == second == 0
+
+
+@helper
 def from_sums(pivot: float, first: float, second: float, count: int) -> tuple[float, float, bool]:
     """The mean, the centred sum of squares, and whether that kept all but two bits of its precision."""
     offset = first * (1 / count) if count > 0 else 0.0
     squares = second - first * offset
-    return pivot + offset, 0.0 if squares < 0 else squares, second <= 4 * squares and second < math.inf
+    is_accurate = second <= 4 * squares and is_in_range(pivot, first, second, count)
+    return pivot + offset, 0.0 if squares < 0 else squares, is_accurate
 
 
 @helper
@@ -88,5 +96,6 @@ def measure(
 
 @helper
 def sum_of_squares(x: Pointer, length: int) -> float:
-    squares = deviations(x, None, narrow(0.0), length, 1, 0, 0)[1]
-    return squares if squares < math.inf else deviations(x, None, wide(0.0), length, 1, 0, 0)[1]
+    second = deviations(x, None, narrow(0.0), length, 1, 0, 0)[1]
+    is_right = is_in_range(read(x, 0, 0.0), 0.0, second, length)  # one element stands in for the unused first sum
+    return second if is_right else deviations(x, None, wide(0.0), length, 1, 0, 0)[1]

@@ -268,6 +268,8 @@ def adaptive_instance_norm(
     checks.number("strength", strength, 0, 1)
     if (style is None) == (scale is None) or (scale is None) != (shift is None):
         raise ArgumentError("give either a style, or both scale and shift")
+    if style is None and (style_weights is not None or style_mask is not None):
+        raise ArgumentError("style_weights and style_mask go with a style, not with scale and shift")
     if style is not None:
         scale, shift = style_affine(input, style, style_weights, style_mask, eps)
     else:

@@ -165,3 +165,15 @@ def test_adain_with_a_padded_style():
     x, style = torch.randn(2, 3, 11), torch.randn(2, 3, 9)
     y = F.adaptive_instance_norm(x, style, style_mask=(torch.arange(9) < 6).expand(2, -1))
     assert_near(y, formulas.adaptive_instance_norm(x.double(), style[..., :6].double()))
+
+
+@pytest.mark.parametrize("weights", [1.0, torch.ones(1, 3)])
+def test_adain_wants_one_weight_for_each_style(weights):
+    x = torch.randn(2, 3, 5)
+    with pytest.raises(normkit.ArgumentError, match="one number for each style"):
+        F.adaptive_instance_norm(x, x, style_weights=weights)
+
+
+def test_adain_refuses_style_weights_without_a_style():
+    with pytest.raises(normkit.ArgumentError, match="go with a style"):
+        F.adaptive_instance_norm(torch.randn(2, 3, 5), scale=torch.ones(3), shift=torch.ones(3), style_weights=[1])

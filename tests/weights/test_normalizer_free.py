@@ -73,3 +73,8 @@ def test_clipping_survives_gradients_whose_squares_overflow():
     weight.grad = torch.tensor([[1e25], [1e-3]]).repeat(1, 4)
     normkit.clip_grad_adaptive_(weight, 0.01)
     assert weight.grad[:, 0].tolist() == pytest.approx([0.01, 1e-3])
+
+
+def test_clipping_refuses_named_parameters():
+    with pytest.raises(TypeError, match="must be a tensor, got tuple"):
+        normkit.clip_grad_adaptive_(nn.Linear(2, 2).named_parameters())

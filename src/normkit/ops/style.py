@@ -21,6 +21,8 @@ def style_affine(x: Tensor, style: Any, weights: Any, masks: Any, eps: float) ->
     styles = list(style) if isinstance(style, Sequence) else [style]
     masks = list(masks) if isinstance(masks, Sequence) else [masks] * len(styles)
     weights = [1.0] * len(styles) if weights is None else weights
+    if not (weights.dim() == 1 if isinstance(weights, Tensor) else isinstance(weights, Sequence)):
+        raise ArgumentError(f"style_weights must hold one number for each style, got {weights!r}")
     if len(styles) == 0 or len(weights) != len(styles) or len(masks) != len(styles):
         raise ArgumentError(f"got {len(styles)} styles, {len(weights)} style_weights and {len(masks)} style masks")
     if not isinstance(weights, Tensor):

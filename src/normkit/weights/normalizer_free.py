@@ -74,6 +74,9 @@ def clip_grad_adaptive_(parameters: Tensor | Iterable[Tensor], clipping: float =
     checks.number("clipping", clipping)
     checks.number("eps", eps)
     given = [parameters] if isinstance(parameters, Tensor) else list(parameters)
+    for parameter in given:
+        if not isinstance(parameter, Tensor):
+            raise TypeError(f"each parameter must be a tensor, got {type(parameter).__name__}")
     pairs = [(parameter, parameter.grad) for parameter in given if parameter.grad is not None]
     if any(gradient.layout != torch.strided for _, gradient in pairs):
         raise ArgumentError("adaptive clipping needs dense gradients; leave sparse embeddings out")

@@ -20,7 +20,6 @@ from normkit.ops.rowwise import run_rowwise
 from normkit.surgery.graph import Graph, Step, Symbol, Value, is_constant
 
 ROWWISE = ("layer", "rms")
-CHANNELWISE = ("batch", "instance", "group")
 
 
 class Site:

@@ -300,3 +300,35 @@ def test_a_wrong_result_is_caught_and_undone(monkeypatch):
 
 def test_names_stay_text_in_a_notebook():
     assert "<b>" not in normkit.accelerate(nn.ModuleDict({"<b>": nn.LayerNorm(3)}))._repr_html_()
+
+
+def changes_the_skip_later(m, x):
+    skip = m.project(x)
+    return m.act(m.norm(m.conv(x)) + skip) + skip.mul_(2)
+
+
+@pytest.mark.parametrize(
+    "forward",
+    [
+        changes_the_skip_later,
+        lambda m, x: m.act(m.norm(m.conv(x * 2)) + x),
+        lambda m, x: m.act(m.norm(m.conv(x * 2)) + x.view_as(x)),
+    ],
+    ids=["by the block", "by its caller", "through a view"],
+)
+def test_a_skip_may_change_after_the_fused_call(forward):
+    is_inside = forward is changes_the_skip_later
+    original = module_with(lambda m, x: m.block(x) + (x if is_inside else x.mul_(2)), block=block(forward))
+    model, x = copy.deepcopy(original), torch.randn(3, 4, 5, 6)
+    normkit.accelerate(model)
+    assert_same_step(model, original, x)
+    with torch.no_grad():
+        assert not {"relu", "relu_"} & operators_in(lambda: model(x))
+
+
+@pytest.mark.parametrize("shortcut", [nn.Identity(), nn.Sequential(nn.Conv2d(4, 4, 1))], ids=["identity", "projected"])
+def test_a_skip_that_a_convolution_saved_stays_fused(shortcut):
+    model = block(residual)
+    model.project = shortcut
+    normkit.accelerate(model)
+    assert not {"relu", "relu_"} & operators_in(lambda: model(torch.randn(3, 4, 5, 6)))

@@ -4,11 +4,12 @@ import operator
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torch.nn.modules.conv import _ConvNd
 
 from normkit.reference.activation import FORMULAS, parse
-from normkit.surgery.graph import Graph, Step, Value
+from normkit.surgery.graph import Graph, Step, Value, leaves
 from normkit.surgery.sites import ROWWISE, Site, activation_of
 from normkit.surgery.tracer import StandIn
 
@@ -23,16 +24,20 @@ def _are_alike(first: Any, second: Any) -> bool:
 class _NormThen:
     """act(norm(x) + skip). `add(y, skip)` is the addition as the original wrote it, if it has one."""
 
-    def __init__(self, site: Site, add: Callable[[Any, Any], Any] | None, act: nn.Module | None) -> None:
-        self.site, self.add = site, add
+    def __init__(
+        self, site: Site, add: Callable[[Any, Any], Any] | None, act: nn.Module | None, skip_may_change: bool
+    ) -> None:
+        self.site, self.add, self.skip_may_change = site, add, skip_may_change
         self.name, self.slope = parse(act)
         self.act = act if self.name == "leaky_relu" else self.name
 
     def __call__(self, x: Any, skip: Any, *operands: Any) -> Any:
         can_fuse = self.add is None or _are_alike(x, skip)
-        y = self.site.fused(x, *operands, act=self.act, skip=skip) if can_fuse else None
+        # The backward of a fused activation reads the skip again. That of the addition alone does not.
+        is_apart = self.skip_may_change and torch.is_grad_enabled()
+        y = self.site.fused(x, *operands, act=None if is_apart else self.act, skip=skip) if can_fuse else None
         if y is not None:
-            return y
+            return FORMULAS[self.name](y, self.slope) if is_apart else y
         y = self.site(x, *operands)
         return FORMULAS[self.name](y if self.add is None else self.add(y, skip), self.slope)
 
@@ -58,13 +63,26 @@ def _is_addition(step: Step | None, names: tuple[str, ...]) -> bool:
     )
 
 
+def _calls(step: Step | None, *kinds: type[nn.Module]) -> bool:
+    return step is not None and type(step.target) is StandIn and isinstance(step.target.real_, kinds)
+
+
+def _may_change(graph: Graph, value: Value, user: Step, until: Step) -> bool:
+    """Whether a model that trains could change the value in place after the step `until`."""
+    earlier = graph.steps[: graph.steps.index(until)]
+    if any(_calls(step, _ConvNd) and value.code_ in step.operands() for step in earlier):
+        return False  # the convolution has saved it for backward already
+    source = graph.producer(value)
+    if source is None or graph.sole_user(value) is not user:
+        return True
+    aliases = [] if _calls(source, _ConvNd, nn.Linear) else leaves((source.args, source.kwargs))
+    return any(type(alias) is Value and _may_change(graph, alias, source, until) for alias in aliases)
+
+
 def _can_wait(graph: Graph, norm: Step, until: Step) -> bool:
     """Whether the norm can run later. A step between might change its input in place, unless none can reach it."""
     between = graph.steps[graph.steps.index(norm) + 1 : graph.steps.index(until)]
-    source = graph.producer(norm.args[0])
-    is_fresh = (
-        source is not None and type(source.target) is StandIn and isinstance(source.target.real_, (_ConvNd, nn.Linear))
-    )
+    is_fresh = _calls(graph.producer(norm.args[0]), _ConvNd, nn.Linear)
     shares_state = any(set(step.operands()) & set(norm.operands()) for step in between)
     return not between or (is_fresh and graph.sole_user(norm.args[0]) is norm and not shares_state)
 
@@ -87,7 +105,8 @@ def _fuse_after(graph: Graph, norm: Step) -> str | None:
         return None
 
     result = chain[-1].result if user is None or act is None else user.result
-    fused = Step(_NormThen(norm.target, add, act), (norm.args[0], skip, *norm.args[1:]), {}, result)
+    skip_may_change = skip is not None and _may_change(graph, skip, chain[-1], chain[-1])
+    fused = Step(_NormThen(norm.target, add, act, skip_may_change), (norm.args[0], skip, *norm.args[1:]), {}, result)
     graph.steps[graph.steps.index(chain[-1])] = fused
     graph.steps = [step for step in graph.steps if step is not norm and (act is None or step is not user)]
     return " and ".join([*(["the skip"] if add is not None else []), *([parse(act)[0]] if act is not None else [])])

@@ -332,3 +332,18 @@ def test_a_skip_that_a_convolution_saved_stays_fused(shortcut):
     model.project = shortcut
     normkit.accelerate(model)
     assert not {"relu", "relu_"} & operators_in(lambda: model(torch.randn(3, 4, 5, 6)))
+
+
+@pytest.mark.parametrize("size", [2, 2048], ids=["alone", "after an addition"])
+@pytest.mark.parametrize("name", ["llama", "layer", "torch's"])
+def test_an_input_that_the_original_did_not_save_may_change(name, size):
+    def forward(m, x):
+        x = x + x.sin()
+        x += m.norm(x)
+        return x
+
+    norm = hand_written(NORMS[name]) if name in NORMS else nn.RMSNorm(16)
+    model, x = module_with(forward, norm=norm).bfloat16(), torch.randn(size, 16).bfloat16().requires_grad_()
+    model(x).sum().backward()
+    assert normkit.accelerate(model).changed == ["norm"]
+    model(x).sum().backward()

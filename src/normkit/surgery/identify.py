@@ -25,7 +25,7 @@ from normkit.ops.engine import run
 from normkit.ops.rowwise import ROWWISE
 from normkit.reference.rowwise import Rowwise
 from normkit.surgery.graph import Graph, Step, Symbol, Value, leaves, map_leaves
-from normkit.surgery.sites import Site
+from normkit.surgery.sites import Site, spared
 from normkit.surgery.tracer import TensorKind, Tracer
 
 _ARITHMETIC = {"add", "sub", "mul", "div", "truediv", "floordiv", "pow", "neg", "square", "sqrt", "rsqrt", "reciprocal"}
@@ -49,6 +49,8 @@ class Formula(NamedTuple):
     def normalize(self, x: Tensor, weight: Any, bias: Any, mean: Any, variance: Any, **fusion: Any) -> Any:
         if not x.is_cpu and autocast.is_any_enabled():
             raise ArgumentError("autocast changes what the original's operators compute")
+        if self.method != "rms" or x.dtype is not torch.float32:  # a formula then saves x centred or widened, if at all
+            x = spared(x, weight, bias, residual=fusion.get("residual"))
         if self.method in ("batch", "channel"):
             weight, bias, mean, variance = (None if t is None else t.view(-1) for t in (weight, bias, mean, variance))
             if self.method == "channel":

@@ -76,9 +76,20 @@ def _layer_norm_layer(x: Tensor, layer: Any, residual: Any = None) -> Any:
     return run_rowwise(True, x, layer.normalized_shape, weight, bias, layer.eps, residual)
 
 
+def spared(x: Tensor, *parameters: Any, residual: Any = None) -> Tensor:
+    """A copy for the kernels to save. Where the original saves none of its input, the model may change that later."""
+    if not torch.is_grad_enabled() or not any(getattr(t, "requires_grad", False) for t in (x, residual, *parameters)):
+        return x
+    if residual is not None:
+        raise ArgumentError("the kernels would save the sum itself")
+    return x.clone()
+
+
 def _rms_norm(x: Tensor, *operands: Any, residual: Any = None) -> Any:
     if not x.is_contiguous():
         raise ArgumentError("the layout of torch's result depends on the device and the release")
+    if x.dtype is not torch.float32:  # torch saves a widened copy
+        x = spared(x, *operands, residual=residual)
     return functional.rms_norm(x, *operands, residual=residual)
 
 

@@ -347,3 +347,12 @@ def test_an_input_that_the_original_did_not_save_may_change(name, size):
     model(x).sum().backward()
     assert normkit.accelerate(model).changed == ["norm"]
     model(x).sum().backward()
+
+
+def test_a_returned_sum_has_its_whole_gradient():
+    original, x = block(lambda m, x: (m.last(total := x + m.conv(x)), total)), torch.randn(50, 4, 50, 6)
+    model = copy.deepcopy(original)
+    normkit.accelerate(model)
+    results = [module(x) for module in (model, original)]
+    gradients = [torch.autograd.grad((y.sin() + total).sum(), total) for y, total in results]
+    torch.testing.assert_close(*gradients, rtol=1e-4, atol=1e-4)

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.nn.modules.conv import _ConvNd
 
 from normkit.reference.activation import FORMULAS, parse
-from normkit.surgery.graph import Graph, Step, Value, leaves
+from normkit.surgery.graph import Graph, Step, Value, leaves, symbols_in
 from normkit.surgery.sites import ROWWISE, Site, activation_of
 from normkit.surgery.tracer import StandIn
 
@@ -117,6 +117,10 @@ def _fuse_before(graph: Graph, norm: Step) -> str | None:
     if addition is None or not _is_addition(addition, ("add",)) or graph.steps[index - 1] is not addition:
         return None
     if norm.operands().count(addition.result.code_) > 1:
+        return None
+    # The norm's share of the gradient bypasses the fused sum, so whoever asks for the sum's gradient must not get it.
+    readers = [step for step in graph.steps if step is not norm and addition.result.code_ in step.operands()]
+    if addition.result.code_ in symbols_in(graph.output) or any(step.name != "add" for step in readers):
         return None
     both = graph.new_value()
     graph.steps[index - 1 : index + 1] = [

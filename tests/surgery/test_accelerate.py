@@ -356,3 +356,21 @@ def test_a_returned_sum_has_its_whole_gradient():
     results = [module(x) for module in (model, original)]
     gradients = [torch.autograd.grad((y.sin() + total).sum(), total) for y, total in results]
     torch.testing.assert_close(*gradients, rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize("start", [0.0, torch.zeros(())], ids=["number", "tensor"])
+@pytest.mark.parametrize(
+    "forward",
+    [
+        lambda m, x: m.act(m.norm(m.router(x))) + m.router.loss,
+        lambda m, x: m.router.loss + m.act(m.norm(m.router(x))),
+    ],
+    ids=["after the call", "before it"],
+)
+def test_an_attribute_that_a_child_sets_is_read_in_order(forward, start):
+    original = block(forward)
+    original.router = module_with(lambda m, x: setattr(m, "loss", m.loss + 1) or x, loss=start)
+    model = copy.deepcopy(original)
+    normkit.accelerate(model)
+    for _ in range(2):
+        assert_same_step(model, original, torch.randn(3, 4, 5, 6))

@@ -18,13 +18,14 @@ from torch import Tensor, nn
 
 from normkit.layers.base import is_unobserved
 from normkit.surgery.bytecode import refuse_untestable_step, vetting
-from normkit.surgery.graph import Graph, Symbol, Untraceable, Value, is_constant
+from normkit.surgery.graph import Graph, Symbol, Untraceable, Value, is_constant, leaves
 from normkit.surgery.sites import TORCH_LAYERS, activation_of
 from normkit.surgery.traits import original_forward
 
 _PURE = (len, range, enumerate, zip, iter, reversed, tuple, list, dict, bool, int, float, min, max, any, all, sum)
 _FALSE_IN_EAGER = (torch.jit.is_scripting, torch.jit.is_tracing, torch.compiler.is_compiling)
 _MISSING = object()
+_SHARES_STATE = "it reads attributes that one of its calls may set"
 
 
 class TensorKind(NamedTuple):
@@ -106,6 +107,7 @@ class Tracer:
         self.tensors: dict[str, Tensor] = {}  # the module's tensors that the code read, by their expressions
         self.reads_rank = False  # of an argument
         self._guards: dict[str, None] = {}
+        self._exposed: tuple[str, ...] = ()  # how the attributes begin that an opaque step may have set
         self.graph.before_step = functools.partial(refuse_untestable_step, _is_traced)
         self._inlines_activations = inlines_activations
         self.graph.inputs = [self._input(kind) for kind in signature.kinds]
@@ -147,6 +149,8 @@ class Tracer:
 
     def _wrap(self, real: Any, code: str, is_fixed: bool = False) -> Any:
         """`is_fixed`: a function or class at module level, which is not worth a guard."""
+        if code.startswith(self._exposed) and not (callable(real) or isinstance(real, nn.Parameter)):
+            raise Untraceable(_SHARES_STATE)
         if is_constant(real):
             return real if is_fixed and isinstance(real, torch.dtype) else self.require(code, real)
         if is_fixed and (inspect.isroutine(real) or isinstance(real, (type, ModuleType))):
@@ -199,7 +203,17 @@ class Tracer:
             inlined = self._attempt(real, args, kwargs, lambda steps: True)
             if inlined is not _MISSING:
                 return inlined
-        return self.graph.record(real if _is_free_function(real) else callee, args, kwargs)
+        return self._opaque(real if _is_free_function(real) else callee, args, kwargs)
+
+    def _opaque(self, target: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Value:
+        """Guards read an attribute before the first step, and a tensor is fetched at its use. A step may set either."""
+        for leaf in leaves((target, args, kwargs)):
+            if type(leaf) is StandIn:
+                owner = leaf.code_.rpartition(".")[0] if inspect.ismethod(leaf.real_) else leaf.code_
+                self._exposed += (f"{owner}.",)
+        if any(code.startswith(self._exposed) and not isinstance(t, nn.Parameter) for code, t in self.tensors.items()):
+            raise Untraceable(_SHARES_STATE)
+        return self.graph.record(target, args, kwargs)
 
     def _call_child(self, child: StandIn, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         real = child.real_
@@ -212,7 +226,7 @@ class Tracer:
                 if inlined is not _MISSING:
                     return inlined
                 self._guards = guards
-        return self.graph.record(child, args, kwargs)
+        return self._opaque(child, args, kwargs)
 
     def _attempt(self, function: Any, args: Any, kwargs: Any, accepts: Callable[[list[Any]], bool]) -> Any:
         """Trace through a function, or leave no step behind."""

@@ -128,6 +128,7 @@ UNFOLDABLE = {
     "two sources": lambda m, x: m.norm(m.conv(x)) + m.norm(m.other(x)),
     "weight reused": lambda m, x: m.norm(m.conv(x)) + nn.functional.conv1d(x, m.conv.weight),
     "statistics reused": lambda m, x: m.norm(m.conv(x)) * m.norm.running_var.sum(),
+    "dtype read": lambda m, x: m.norm(m.conv(x.to(m.norm.weight.dtype))),
     "linear on 3-D": lambda m, x: m.norm(m.linear(x)),
     "never run": lambda m, x: m.conv(x),
 }
@@ -274,3 +275,9 @@ def test_recalibrate_leaves_frozen_layers_and_survives_errors():
         torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
     assert normkit.recalibrate(model, [good]).changed == ["5"]
     assert torch.equal(model[1].running_mean, before["1.running_mean"])
+
+
+def test_fold_sees_an_output_used_as_another_norms_skip():
+    model = folding_block(lambda m, x: m.norm(y := m.conv(x)) + m.second(x, skip=y))
+    model.second = normkit.GroupNorm(1, 4)
+    assert normkit.fold(model, (torch.randn(2, 4, 4),)).changed == []

@@ -76,15 +76,15 @@ class Dataflow(TorchFunctionMode):
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = function(*args, **(kwargs or {}))
-        if getattr(function, "__name__", "") in _METADATA and not isinstance(result, Tensor):
-            return result
+        is_metadata = getattr(function, "__name__", "") in _METADATA and not isinstance(result, Tensor)
         current: Any = self._running[-1] if self._running else None
         for tensor in tree_leaves((args, kwargs)):
-            output = self._find(tensor)
-            if output is not None and current not in self.sources:
+            output, owner = self._find(tensor), self._owners.get(id(tensor), current)
+            if output is not None and not is_metadata and current not in output.readers:
                 output.readers.append(None)
-            if self._owners.get(id(tensor), current) is not current:
-                self.read_elsewhere.add(self._owners[id(tensor)])
+            # A layer's weight keeps its shape and dtype, but a norm's tensors go.
+            if owner is not current and not (is_metadata and isinstance(owner, (nn.Linear, _ConvNd))):
+                self.read_elsewhere.add(owner)
         if function in _LINEAR_MAPS and isinstance(current, (nn.Linear, _ConvNd)):
             given = dict(zip(("input", "weight", "bias"), args, strict=False)) | (kwargs or {})
             if given["weight"] is current.weight and given.get("bias") is current.bias:

@@ -137,6 +137,7 @@ def untouched(model: nn.Module) -> Iterator[None]:
         with same_randomness(model), scratch_buffers(model):
             yield
     finally:
+        torch.clear_autocast_cache()  # or an enclosing autocast would go on using its casts of weights that then change
         for parameter, memory, values in kept:
             parameter.data = memory
             if not torch.equal(memory, values):

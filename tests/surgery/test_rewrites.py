@@ -281,3 +281,9 @@ def test_fold_sees_an_output_used_as_another_norms_skip():
     model = folding_block(lambda m, x: m.norm(y := m.conv(x)) + m.second(x, skip=y))
     model.second = normkit.GroupNorm(1, 4)
     assert normkit.fold(model, (torch.randn(2, 4, 4),)).changed == []
+
+
+def test_fold_under_autocast():
+    model, x = network().eval(), torch.randn(2, 3, 4, 5)
+    with torch.autocast("cpu"):
+        assert normkit.fold(model, (x,)).changed == ["1", "5"]

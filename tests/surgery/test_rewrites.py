@@ -72,6 +72,7 @@ def test_instance_norm_never_takes_a_batch_for_one_sample():
         (("batch", "rms"), "cannot swap"),
         (("bn", "group"), "unknown method"),
         (("batch", "group", "nope"), "no norm's name"),
+        (("batch", "group", nn.BatchNorm2d(3)), "names, not modules"),
     ],
 )
 def test_swap_mistakes(arguments, message):

@@ -87,6 +87,8 @@ def selected_norms(model: nn.Module, only: Only, report: Report) -> Iterator[Fou
 
     A pattern is a glob on the names in `named_modules`, and takes in everything below the module that it matches.
     """
+    if isinstance(only, nn.Module):  # it would be taken for a function of the name
+        raise ArgumentError("only takes names, not modules; pass the module's name in model.named_modules()")
     norms = list(find_norms(model))
     if only is None or callable(only):
         chosen = {found.name for found in norms if only is None or only(found.name)}

@@ -1,9 +1,10 @@
 """Conversions between float32 vectors and the 16-bit formats, as LLVM IR."""
 
+from collections.abc import Iterable
 from typing import Any
 
 import torch
-from llvmlite import ir
+from llvmlite import binding, ir
 from numba import types
 
 from normkit.kernels.cpu.vector import (
@@ -11,6 +12,7 @@ from normkit.kernels.cpu.vector import (
     HAS_AVX512,
     HAS_ONLY_AVX2,
     I32,
+    I64,
     LANES,
     TARGET,
     call,
@@ -80,14 +82,39 @@ def _converts_float16() -> bool:
     return has_feature("f16c") or TARGET[0].startswith(("aarch64", "arm64"))
 
 
+def _shuffled_bytes(builder: Any, register: ir.Value, order: list[int]) -> ir.Value:
+    """AVX2's byte shuffle, in which −1 gives zero. As assembly, because LLVM would merge it into slower shuffles."""
+    kind = ir.VectorType(I8, 32)
+    binding.initialize_native_asmparser()
+    shuffle = ir.InlineAsm(ir.FunctionType(kind, [kind, kind]), "vpshufb $2, $1, $0", "=x,x,x")
+    return builder.call(
+        shuffle, [builder.bitcast(register, kind), ir.Constant(kind, order)], attrs=("readnone", "nounwind")
+    )
+
+
 def _decode_bfloat16(builder: Any, stored: ir.Value) -> ir.Value:
     if not HAS_ONLY_AVX2:
         return builder.bitcast(builder.shl(builder.zext(stored, WORDS), _words(16)), FLOATS)
     # A load can fill both halves of a register for free, and one byte shuffle then puts all eight values in place.
-    order = ir.Constant(ir.VectorType(I8, 32), [byte for low in range(0, 16, 2) for byte in (-1, -1, low, low + 1)])
-    doubled = [builder.bitcast(joined(builder, half, half), order.type) for half in halves(builder, stored)]
-    pieces = [call(builder, "llvm.x86.avx2.pshuf.b", order.type, [piece, order]) for piece in doubled]
+    order = [byte for low in range(0, 16, 2) for byte in (-1, -1, low, low + 1)]
+    pieces = [_shuffled_bytes(builder, joined(builder, half, half), order) for half in halves(builder, stored)]
     return builder.bitcast(joined(builder, *pieces), FLOATS)
+
+
+def _split_words(builder: Any, value: ir.Value) -> tuple[ir.Value, ir.Value, Iterable[int]]:
+    """The low and the high 16 bits of each lane, and the shuffle that puts either in the lanes' order."""
+    if not HAS_ONLY_AVX2:
+        parts = builder.bitcast(value, ir.VectorType(I16, 2 * LANES))
+        low, high = (shuffled(builder, range(part, 2 * LANES, 2), parts) for part in (0, 1))
+        return low, high, range(LANES)
+    # AVX2 shuffles cheaply only within 128 bits, which leaves the middle quarters exchanged.
+    lows_first = [0, 1, 4, 5, 8, 9, 12, 13, 2, 3, 6, 7, 10, 11, 14, 15] * 2
+    quarters = [
+        builder.bitcast(_shuffled_bytes(builder, half, lows_first), ir.VectorType(I64, 4))
+        for half in halves(builder, value)
+    ]
+    low, high = (builder.bitcast(shuffled(builder, order, *quarters), HALVES) for order in ((0, 4, 2, 6), (1, 5, 3, 7)))
+    return low, high, [*range(4), *range(8, 12), *range(4, 8), *range(12, 16)]
 
 
 def _encode_bfloat16(builder: Any, value: ir.Value) -> ir.Value:
@@ -98,11 +125,8 @@ def _encode_bfloat16(builder: Any, value: ir.Value) -> ir.Value:
     def on_halves(name: str, *operands: ir.Value) -> ir.Value:
         return call(builder, f"llvm.{name}.v{LANES}i16", HALVES, operands)
 
-    # Rounding in 16-bit lanes takes half the instructions. AVX2 gathers them cheaply only within 128 bits, so there
-    # the middle quarters change places, and change back at the end.
-    order = [*range(4), *range(8, 12), *range(4, 8), *range(12, 16)] if HAS_ONLY_AVX2 else range(LANES)
-    parts = builder.bitcast(value, ir.VectorType(I16, 2 * LANES))
-    dropped, kept = (shuffled(builder, [2 * lane + part for lane in order], parts) for part in (0, 1))
+    # Rounding in 16-bit lanes takes half the instructions.
+    dropped, kept, order = _split_words(builder, value)
     is_even = builder.and_(builder.not_(kept), constant(I16, 1))
     carry = builder.lshr(on_halves("usub.sat", dropped, is_even), constant(I16, 15))
     # Only a NaN of all ones can overflow: a positive one saturates, and a negative one is caught by the maximum.

@@ -16,6 +16,7 @@ from normkit.kernels.cpu.formats import BFLOAT16, FLOAT16, decode, encode
 from normkit.kernels.cpu.tails import first_lanes, load_tail, merged, store_tail
 from normkit.kernels.cpu.vector import (
     F32,
+    HAS_ONLY_AVX2,
     I1,
     I32,
     I64,
@@ -24,6 +25,7 @@ from normkit.kernels.cpu.vector import (
     call,
     constant,
     convert,
+    joined,
     lanes_of,
     narrow_vector,
     predicate,
@@ -53,6 +55,9 @@ def _load(builder: Any, pointer: types.Type, base: ir.Value, index: ir.Value, la
     start = builder.gep(base, [index])
 
     def whole() -> ir.Value:
+        if HAS_ONLY_AVX2 and pointer.dtype == BFLOAT16:  # as `decode` wants it
+            half = builder.bitcast(start, ir.VectorType(start.type.pointee, LANES // 2).as_pointer())
+            return joined(builder, *[builder.load(builder.gep(half, [I64(index)]), align=1) for index in (0, 1)])
         return builder.load(builder.bitcast(start, lanes_of(start.type.pointee).as_pointer()), align=1)
 
     return decode(

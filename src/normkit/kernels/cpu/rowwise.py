@@ -93,6 +93,7 @@ def add_gradient(
     column: int, lanes: int, sums: Sums, args: Arguments, start: int, affine: Affine, recent: Pointer
 ) -> Sums:
     """Add to the row's Σ g and Σ g·normalized, where g = dy·weight, and to the columns' sums for the parameters."""
+    prefetch(args.x, start + column + args.width)  # and dy in the second pass, so that memory is busy in both
     normalized = where(valid_lanes(None, 0, lanes), normalized_at(args.x, start + column, lanes, affine), 0.0)
     dy = load(args.dy, start + column, lanes)
     gradient = dy * effective_weight(args, column, lanes)
@@ -108,7 +109,6 @@ def write_input_gradient(
     column: int, lanes: int, args: Arguments, start: int, affine: Affine, mean_gradient: float, mean_product: float
 ) -> None:
     index = start + column
-    prefetch(args.x, index + args.width)
     prefetch(args.dy, index + args.width)
     prefetch(args.dh, index + PREFETCH_AHEAD)
     prefetch(args.dx, index + PREFETCH_AHEAD)

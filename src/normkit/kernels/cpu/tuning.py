@@ -23,7 +23,7 @@ SUM_ROWS = 32
 MAP_ROWS = 8
 
 # How many elements ahead the planar and rowwise kernels prefetch. 256 was 3% slower, and no prefetching 13%.
-PREFETCH_AHEAD = 1024
+PREFETCH_AHEAD = 512
 
 # The share of idle lanes at which interleaved rows are folded together (up to 17% faster at 24 channels), and of idle
 # workers at which units are split.

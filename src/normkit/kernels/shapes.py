@@ -12,6 +12,9 @@ from normkit.reference.channelwise import output_dtype
 from normkit.reference.layout import dense_strides, in_layout, is_interleaved
 from normkit.reference.rowwise import Rowwise
 
+# `empty_like` saves a small call 4% over `empty`, but each plan then holds a tensor of up to this many elements.
+_LARGEST_TEMPLATE = 1024
+
 
 def contiguous(*tensors: Tensor | None) -> Any:
     return [None if tensor is None else tensor.contiguous() for tensor in tensors]
@@ -23,6 +26,8 @@ def all_contiguous(*tensors: Tensor | None) -> bool:
 
 def allocator(x: Tensor, dtype: torch.dtype, *shape: int) -> Callable[[], Tensor]:
     """The cheapest way to get many uninitialized tensors of one shape on the device of `x`."""
+    if math.prod(shape) <= _LARGEST_TEMPLATE:
+        return functools.partial(torch.empty_like, torch.empty(shape, dtype=dtype, device=x.device))
     return functools.partial(torch.empty, *shape, dtype=dtype, device=x.device)
 
 
@@ -37,8 +42,8 @@ class RowwiseShape:
         self.h_dtype = output_dtype(x, residual)
         self.y_dtype = options.out_dtype or self.h_dtype
         self.is_dense = all_contiguous(x, weight, bias, residual)
-        # For each row: scale, then centre and shift if centred. Normalized = (x − centre)·scale + shift.
-        self.empty_statistics = allocator(x, torch.float32, 3 if options.centred else 1, self.rows)
+        # For each row, in float32: scale, then centre and shift if centred. Normalized = (x − centre)·scale + shift.
+        self.statistics = 3 if options.centred else 1, self.rows
 
 
 class ChannelShape:

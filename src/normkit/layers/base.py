@@ -70,6 +70,14 @@ def parameter(module: nn.Module, name: str) -> Any:
     return parameters[name] if name in parameters else getattr(module, name)
 
 
+def affine_of(module: nn.Module) -> tuple[Any, Any]:
+    """Likewise for the weight and the bias."""
+    try:
+        return module._parameters["weight"], module._parameters["bias"]
+    except KeyError:  # a parametrization or a wrapper has moved one
+        return module.weight, module.bias
+
+
 def buffer(module: nn.Module, name: str) -> Any:
     """Likewise for a buffer."""
     buffers = module._buffers

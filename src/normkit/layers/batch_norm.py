@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from normkit import functional
-from normkit.layers.base import parameter
+from normkit.layers.base import affine_of
 from normkit.layers.running import TrackingLayer, running_arguments
 from normkit.reference.activation import Act
 
@@ -15,7 +15,7 @@ from normkit.reference.activation import Act
 def batch_norm(layer: Any, input: Tensor, act: Act, skip: Tensor | None, mask: Tensor | None) -> Tensor:
     """The forward pass of any layer with the fields of torch's BatchNorm."""
     mean, variance, training, counters = running_arguments(layer)
-    weight, bias = parameter(layer, "weight"), parameter(layer, "bias")
+    weight, bias = affine_of(layer)
     return functional.batch_norm(
         input,
         mean,

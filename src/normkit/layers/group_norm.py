@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from normkit import functional
-from normkit.layers.base import ChannelwiseLayer, parameter, reset_affine
+from normkit.layers.base import ChannelwiseLayer, affine_of, reset_affine
 from normkit.ops import checks
 from normkit.reference.activation import Act
 
@@ -37,5 +37,5 @@ class GroupNorm(ChannelwiseLayer, nn.GroupNorm):
         reset_affine(self)
 
     def normalize(self, input: Tensor, act: Act, skip: Tensor | None, mask: Tensor | None) -> Tensor:
-        weight, bias = parameter(self, "weight"), parameter(self, "bias")
+        weight, bias = affine_of(self)
         return functional.group_norm(input, self.num_groups, weight, bias, self.eps, act=act, skip=skip, mask=mask)

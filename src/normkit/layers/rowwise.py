@@ -5,7 +5,7 @@ from typing import Any, overload
 from torch import Tensor, nn
 from torch.fx import Proxy
 
-from normkit.layers.base import parameter, record
+from normkit.layers.base import affine_of, parameter, record
 from normkit.ops.rowwise import run_rowwise
 
 
@@ -23,10 +23,8 @@ class RowwiseLayer(nn.Module):
         """`norm(input)` or, given a residual, `(norm(h), h)` with `h = input + residual`."""
         if isinstance(input, Proxy):
             return record(self, RowwiseLayer.forward, input, residual=residual)
-        bias = parameter(self, "bias") if self.centred else None
-        return run_rowwise(
-            self.centred, input, self.normalized_shape, parameter(self, "weight"), bias, self.eps, residual
-        )
+        weight, bias = affine_of(self) if self.centred else (parameter(self, "weight"), None)
+        return run_rowwise(self.centred, input, self.normalized_shape, weight, bias, self.eps, residual)
 
     normalize = forward  # for `record`, where a subclass overrides `forward`
 

@@ -17,7 +17,8 @@ def signature(family: Family, backend: str, options: Any, tensors: Tensors) -> t
         if tensor is None:
             key.append(None)
         else:
-            key += type(tensor), tensor.shape, tensor.stride(), tensor.dtype, tensor.device, not tensor.data_ptr()
+            device = tensor.is_cpu or tensor.device  # making, hashing and comparing a device is slow
+            key += type(tensor), tensor.shape, tensor.stride(), tensor.dtype, device, not tensor.data_ptr()
     return tuple(key)
 
 

@@ -66,7 +66,7 @@ class _Rowwise(Family):
         shape = RowwiseShape(options, x, weight, bias, residual)
         outputs = (
             x.new_empty(x.shape, dtype=shape.y_dtype),
-            x.new_empty((3 if options.centred else 1, shape.rows), dtype=torch.float32),
+            x.new_empty(shape.statistics, dtype=torch.float32),
         )
         return outputs if residual is None else (*outputs, x.new_empty(x.shape, dtype=shape.h_dtype))
 

@@ -11,7 +11,7 @@ from torch._prims_common import suggest_memory_format
 
 from normkit import functional
 from normkit.errors import ArgumentError
-from normkit.layers.base import parameter
+from normkit.layers.base import affine_of, parameter
 from normkit.layers.batch_norm import batch_norm
 from normkit.layers.instance_norm import instance_norm
 from normkit.layers.running import skipped_updates
@@ -68,11 +68,11 @@ def _group_norm(x: Tensor, *operands: Any, **fusion: Any) -> Tensor:
 
 
 def _group_norm_layer(x: Tensor, layer: Any, **fusion: Any) -> Tensor:
-    return _group_norm(x, layer.num_groups, parameter(layer, "weight"), parameter(layer, "bias"), layer.eps, **fusion)
+    return _group_norm(x, layer.num_groups, *affine_of(layer), layer.eps, **fusion)
 
 
 def _layer_norm_layer(x: Tensor, layer: Any, residual: Any = None) -> Any:
-    weight, bias = parameter(layer, "weight"), parameter(layer, "bias")
+    weight, bias = affine_of(layer)
     return run_rowwise(True, x, layer.normalized_shape, weight, bias, layer.eps, residual)
 
 

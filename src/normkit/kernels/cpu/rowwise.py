@@ -27,7 +27,7 @@ from normkit.kernels.cpu.sums import SHORT_RUN, Sums, measure, sum_of_squares
 from normkit.kernels.cpu.totals import ParameterGradients, add_rows, padded
 from normkit.kernels.cpu.tuning import PREFETCH_AHEAD, SHORT_SUM
 from normkit.kernels.cpu.vector import LANES, Vector, narrow, total, where
-from normkit.kernels.shapes import RowwiseShape, contiguous
+from normkit.kernels.shapes import RowwiseShape, allocator, contiguous
 from normkit.reference.rowwise import Rowwise
 
 # `rounded` is never dereferenced: its dtype is that of the option `round_to`.
@@ -162,6 +162,7 @@ class RowwisePlan:
             "unit_offset": options.unit_offset,
         }
         self.residual_dtype, self._is_large = dtype_of(residual), is_large(x)
+        self._empty_statistics = allocator(x, torch.float32, *shape.statistics)
         self._forward: Launch | None = None
         self._backward: dict[object, tuple[Launch, ParameterGradients]] = {}
 
@@ -176,7 +177,7 @@ class RowwisePlan:
             x, weight, bias, residual = contiguous(x, weight, bias, residual)
         y = torch.empty_like(x) if shape.y_dtype is x.dtype else torch.empty_like(x, dtype=shape.y_dtype)
         h = x if residual is None else torch.empty_like(x, dtype=shape.h_dtype)
-        statistics = shape.empty_statistics() if for_backward else None
+        statistics = self._empty_statistics() if for_backward else None
         if self._is_large:
             prefer_huge_pages(y, None if residual is None else h)
         self._forward(

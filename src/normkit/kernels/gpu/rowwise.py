@@ -214,7 +214,7 @@ class RowwisePlan:
         x, weight, bias, residual = contiguous(x, weight, bias, residual)
         y = x.new_empty(x.shape, dtype=shape.y_dtype)
         h = None if residual is None else x.new_empty(x.shape, dtype=shape.h_dtype)
-        statistics = shape.empty_statistics() if for_backward or not self.fits else None
+        statistics = x.new_empty(shape.statistics, dtype=torch.float32) if for_backward or not self.fits else None
         if not self.fits:
             launch(wide_statistics, shape.rows, x, residual, h, statistics, *self.sizes, self.eps, **self.wide)
         tensors = x, weight, bias, residual, y, h, statistics

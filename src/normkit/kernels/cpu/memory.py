@@ -202,3 +202,9 @@ def is_null(_: Any, pointer: types.Type) -> Any:
 def as_float32(_: Any, pointer: types.Type) -> Any:
     result = types.CPointer(types.float32)
     return result(pointer), lambda context, builder, _, args: builder.bitcast(args[0], F32.as_pointer())
+
+
+@intrinsic
+def stack_floats(_: Any, count: types.Type) -> Any:
+    """Uninitialized float32 values that last as long as the kernel. Call it once, outside any loop."""
+    return types.CPointer(types.float32)(types.int64), lambda context, builder, _, args: builder.alloca(F32, args[0])

@@ -82,9 +82,9 @@ def measure(
     x: Pointer, mask: Pointer, count: int, length: int, runs: int, stride: int, mask_stride: int
 ) -> tuple[float, float]:
     """The mean and the centred sum of squares of the `count` valid elements in the runs."""
-    valid = valid_lanes(mask, 0, length)
-    sampled = count_lanes(valid)
-    pivot = np.float32(total(where(valid, load(x, 0, length), 0.0)) * (1 / sampled) if sampled > 0 else 0.0)
+    sampled = min(length, LANES)
+    sums = add_deviations(0, sampled, (narrow(0.0), narrow(0.0)), x, mask, narrow(0.0))
+    pivot = np.float32(total(sums[0]) * np.float32(1 / max(1, count_valid(mask, 0, sampled))))
     first, second = deviations(x, mask, narrow(pivot), length, runs, stride, mask_stride)
     mean, squares, accurate = from_sums(np.float64(pivot), first, second, count)
     if not accurate:

@@ -29,6 +29,14 @@ PREFETCH_AHEAD = 512
 # workers at which units are split.
 TOLERATED_WASTE = 0.08
 
+# Rowwise: narrow rows go through each pass in blocks, so that one row's square root overlaps the next one's sums.
+# That is 30% faster at 64 bfloat16 values a row. Twice the elements was 10% slower in float32.
+BLOCK_ELEMENTS = 512
+MOST_BLOCK_ROWS = 16  # divides SHORT_SUM
+
+# Rowwise: with fewer rows for each worker, a pass by columns is cheaper than the workers' tables of sums.
+FEW_ROWS = 24
+
 # Interleaved layout: positions sampled for a channel's pivot.
 PIVOT_ROWS = 16
 

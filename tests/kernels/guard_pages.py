@@ -46,7 +46,7 @@ def main():
     torch.Tensor.new_empty_strided = guarding(torch.Tensor.new_empty_strided)
     torch.set_num_threads(3)
 
-    shapes = [(2, 3, 5), (3, 18, 17), (1, 3, 301), (5, 33, 331)]
+    shapes = [(2, 3, 5), (3, 18, 17), (1, 3, 301), (5, 33, 331), (1, 3, 11003)]
     for side, shape, dtype, last in itertools.product((0, 1), shapes, (torch.float32, torch.bfloat16), (0, 1)):
         at_start = side == 0
 

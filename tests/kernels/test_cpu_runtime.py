@@ -77,15 +77,38 @@ def test_kernels_compiled_for_avx2():
 
 
 @on_x86
-def test_half_precision_without_conversion_instructions():
+def test_kernels_compile_for_avx512():
+    code = """
+from normkit.kernels.cpu import launch, vector
+launch.Launch.__call__ = lambda *_: None  # this processor may be unable to run them
+import torch, normkit
+for dtype in (torch.float32, torch.bfloat16):
+    x = torch.randn(2, 6, 5, dtype=dtype, requires_grad=True)
+    y = normkit.BatchNorm1d(6)(x, act="silu", mask=x[:, 0] > 0) + normkit.GroupNorm(1, 5)(x.mT, act="relu6").mT
+    normkit.LayerNorm(5)(y).sum().backward()
+print(vector.LANES)
+"""
+    features = "+avx512f,+avx512dq,+avx512bw,+avx512vl,+avx512bf16,+avx2,+fma,+f16c"
+    assert run_python(code, env={**os.environ, "NUMBA_CPU_NAME": "znver4", "NUMBA_CPU_FEATURES": features}) == "32\n"
+
+
+@pytest.mark.parametrize(
+    "target", [{}, {"NUMBA_CPU_NAME": "generic", "NUMBA_CPU_FEATURES": ""}], ids=["own", "generic"]
+)
+def test_half_precision_rounds_as_torch_does(target):
     code = """
 import torch, normkit
+nans = torch.tensor([0x7FFFFFFF, -1, 0x7F800001], dtype=torch.int32).view(torch.float32)
 for dtype in (torch.float16, torch.bfloat16):
     every = torch.arange(-32768, 32768, dtype=torch.int16).view(dtype)
-    h = normkit.functional.rms_norm(every, 65536, residual=every.roll(1000))[1]
-    torch.testing.assert_close(h, every + every.roll(1000), rtol=0, atol=0, equal_nan=True)
+    for distance in (1, 1000):
+        h = normkit.functional.rms_norm(every, 65536, residual=every.roll(distance))[1]
+        expected = every + every.roll(distance)
+        tiny = torch.finfo(torch.float32).smallest_normal  # AVX-512's own conversion flushes what lies below
+        torch.testing.assert_close(h, expected, rtol=0, atol=tiny, equal_nan=True)
+    assert normkit.functional.rms_norm(torch.ones(3, dtype=dtype), 3, nans).isnan().all()
 """
-    run_python(code, env={**os.environ, "NUMBA_CPU_NAME": "generic", "NUMBA_CPU_FEATURES": ""})
+    run_python(code, env=os.environ | target)
 
 
 @on_linux

@@ -1,3 +1,5 @@
+from functools import partial
+
 import pytest
 import torch
 
@@ -37,6 +39,31 @@ def test_dtypes(fused_device, method, dtype, parameter_dtype):
 def test_more_rows_than_16_bits_count(threads, method, count):
     threads(count)
     assert_matches(*METHODS[method], {"x": torch.randn(70001, 24), **parameters(method, 24)})
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+def test_tails_of_every_length(dtype):
+    for width in range(3, 67):
+        assert_matches(*METHODS["layer"], {"x": torch.randn(19, width).to(dtype), **parameters("layer", width)})
+
+
+@pytest.mark.parametrize("method", METHODS)
+@pytest.mark.parametrize("shape, count", [((1, 70001), 3), ((67, 1003), 4), ((5, 9001), 1)], ids=str)
+@pytest.mark.parametrize("frozen", [None, "x", "weight"])
+def test_few_long_rows(threads, method, shape, count, frozen):
+    threads(count)
+    tensors = {"x": torch.randn(shape), **parameters(method, shape[-1])}
+    fixed = {frozen: tensors.pop(frozen)} if frozen else {}
+    function, formula = METHODS[method]
+    exact = partial(formula, **{name: tensor.double() for name, tensor in fixed.items()})
+    assert_matches(partial(function, **fixed), exact, tensors)
+
+
+@pytest.mark.parametrize("method", METHODS)
+def test_inference_on_narrow_rows(method):
+    x, (function, formula) = torch.randn(1003, 40), METHODS[method]
+    with torch.no_grad():
+        assert_near(function(x), formula(x.double()))
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)

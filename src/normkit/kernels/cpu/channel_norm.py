@@ -13,6 +13,7 @@ from torch import Tensor
 from normkit.kernels.cpu.helpers import helper
 from normkit.kernels.cpu.launch import Launch, address, count_workers, dtype_of, zeroed_scratch
 from normkit.kernels.cpu.memory import Pointer, advance, as_float32, load, prefetch, read, store
+from normkit.kernels.cpu.pages import is_large, prefer_huge_pages
 from normkit.kernels.cpu.record import Arguments, Record
 from normkit.kernels.cpu.totals import ParameterGradients, padded
 from normkit.kernels.cpu.tuning import CHANNEL_NORM_POSITIONS, MAP_ROWS
@@ -21,6 +22,8 @@ from normkit.kernels.shapes import ChannelShape, contiguous
 from normkit.reference.across import AcrossChannels
 
 RECORD = Record("x weight bias dy result statistics totals sums", "samples channels positions workers pitch", "eps")
+
+_RESULT = RECORD.pointers.index("result")
 
 TILE = CHANNEL_NORM_POSITIONS
 
@@ -132,6 +135,7 @@ class ChannelNormPlan:
     def __init__(self, options: AcrossChannels, x: Tensor, weight: Tensor | None, bias: Tensor | None) -> None:
         shape = ChannelShape(x)
         self.workers, self.channels, self.rows = count_workers(x.numel()), shape.channels, x.numel() // shape.channels
+        self._is_large = is_large(x)
         self.values = {"samples": shape.samples, "channels": shape.channels, "positions": shape.positions}
         self.values |= {"workers": self.workers, "pitch": padded(shape.channels), "eps": options.eps}  # type: ignore[dict-item]
         self.variant = {
@@ -152,6 +156,9 @@ class ChannelNormPlan:
         return Launch(backward, RECORD, self.variant, self.values, self.workers)
 
     def _run(self, launch: Launch, *tensors: Tensor | None, totals: int = 0) -> None:
+        """The tensors are in the order of `RECORD`."""
+        if self._is_large:
+            prefer_huge_pages(tensors[_RESULT])
         _owner, sums = zeroed_scratch(self.workers * 2 * TILE * 8)
         launch(RECORD.pack_pointers(*map(address, tensors), totals, sums))
 

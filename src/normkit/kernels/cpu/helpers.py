@@ -1,7 +1,7 @@
 """Functions that kernels call, always inlined.
 
 `numba.njit` would optimize each one and make machine code for it before inlining it and doing both again. Skipping
-that takes a fifth off the time to the first result.
+that takes a fifth off the time to the first result. Likewise kernels unpack tuples, since Numba compiles each index.
 """
 
 import functools

@@ -44,9 +44,9 @@ def affine_at(tile: Tile, column: int) -> Coefficients:
 
 @helper
 def add_sums(tile: Tile, column: int, lanes: int, sums: Sums) -> None:
-    exists = valid_lanes(None, 0, lanes)
-    store(tile.first, column, LANES, load(tile.first, column, LANES) + where(exists, sums[0], 0.0))
-    store(tile.second, column, LANES, load(tile.second, column, LANES) + where(exists, sums[1], 0.0))
+    (first, second), exists = sums, valid_lanes(None, 0, lanes)
+    store(tile.first, column, LANES, load(tile.first, column, LANES) + where(exists, first, 0.0))
+    store(tile.second, column, LANES, load(tile.second, column, LANES) + where(exists, second, 0.0))
 
 
 @helper

@@ -5,9 +5,9 @@ from normkit.kernels.cpu.memory import Pointer, advance, prefetch, valid_lanes
 from normkit.kernels.cpu.pointwise import Coefficients, add_gradient, write_input_gradient, write_output
 from normkit.kernels.cpu.record import Arguments
 from normkit.kernels.cpu.schedule import Tile
-from normkit.kernels.cpu.sums import SHORT_RUN, Sums, count_valid, flush_if_due, measure
+from normkit.kernels.cpu.sums import SHORT_RUN, Sums, count_valid, flush_if_due, flushed, measure
 from normkit.kernels.cpu.tuning import PREFETCH_AHEAD
-from normkit.kernels.cpu.vector import narrow, total
+from normkit.kernels.cpu.vector import narrow
 
 
 def moments(tile: Tile, args: Arguments) -> None:
@@ -71,7 +71,7 @@ def gradient_sums(tile: Tile, args: Arguments) -> None:
                 end = min(tile.end_position, begin + SHORT_RUN)
                 sums = add_plane(begin, end, sums, args, start, mask, affine)
                 totals, sums, pending = flush_if_due(totals, sums, pending, end - begin)
-        tile.first[channel], tile.second[channel] = totals[0] + total(sums[0]), totals[1] + total(sums[1])
+        tile.first[channel], tile.second[channel] = flushed(totals, sums)
 
 
 @each_vector

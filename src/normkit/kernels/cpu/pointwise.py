@@ -17,18 +17,20 @@ Coefficients = tuple[Vector, Vector, Vector]
 def write_output(args: Arguments, index: int, lanes: int, valid: Vector, affine: Coefficients) -> None:
     centre, scale, shift = affine
     z = (load(args.x, index, lanes) - centre) * scale + shift + load(args.skip, index, lanes)
-    store(args.y, index, lanes, where(valid, activate(args.act, z, z, args.slope)[0], 0.0))
+    y, _ = activate(args.act, z, z, args.slope)
+    store(args.y, index, lanes, where(valid, y, 0.0))
 
 
 @helper
 def add_gradient(sums: Sums, args: Arguments, index: int, lanes: int, valid: Vector, affine: Coefficients) -> Sums:
     """Add to Σ dz and Σ dz·(x − centre)."""
-    centre, scale, shift = affine
+    (centre, scale, shift), (gradients, products) = affine, sums
     deviation = where(valid, load(args.x, index, lanes) - centre, 0.0)
     z = deviation * scale + shift + load(args.skip, index, lanes)
-    dz = where(valid, activate(args.act, z, load(args.dy, index, lanes), args.slope)[1], 0.0)
+    _, dz = activate(args.act, z, load(args.dy, index, lanes), args.slope)
+    dz = where(valid, dz, 0.0)
     store(args.gated, index, lanes, dz)
-    return sums[0] + dz, sums[1] + dz * deviation
+    return gradients + dz, products + dz * deviation
 
 
 @helper
@@ -42,7 +44,7 @@ def write_input_gradient(
         dz = load(args.gated, index, lanes)
     else:
         z = deviation * scale + shift + load(args.skip, index, lanes)
-        dz = activate(args.act, z, load(args.dy, index, lanes), args.slope)[1]
+        _, dz = activate(args.act, z, load(args.dy, index, lanes), args.slope)
         store(args.dskip, index, lanes, where(valid, dz, 0.0))
     dx = dz * scale + (deviation * unit * slope + offset) if args.training else dz * scale
     store(args.y, index, lanes, where(valid, dx, 0.0))

@@ -47,20 +47,27 @@ def from_sums(pivot: float, first: float, second: float, count: int) -> tuple[fl
 
 
 @helper
+def flushed(totals: Totals, sums: Sums) -> Totals:
+    (first, second), (firsts, seconds) = totals, sums
+    return first + total(firsts), second + total(seconds)
+
+
+@helper
 def flush_if_due(totals: Totals, sums: Sums, pending: int, length: int) -> tuple[Totals, Sums, int]:
     """Call after each run of `length` elements. The sums move to the totals if another would make them too long."""
     vectors = (length + LANES - 1) // LANES
     if pending + 2 * vectors <= SHORT_SUM:
         return totals, sums, pending + vectors
-    zero = like(sums[0], 0.0)
-    return (totals[0] + total(sums[0]), totals[1] + total(sums[1])), (zero, zero), 0
+    first, second = sums
+    return flushed(totals, sums), (like(first, 0.0), like(second, 0.0)), 0
 
 
 @each_vector
 def add_deviations(index: int, lanes: int, sums: Sums, x: Pointer, mask: Pointer, pivot: Vector) -> Sums:
     prefetch(x, index + PREFETCH_AHEAD)
     deviation = where(valid_lanes(mask, index, lanes), load(x, index, lanes) - pivot, 0.0)
-    return sums[0] + deviation, sums[1] + deviation * deviation
+    first, second = sums
+    return first + deviation, second + deviation * deviation
 
 
 @helper
@@ -74,7 +81,7 @@ def deviations(
             end = min(length, begin + SHORT_RUN)
             sums = add_deviations(begin, end, sums, advance(x, run * stride), advance(mask, run * mask_stride), pivot)
             totals, sums, pending = flush_if_due(totals, sums, pending, end - begin)
-    return totals[0] + total(sums[0]), totals[1] + total(sums[1])
+    return flushed(totals, sums)
 
 
 @helper
@@ -83,8 +90,8 @@ def measure(
 ) -> tuple[float, float]:
     """The mean and the centred sum of squares of the `count` valid elements in the runs."""
     sampled = min(length, LANES)
-    sums = add_deviations(0, sampled, (narrow(0.0), narrow(0.0)), x, mask, narrow(0.0))
-    pivot = np.float32(total(sums[0]) * np.float32(1 / max(1, count_valid(mask, 0, sampled))))
+    sample, _ = add_deviations(0, sampled, (narrow(0.0), narrow(0.0)), x, mask, narrow(0.0))
+    pivot = np.float32(total(sample) * np.float32(1 / max(1, count_valid(mask, 0, sampled))))
     first, second = deviations(x, mask, narrow(pivot), length, runs, stride, mask_stride)
     mean, squares, accurate = from_sums(np.float64(pivot), first, second, count)
     if not accurate:
@@ -96,6 +103,7 @@ def measure(
 
 @helper
 def sum_of_squares(x: Pointer, length: int) -> float:
-    second = deviations(x, None, narrow(0.0), length, 1, 0, 0)[1]
-    is_right = is_in_range(read(x, 0, 0.0), 0.0, second, length)  # one element stands in for the unused first sum
-    return second if is_right else deviations(x, None, wide(0.0), length, 1, 0, 0)[1]
+    _, second = deviations(x, None, narrow(0.0), length, 1, 0, 0)
+    if not is_in_range(read(x, 0, 0.0), 0.0, second, length):  # one element stands in for the unused first sum
+        _, second = deviations(x, None, wide(0.0), length, 1, 0, 0)
+    return second

@@ -19,6 +19,11 @@ def padded(width: int) -> int:
     return -(-width // LANES) * LANES
 
 
+def table_bytes(width: int, workers: int) -> int:
+    """Of the workers' sums: float64, with shape (workers, 2, padded(width))."""
+    return workers * 2 * padded(width) * 8
+
+
 @helper
 def add_rows(totals: Pointer, rows: int, pitch: int, width: int, dweight: Pointer, dbias: Pointer) -> None:
     for column in range(0, width, LANES):
@@ -35,11 +40,11 @@ def add_up(_first_worker: int, _end_worker: int, args: Arguments) -> None:
 
 
 class ParameterGradients:
-    """Describes a float64 table of shape (workers, 2, padded(width)), and turns it into the two gradients."""
+    """Turns the table of the workers' sums into the two gradients."""
 
     def __init__(self, width: int, workers: int, variant: Variant, needs_weight: bool, needs_bias: bool) -> None:
         self.needs_weight, self.needs_bias = needs_weight, needs_bias
-        self.bytes = workers * 2 * padded(width) * 8
+        self.bytes = table_bytes(width, workers)
         if needs_weight or needs_bias:
             dtypes = {
                 "totals": torch.float64,
@@ -48,13 +53,10 @@ class ParameterGradients:
             }
             self._launch = Launch(add_up, RECORD, dtypes, {"width": width, "pitch": padded(width), "rows": workers}, 1)
 
-    def add_up(self, totals: int, dweight: Tensor | None, dbias: Tensor | None) -> None:
-        if dweight is not None or dbias is not None:
-            self._launch(RECORD.pack_pointers(totals, address(dweight), address(dbias)))
-
     def collect(self, totals: int, weight: Any, bias: Any) -> tuple[Tensor | None, Tensor | None]:
         """`weight` and `bias` must be contiguous."""
         dweight = torch.empty_like(weight) if self.needs_weight else None
         dbias = torch.empty_like(bias) if self.needs_bias else None
-        self.add_up(totals, dweight, dbias)
+        if self.needs_weight or self.needs_bias:
+            self._launch(RECORD.pack_pointers(totals, address(dweight), address(dbias)))
         return dweight, dbias

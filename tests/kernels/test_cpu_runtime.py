@@ -98,14 +98,15 @@ print(vector.LANES)
 def test_half_precision_rounds_as_torch_does(target):
     code = """
 import torch, normkit
+from normkit.kernels.cpu.vector import has_feature
+flushed = 2.0**-126 if has_feature("avx512bf16") else 0  # that instruction turns subnormal numbers into zero
 nans = torch.tensor([0x7FFFFFFF, -1, 0x7F800001], dtype=torch.int32).view(torch.float32)
 for dtype in (torch.float16, torch.bfloat16):
     every = torch.arange(-32768, 32768, dtype=torch.int16).view(dtype)
     for distance in (1, 1000):
         h = normkit.functional.rms_norm(every, 65536, residual=every.roll(distance))[1]
         expected = every + every.roll(distance)
-        tiny = torch.finfo(torch.float32).smallest_normal  # AVX-512's own conversion flushes what lies below
-        torch.testing.assert_close(h, expected, rtol=0, atol=tiny, equal_nan=True)
+        torch.testing.assert_close(h, expected, rtol=0, atol=flushed, equal_nan=True)
     assert normkit.functional.rms_norm(torch.ones(3, dtype=dtype), 3, nans).isnan().all()
 """
     run_python(code, env=os.environ | target)

@@ -1,4 +1,5 @@
 import copy
+import itertools
 import pickle
 from functools import partial
 
@@ -205,6 +206,29 @@ def test_spectral_norm_under_checkpointing(earlier, wrap, calls, reentrant):
     for function in (region(plain), wrap(region(other), reentrant)):
         # A compiled graph that repeats its own region needs the buffers as it left them, so it runs once.
         function(x if wrap is WRAPPERS["compiled outside"] else function(x)).sum().backward()
+    torch.testing.assert_close(*[[parameter.grad for parameter in layer.parameters()] for layer in (other, plain)])
+    torch.testing.assert_close(other.state_dict(), plain.state_dict())
+
+
+NESTINGS = {
+    "before": lambda outer, inner, layer, x: outer(lambda z: inner(layer)(layer(z)).sin())(x),
+    "after": lambda outer, inner, layer, x: outer(lambda z: layer(inner(layer)(z).sin()).sin())(x),
+    "twice": lambda outer, inner, layer, x: sum(outer(lambda z: inner(layer)(z).sin())(x * k) for k in (1, 2)),
+}
+
+
+@pytest.mark.filterwarnings("ignore:None of the inputs")
+@pytest.mark.parametrize("reentrant", list(itertools.product([False, True], repeat=2)), ids=str)
+@pytest.mark.parametrize("nest", NESTINGS.values(), ids=NESTINGS)
+def test_spectral_norm_under_nested_checkpoints(nest, reentrant):
+    plain, x = normkit.spectral_norm(nn.Linear(8, 8)), torch.randn(3, 8, requires_grad=True)
+    for parameter in plain.parameters():
+        parameter.data.normal_()
+    other = copy.deepcopy(plain)
+    wrappers = [partial(checkpointed, reentrant=mode) for mode in reentrant]
+    for loss in (nest(lambda f: f, lambda f: f, plain, x).sum(), nest(*wrappers, other, x).sum()):
+        loss.backward(retain_graph=True)
+        loss.backward()
     torch.testing.assert_close(*[[parameter.grad for parameter in layer.parameters()] for layer in (other, plain)])
     torch.testing.assert_close(other.state_dict(), plain.state_dict())
 

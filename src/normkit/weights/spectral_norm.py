@@ -28,7 +28,7 @@ class SpectralNorm(nn.Module):
     def __init__(self, weight: Tensor, n_power_iterations: int, dim: int, eps: float, is_derived: bool) -> None:
         super().__init__()
         self.n_power_iterations, self.dim, self.eps = n_power_iterations, dim, eps
-        self.marker = torch.zeros(1, device="cpu") if is_derived else None  # only its identity counts: see `_histories`
+        self.marker = torch.zeros(1, device="cpu") if is_derived else None  # for `iterate_once`
         if weight.dim() > 1:
             for name, size in zip(("_u", "_v"), as_matrix(weight, dim).shape, strict=True):
                 self.register_buffer(name, F.normalize(weight.new_empty(size).normal_(), dim=0))

@@ -25,6 +25,7 @@ from normkit.lab.files import load_state, load_tensor
 
 FOUND_PROBLEMS, FAILED, INTERRUPTED = 1, 2, 130
 
+_PICTURES = (".png", ".svg", ".pdf", ".jpg", ".jpeg")
 _SHAPE = re.compile(r"[1-9]\d*([,x×] ?[1-9]\d*)*")
 
 
@@ -48,6 +49,12 @@ def _output(text: str) -> str:
     if Path(text).is_dir() or not Path(text).parent.is_dir():
         raise argparse.ArgumentTypeError(f"cannot write {text}: it is a folder, or its folder does not exist")
     return text
+
+
+def _picture(text: str) -> str:
+    if Path(text).suffix.lower() not in _PICTURES:
+        raise argparse.ArgumentTypeError(f"its name must end in one of {', '.join(_PICTURES)}; got {text!r}")
+    return _output(text)
 
 
 def _add_list(parser: Any, flag: str, kind: Callable[[str], Any], help: str) -> None:
@@ -214,7 +221,7 @@ def _parser() -> argparse.ArgumentParser:
     doctor.add_argument("--eval", action="store_true", help="examine the model in eval mode")
     doctor.add_argument("--other-input", help="a second batch, to show how each layer's input shifts", **data)
     doctor.add_argument("--other-weights", help="a second checkpoint, likewise")
-    doctor.add_argument("--plot", nargs="?", const="normkit-doctor.png", type=_output, metavar="FILE")
+    doctor.add_argument("--plot", nargs="?", const="normkit-doctor.png", type=_picture, metavar="FILE")
     _add_json(doctor)
 
     explain = command(_explain, "work through a norm step by step")
@@ -225,7 +232,7 @@ def _parser() -> argparse.ArgumentParser:
         "--figure",
         nargs="?",
         const="normkit-cubes.png",
-        type=_output,
+        type=_picture,
         metavar="FILE",
         help="draw what each method pools",
     )

@@ -14,7 +14,7 @@ from torch.utils._pytree import tree_leaves, tree_map
 
 from normkit.errors import ArgumentError
 
-_BULK = (nn.Linear, nn.modules.conv._ConvNd)
+LINEAR_LAYERS = (nn.Linear, nn.modules.conv._ConvNd)
 
 
 class Example(NamedTuple):
@@ -131,7 +131,7 @@ def untouched(model: nn.Module) -> Iterator[None]:
     """Forward passes inside the block change no statistics, modes or random state."""
     # Some layers change a parameter as they run: a projected gate, a codebook, a renormalized embedding. Linear and
     # convolution weights, which are most of a model's memory, are not copied.
-    bulk = {id(module._parameters.get("weight")) for module in model.modules() if isinstance(module, _BULK)}
+    bulk = {id(module._parameters.get("weight")) for module in model.modules() if isinstance(module, LINEAR_LAYERS)}
     kept = [(p, p.data, p.detach().clone()) for p in model.parameters() if id(p) not in bulk]
     try:
         with same_randomness(model), scratch_buffers(model):

@@ -127,6 +127,7 @@ def test_doctor_judges_statistics_on_real_data_alone(run):
         (f"doctor {FACTORY} --input 8,0", "positive sizes"),
         (f"doctor {FACTORY} --input 8,5,4,4", "channels"),
         (f"doctor {FACTORY} --input 8,3,4,4 --weights text.txt", "not a state dict"),
+        (f"doctor {FACTORY} --input 8,3,4,4 --plot depth.xyz", "must end in one of .png"),
         ("explain batch text.txt", "not an .npy"),
         ("explain group 2,5,3", "5 channels"),
         ("explain group 2,4,3 --groups 8", "8 groups"),

@@ -148,7 +148,13 @@ def perceptron():
 def test_a_method_that_cannot_run_is_named_before_any_training(monkeypatch):
     monkeypatch.setattr(experiment, "train", None)
     with pytest.raises(normkit.ArgumentError, match="'instance' cannot run"):
-        normkit.compare(model=perceptron, **QUICK)
+        normkit.compare(model=perceptron, methods=["batch", "instance"], **QUICK)
+
+
+def test_default_methods_that_cannot_run_are_left_out():
+    result = normkit.compare(model=perceptron, batch_sizes=[32], seeds=1, epochs=1, train_size=64)
+    assert {"batch", "group", "none"} <= {run.method for run in result.runs}
+    assert "Left out: the method 'instance' cannot run" in str(result)
 
 
 def test_a_factory_may_return_one_model():

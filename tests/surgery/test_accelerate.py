@@ -374,3 +374,21 @@ def test_an_attribute_that_a_child_sets_is_read_in_order(forward, start):
     normkit.accelerate(model)
     for _ in range(2):
         assert_same_step(model, original, torch.randn(3, 4, 5, 6))
+
+
+def test_a_model_that_differentiates_in_its_forward_is_verified():
+    def force(m, x):
+        return torch.autograd.grad(m.norm(x.requires_grad_()).sin().sum(), x, create_graph=True)[0]
+
+    report = normkit.accelerate(module_with(force, norm=nn.LayerNorm(16)), (torch.randn(4, 16),))
+    assert report.changed == ["norm"] and "differs by" in str(report)
+
+
+def test_a_norm_that_a_later_child_also_calls_updates_in_order():
+    norm = nn.BatchNorm2d(3)
+    children = {"conv": nn.Conv2d(3, 3, 1), "norm": norm, "down": nn.Sequential(nn.Conv2d(3, 3, 1), norm)}
+    model, x = module_with(lambda m, x: F.relu(m.norm(m.conv(x)) + m.down(x)), **children), torch.randn(4, 3, 5, 5)
+    original = copy.deepcopy(model)
+    normkit.accelerate(model)
+    torch.testing.assert_close(model(x), original(x))
+    torch.testing.assert_close(model.state_dict(), original.state_dict())

@@ -288,3 +288,9 @@ def test_fold_under_autocast():
     model, x = network().eval(), torch.randn(2, 3, 4, 5)
     with torch.autocast("cpu"):
         assert normkit.fold(model, (x,)).changed == ["1", "5"]
+
+
+def test_recalibrate_takes_a_last_batch_of_one():
+    norm, x = nn.BatchNorm1d(3), torch.randn(5, 3)
+    normkit.recalibrate(norm, x.split(2))
+    torch.testing.assert_close(norm.running_mean, x.mean(0))

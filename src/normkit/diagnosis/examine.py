@@ -15,7 +15,7 @@ from torch.nn.modules.conv import _ConvNd
 from normkit.errors import ArgumentError
 from normkit.ops.running import is_recomputing
 from normkit.reference.moments import Moments, widened
-from normkit.state import Example, tensors_in, untouched, unwrapped
+from normkit.state import LINEAR_LAYERS, Example, tensors_in, untouched, unwrapped
 from normkit.surgery.freeze import tracks_statistics
 from normkit.surgery.observe import batch_moments
 from normkit.surgery.recognize import Found, find_norms
@@ -130,7 +130,7 @@ class _Recorder:
                 lambda gradient: setattr(depth, "gradient_norm", None if gradient is None else _size(gradient))
             )
         is_channels_first = y.dim() == 2 + (len(module.kernel_size) if isinstance(module, _ConvNd) else 0)
-        if isinstance(module, (nn.Linear, _ConvNd)) and is_channels_first and module.bias is not None:
+        if isinstance(module, LINEAR_LAYERS) and is_channels_first and module.bias is not None:
             self._biased[id(y)] = name, weakref.ref(y), y._version
 
 

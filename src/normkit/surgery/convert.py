@@ -81,3 +81,10 @@ def remove(module: nn.Module, norm: Norm) -> None:
     vars(module)["_modules"] = {name: module._modules[name] for name in tail}
     vars(module).pop("skipped_updates", None)
     become(module, nn.Sequential if tail else nn.Identity)
+
+
+def ensure_bias(layer: Any) -> None:
+    """Give a linear or convolution layer a bias of zeros, if it has none."""
+    if layer.bias is None:
+        outputs = layer.out_features if isinstance(layer, nn.Linear) else layer.out_channels
+        layer.bias = nn.Parameter(next(layer.parameters()).new_zeros(outputs))

@@ -9,9 +9,10 @@ from typing import Any
 
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.nn.modules.conv import _ConvNd
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
+
+from normkit.state import LINEAR_LAYERS
 
 _LINEAR_MAPS = (F.linear, F.conv1d, F.conv2d, F.conv3d, F.conv_transpose1d, F.conv_transpose2d, F.conv_transpose3d)
 _METADATA = ("__get__", "__len__", "size", "dim", "numel", "stride", "is_contiguous", "is_floating_point")
@@ -43,7 +44,7 @@ class Dataflow(TorchFunctionMode):
     def watching(self, model: nn.Module, norms: set[nn.Module]) -> Iterator[None]:
         with contextlib.ExitStack() as stack:
             for module in model.modules():
-                if module in norms or isinstance(module, (nn.Linear, _ConvNd)):
+                if module in norms or isinstance(module, LINEAR_LAYERS):
                     self._owners |= {id(tensor): module for tensor in (*module.parameters(), *module.buffers())}
                     enter = self._enter_norm if module in norms else self._enter
                     stack.enter_context(module.register_forward_pre_hook(enter, prepend=True, with_kwargs=True))
@@ -83,9 +84,9 @@ class Dataflow(TorchFunctionMode):
             if output is not None and not is_metadata and current not in output.readers:
                 output.readers.append(None)
             # A layer's weight keeps its shape and dtype, but a norm's tensors go.
-            if owner is not current and not (is_metadata and isinstance(owner, (nn.Linear, _ConvNd))):
+            if owner is not current and not (is_metadata and isinstance(owner, LINEAR_LAYERS)):
                 self.read_elsewhere.add(owner)
-        if function in _LINEAR_MAPS and isinstance(current, (nn.Linear, _ConvNd)):
+        if function in _LINEAR_MAPS and isinstance(current, LINEAR_LAYERS):
             given = dict(zip(("input", "weight", "bias"), args, strict=False)) | (kwargs or {})
             if given["weight"] is current.weight and given.get("bias") is current.bias:
                 output = Output(current, weakref.ref(result), result.dim() == current.weight.dim())

@@ -11,9 +11,9 @@ from torch.nn.utils import parametrize
 from torch.nn.utils.spectral_norm import SpectralNorm as HookedSpectralNorm
 from torch.nn.utils.weight_norm import WeightNorm as HookedWeightNorm
 
-from normkit.state import Example, untouched
+from normkit.state import LINEAR_LAYERS, Example, untouched
 from normkit.surgery.accelerate import decelerate
-from normkit.surgery.convert import obstacle_to_converting, remove
+from normkit.surgery.convert import ensure_bias, obstacle_to_converting, remove
 from normkit.surgery.dataflow import Dataflow
 from normkit.surgery.recognize import Found, Norm, find_norms
 from normkit.surgery.rewrite import Report, all_or_nothing, outputs_of, verify
@@ -53,11 +53,8 @@ def _observe(model: nn.Module, example: Example, norms: set[nn.Module]) -> Dataf
         decelerate(model)
         for module in model.modules():
             # A stand-in shows whether the layer's forward would use the bias that folding gives it.
-            if isinstance(module, (nn.Linear, nn.modules.conv._ConvNd)) and module.bias is None:
-                weight = next(module.parameters())
-                module.bias = nn.Parameter(
-                    weight.new_zeros(getattr(module, "out_features", None) or module.out_channels)
-                )
+            if isinstance(module, LINEAR_LAYERS):
+                ensure_bias(module)
         with flow.watching(model, norms):
             _result = example.run(model)  # held, so that an output of the model counts as a use
     return flow
@@ -74,8 +71,8 @@ def _obstacle_in_norm(found: Found) -> str | None:
     norm = found.norm
     if norm is not None and (norm.method not in ("batch", "instance") or norm.running_mean is None):
         return "it takes its statistics from its input"
-    if norm is None or obstacle_to_converting(found) is not None:
-        return obstacle_to_converting(found)
+    if (obstacle := obstacle_to_converting(found)) is not None or norm is None:
+        return obstacle
     if found.module.training and not norm.is_fixed:
         return "it is in training mode; call model.eval() first"
     if not all(t.isfinite().all() for t in (norm.running_mean, norm.running_var) if t is not None):

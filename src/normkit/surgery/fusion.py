@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.nn.modules.conv import _ConvNd
 
 from normkit.reference.activation import FORMULAS, parse
+from normkit.state import LINEAR_LAYERS
 from normkit.surgery.graph import Graph, Step, Value, leaves, symbols_in
 from normkit.surgery.sites import ROWWISE, Site, activation_of
 from normkit.surgery.tracer import StandIn
@@ -75,16 +76,22 @@ def _may_change(graph: Graph, value: Value, user: Step, until: Step) -> bool:
     source = graph.producer(value)
     if source is None or graph.sole_user(value) is not user:
         return True
-    aliases = [] if _calls(source, _ConvNd, nn.Linear) else leaves((source.args, source.kwargs))
+    aliases = [] if _calls(source, *LINEAR_LAYERS) else leaves((source.args, source.kwargs))
     return any(type(alias) is Value and _may_change(graph, alias, source, until) for alias in aliases)
+
+
+def _modules_in(steps: list[Step]) -> set[nn.Module]:
+    reached = [leaf.real_ for step in steps for leaf in leaves((step.target, step.args)) if type(leaf) is StandIn]
+    return {module for real in reached if isinstance(real, nn.Module) for module in real.modules()}
 
 
 def _can_wait(graph: Graph, norm: Step, until: Step) -> bool:
     """Whether the norm can run later. A step between might change its input in place, unless none can reach it."""
     between = graph.steps[graph.steps.index(norm) + 1 : graph.steps.index(until)]
-    is_fresh = _calls(graph.producer(norm.args[0]), _ConvNd, nn.Linear)
+    is_fresh = _calls(graph.producer(norm.args[0]), *LINEAR_LAYERS)
     shares_state = any(set(step.operands()) & set(norm.operands()) for step in between)
-    return not between or (is_fresh and graph.sole_user(norm.args[0]) is norm and not shares_state)
+    may_overtake = shares_state or not _modules_in([norm]).isdisjoint(_modules_in(between))
+    return not between or (is_fresh and graph.sole_user(norm.args[0]) is norm and not may_overtake)
 
 
 def _fuse_after(graph: Graph, norm: Step) -> str | None:

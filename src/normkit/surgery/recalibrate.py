@@ -123,8 +123,12 @@ def _measure(
             for batch in batches:
                 begin("")
                 count += 1
-                if active:
-                    _as_example(inner, batch).run(inner)
+                try:
+                    if active:
+                        _as_example(inner, batch).run(inner)
+                except ValueError as error:  # a loader's last batch may be a single sample, which has no spread
+                    if count == 1 or "Expected more than 1 value per channel" not in str(error):
+                        raise
     pooled |= {name: pooled[name]._replace(variance=inside.variance) for name, inside in within.items()}
     return pooled, count, skipped
 

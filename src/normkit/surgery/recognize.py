@@ -15,6 +15,7 @@ from normkit.layers.batch_instance_norm import _BatchInstanceNorm
 from normkit.layers.instance_norm import AdaptiveInstanceNorm
 from normkit.layers.rowwise import RowwiseLayer
 from normkit.layers.switchable_norm import _SwitchableNorm
+from normkit.state import LINEAR_LAYERS
 from normkit.surgery.graph import Graph, Step, Symbol
 from normkit.surgery.identify import mark_formula
 from normkit.surgery.sites import TORCH_LAYERS, Site, activation_of, mark_functions
@@ -100,7 +101,7 @@ def recognize(module: nn.Module) -> tuple[Norm | None, str]:
         return Norm(method or "custom", forward in _OUR_FORWARDS, tail, **_fields_of(module)), ""
     if _has_stateful_children(module):
         return None, "it is a block with layers of its own"
-    if forward.__module__.startswith("torch.nn.") or isinstance(module, (nn.Linear, nn.modules.conv._ConvNd)):
+    if forward.__module__.startswith("torch.nn.") or isinstance(module, LINEAR_LAYERS):
         return None, "it is another of torch's layers"
 
     reason = "its forward is not provably one of the norms"

@@ -108,8 +108,16 @@ def selected_norms(model: nn.Module, only: Only, report: Report) -> Iterator[Fou
 
 
 def outputs_of(model: nn.Module, example: Example) -> list[Tensor]:
-    with untouched(model), torch.no_grad():
-        return [tensor for tensor in tensors_in(example.run(model)) if tensor.is_floating_point()]
+    def outputs(with_gradients: bool) -> list[Tensor]:
+        with untouched(model), torch.set_grad_enabled(with_gradients):
+            return [tensor.detach() for tensor in tensors_in(example.run(model)) if tensor.is_floating_point()]
+
+    try:
+        return outputs(False)
+    except RuntimeError as error:
+        if "does not require grad" not in str(error):
+            raise
+    return outputs(True)  # the forward differentiates, as a force field's does
 
 
 def _difference(first: list[Tensor], second: list[Tensor]) -> float:
@@ -129,10 +137,11 @@ def _sensitivity(model: nn.Module, example: Example, modules: Iterable[nn.Module
     """How much the output moves if each module's output is off by one rounding. Depth can magnify that greatly."""
     generator, is_jittering = torch.Generator().manual_seed(0), False
 
-    def jitter(module: nn.Module, args: Any, output: Any) -> None:
-        if is_jittering and isinstance(output, Tensor):
-            noise = torch.randn(output.shape, generator=generator).to(output.device)
-            output.mul_(1 + noise * max(1e-6, torch.finfo(output.dtype).eps))
+    def jitter(module: nn.Module, args: Any, output: Any) -> Any:
+        if not is_jittering or not isinstance(output, Tensor):
+            return output
+        noise = torch.randn(output.shape, generator=generator).to(output.device)
+        return output.clone().mul_(1 + noise * max(1e-6, torch.finfo(output.dtype).eps))
 
     with contextlib.ExitStack() as hooks:  # on in both runs, since they switch fusion off
         for module in modules:

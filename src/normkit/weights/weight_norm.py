@@ -6,13 +6,12 @@ from typing import Any, Literal, TypeVar
 
 import torch
 from torch import Tensor, nn
-from torch.nn.modules.conv import _ConvNd
 from torch.nn.utils import parametrize
 
 from normkit.errors import ArgumentError
 from normkit.ops import checks
 from normkit.reference.moments import centre, widened
-from normkit.state import Example, require_module, scratch_buffers
+from normkit.state import LINEAR_LAYERS, Example, require_module, scratch_buffers
 from normkit.weights.parametrization import Units, attach, rename, weight_of
 
 Module = TypeVar("Module", bound=nn.Module)
@@ -80,7 +79,7 @@ def weight_norm(module: Module, name: str = "weight", dim: int | Literal["output
 
 
 def _is_weight_normed(module: nn.Module) -> bool:
-    is_layer = isinstance(module, (nn.Linear, _ConvNd)) and parametrize.is_parametrized(module, "weight")
+    is_layer = isinstance(module, LINEAR_LAYERS) and parametrize.is_parametrized(module, "weight")
     return is_layer and [type(p).__name__.lstrip("_") for p in module.parametrizations.weight] == ["WeightNorm"]  # type: ignore[union-attr]
 
 

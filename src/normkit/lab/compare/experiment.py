@@ -2,6 +2,7 @@
 
 import hashlib
 import itertools
+import numbers
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -11,7 +12,7 @@ import torch
 from normkit.errors import ArgumentError
 from normkit.extras import require
 from normkit.lab.compare import data as datasets
-from normkit.lab.compare.networks import Model, fresh, try_out
+from normkit.lab.compare.networks import Model, fresh, obstacle_to_running
 from normkit.lab.compare.report import Comparison
 from normkit.lab.compare.results import METHODS, Setting, Store
 from normkit.lab.compare.training import train
@@ -22,7 +23,7 @@ from normkit.table import progress
 def compare(
     data: Any = "digits",
     *,
-    methods: Sequence[str] = METHODS,
+    methods: Sequence[str] | None = None,
     batch_sizes: Sequence[int] = (32, 8),
     learning_rates: Sequence[float] = (0.05,),
     init_scales: Sequence[float] = (1.0,),
@@ -37,11 +38,11 @@ def compare(
     """Train one network with each method, batch size, learning rate, initialization scale and seed.
 
     `data` is "digits", "fashion-mnist", the path of an .npz or of a folder of class folders, or (images, labels).
-    `model` is a classifier with BatchNorm layers, which are replaced, or a function that builds one. Learning rates
-    are for batch size 32 and are scaled in proportion. Each finished run goes into the JSON file `results`, and runs
-    found there are not repeated.
+    `model` is a classifier with BatchNorm layers, which are replaced, or a function that builds one. By default all
+    methods that can run in it are tried. Learning rates are for batch size 32 and are scaled in proportion. Each
+    finished run goes into the JSON file `results`, and runs found there are not repeated.
     """
-    settings = _settings(methods, batch_sizes, learning_rates, init_scales)
+    settings = _settings(METHODS if methods is None else methods, batch_sizes, learning_rates, init_scales)
     for name, value in (("seeds", seeds), ("epochs", epochs), ("train_size", 1 if train_size is None else train_size)):
         checks.integer(name, value)
     require("scipy.stats")  # now, and not after the training
@@ -68,15 +69,21 @@ def compare(
             "epochs": epochs,
         }
         store = Store(None if results is None else Path(results), experiment)
+        obstacles = {
+            method: obstacle
+            for method in dict.fromkeys(setting.method for setting in settings)
+            if (obstacle := obstacle_to_running(model, loaded, method, min(batch_sizes))) is not None
+        }
+        settings = [setting for setting in settings if setting.method not in obstacles]
+        if obstacles and (methods is not None or not settings):
+            raise ArgumentError(next(iter(obstacles.values())))
         wanted = [(setting, seed) for seed in range(seeds) for setting in settings]
         missing = [key for key in wanted if key not in store.runs]
-        for method in dict.fromkeys(setting.method for setting, _ in missing):
-            try_out(model, loaded, method, min(batch_sizes))
         with progress("compare", len(missing), show_progress) as begin:
             for setting, seed in missing:
                 begin("{}, batch {}, learning rate {:g}, init {:g}, seed {}".format(*setting, seed))
                 store.add(train(model, loaded, setting, seed, epochs, torch.device(device)))
-    return Comparison(experiment, [store.runs[key] for key in wanted])
+    return Comparison(experiment, [store.runs[key] for key in wanted], list(obstacles.values()))
 
 
 def _settings(
@@ -84,6 +91,13 @@ def _settings(
 ) -> list[Setting]:
     if isinstance(methods, str):
         raise ArgumentError(f"methods must be a list, such as [{methods!r}]")
+    for name, values in (
+        ("batch_sizes", batch_sizes),
+        ("learning_rates", learning_rates),
+        ("init_scales", init_scales),
+    ):
+        if isinstance(values, numbers.Number):
+            raise ArgumentError(f"{name} must be a list, such as [{values!r}]")
     for method in methods:
         if method not in METHODS:
             raise ArgumentError(f"unknown method {method!r}; choose from {', '.join(METHODS)}")

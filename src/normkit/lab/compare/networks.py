@@ -6,12 +6,12 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.modules.conv import _ConvNd
 
 import normkit
 from normkit.errors import ArgumentError
 from normkit.lab.compare.data import Data
-from normkit.surgery.convert import obstacle_to_converting, remove
+from normkit.state import LINEAR_LAYERS
+from normkit.surgery.convert import ensure_bias, obstacle_to_converting, remove
 from normkit.surgery.recognize import find_norms
 
 Model = nn.Module | Callable[[], nn.Module] | None
@@ -42,15 +42,17 @@ def fresh(model: Model, data: Data) -> nn.Module:
     return network
 
 
+def linear_layers(network: nn.Module) -> list[Any]:
+    """Convolutions too. The last is taken for the classifier."""
+    return [module for module in network.modules() if isinstance(module, LINEAR_LAYERS)]
+
+
 def _without_norms(network: nn.Module, hidden: list[Any]) -> None:
     for found in list(find_norms(network)):
         if found.norm is not None and found.norm.method == "batch":
             remove(found.module, found.norm)
     for layer in hidden:
-        if layer.bias is None:  # in place of the norm's
-            layer.bias = nn.Parameter(
-                layer.weight.new_zeros(getattr(layer, "out_features", None) or layer.out_channels)
-            )
+        ensure_bias(layer)  # in place of the norm's
 
 
 def build(model: Model, data: Data, method: str, init_scale: float, first_batch: Tensor) -> nn.Module:
@@ -62,9 +64,7 @@ def build(model: Model, data: Data, method: str, init_scale: float, first_batch:
         if (obstacle := obstacle_to_converting(found)) is not None:
             raise ArgumentError(f"cannot replace the norm {found.name!r}: {obstacle}")
 
-    hidden = [module for module in network.modules() if isinstance(module, (nn.Linear, _ConvNd))][
-        :-1
-    ]  # not the classifier
+    *hidden, _classifier = linear_layers(network)
     with torch.no_grad():
         for layer in hidden:
             layer.weight.mul_(init_scale)
@@ -84,13 +84,12 @@ def build(model: Model, data: Data, method: str, init_scale: float, first_batch:
     return network
 
 
-def try_out(model: Model, data: Data, method: str, batch_size: int) -> None:
-    """One batch, so that a method that does not suit the model fails before any training is spent."""
+def obstacle_to_running(model: Model, data: Data, method: str, batch_size: int) -> str | None:
+    """Tries one batch, so that a method that does not suit the model is known before any training is spent."""
     network = build(model, data, method, 1.0, data.train_images[:256])
     try:
         with torch.no_grad():
             network(data.train_images[:batch_size].clone())
     except ValueError as error:
-        raise ArgumentError(
-            f"the method {method!r} cannot run in this model at batch size {batch_size}; leave it out: {error}"
-        ) from error
+        return f"the method {method!r} cannot run in this model at batch size {batch_size}: {error}"
+    return None

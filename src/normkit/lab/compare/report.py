@@ -4,6 +4,7 @@ import dataclasses
 import statistics
 import warnings
 from collections import defaultdict
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -44,6 +45,7 @@ def _is_worse(runs: list[Run], best: list[Run]) -> bool:
 class Comparison(Tabular):
     experiment: dict[str, Any]
     runs: list[Run]
+    left_out: Sequence[str] = ()  # why each of the default methods that did not run could not
 
     def by_setting(self) -> dict[Setting, list[Run]]:
         groups = defaultdict(list)
@@ -101,7 +103,7 @@ class Comparison(Tabular):
             )
         advice = [f"At batch size {size}: {text}." for size, text in self.recommendations().items()]
         header = ["method", "batch", "learning rate", "init scale", "test error ± sd", "per step", "activations"]
-        return Table(header, rows, "\n".join(advice))
+        return Table(header, rows, "\n".join([*advice, *(f"Left out: {reason}." for reason in self.left_out)]))
 
     def to_dict(self) -> dict[str, Any]:
         runs = [run._asdict() for run in self.runs]

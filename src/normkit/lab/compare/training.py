@@ -6,11 +6,10 @@ import time
 
 import torch
 import torch.nn.functional as F
-from torch import nn
 
 import normkit
 from normkit.lab.compare.data import Data
-from normkit.lab.compare.networks import Model, build
+from normkit.lab.compare.networks import Model, build, linear_layers
 from normkit.lab.compare.results import REFERENCE_BATCH, Run, Setting
 from normkit.lab.memory import activation_bytes
 from normkit.state import untouched
@@ -25,14 +24,9 @@ def train(model: Model, data: Data, setting: Setting, seed: int, epochs: int, de
         memory = activation_bytes(network, lambda: network(images[:size].to(device, copy=True)))
 
     optimizer = torch.optim.SGD(network.parameters(), lr=0.0, momentum=0.9, weight_decay=1e-4, fused=True)
-    classifier = [module for module in network.modules() if isinstance(module, (nn.Linear, nn.modules.conv._ConvNd))][
-        -1
-    ]
-    clipped = [
-        p
-        for p in network.parameters()
-        if setting.method == "normalizer-free" and p is not classifier.weight and p.dim() > 1
-    ]
+    classifier = linear_layers(network)[-1]
+    weights = [p for p in network.parameters() if p is not classifier.weight and p.dim() > 1]
+    clipped = weights if setting.method == "normalizer-free" else []
     shuffler, per_epoch = torch.Generator().manual_seed(seed), len(labels) // size
     batches = torch.cat(
         [torch.randperm(len(labels), generator=shuffler)[: per_epoch * size] for _ in range(epochs)]

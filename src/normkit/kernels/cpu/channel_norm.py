@@ -10,11 +10,12 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from normkit.kernels.cpu.helpers import helper
+from normkit.kernels.cpu.helpers import each_vector, helper
 from normkit.kernels.cpu.launch import Launch, address, count_workers, dtype_of, zeroed_scratch
 from normkit.kernels.cpu.memory import Pointer, advance, as_float32, load, prefetch, read, store
 from normkit.kernels.cpu.pages import is_large, prefer_huge_pages
 from normkit.kernels.cpu.record import Arguments, Record
+from normkit.kernels.cpu.sums import Sums
 from normkit.kernels.cpu.totals import ParameterGradients, padded
 from normkit.kernels.cpu.tuning import CHANNEL_NORM_POSITIONS, MAP_ROWS
 from normkit.kernels.cpu.vector import LANES, Vector, narrow, square_root, total, where, wide
@@ -27,6 +28,8 @@ _RESULT = RECORD.pointers.index("result")
 
 TILE = CHANNEL_NORM_POSITIONS
 
+Statistics = tuple[Pointer, Pointer, Pointer]  # scale, centre and shift, from a tile's first position on
+
 
 @helper
 def tasks_of(worker: int, args: Arguments) -> range:
@@ -35,13 +38,13 @@ def tasks_of(worker: int, args: Arguments) -> range:
 
 
 @helper
-def locate(task: int, args: Arguments) -> tuple[int, int, Pointer, Pointer, Pointer]:
-    """The tile's first element, its number of positions, and their scale, centre and shift."""
+def locate(task: int, args: Arguments) -> tuple[int, int, Statistics]:
+    """The tile's first element, its number of positions, and their statistics."""
     tiles = (args.positions + TILE - 1) // TILE
     sample, position = task // tiles, task % tiles * TILE
     scale, rows = advance(args.statistics, sample * args.positions + position), args.samples * args.positions
     start = sample * args.channels * args.positions + position
-    return start, min(TILE, args.positions - position), scale, advance(scale, rows), advance(scale, 2 * rows)
+    return start, min(TILE, args.positions - position), (scale, advance(scale, rows), advance(scale, 2 * rows))
 
 
 @helper
@@ -49,28 +52,48 @@ def accumulate(table: Pointer, column: int, is_first: bool, value: Vector) -> No
     store(table, column, LANES, where(is_first, 0.0, load(table, column, LANES)) + value)
 
 
-def forward(first_worker: int, end_worker: int, args: Arguments) -> None:
-    channels, stride = args.channels, args.positions
-    for worker in range(first_worker, end_worker):
-        firsts, seconds = advance(args.sums, worker * 2 * TILE), advance(args.sums, (worker * 2 + 1) * TILE)
-        for task in tasks_of(worker, args):
-            start, count, scales, centres, shifts = locate(task, args)
-            # In float64, the first channel is a good enough pivot whatever it holds.
-            for block in range(0, channels, MAP_ROWS):
-                for column in range(0, count, LANES):
-                    pivot = wide(load(args.x, start + column, count - column))
-                    first = second = wide(0.0)
-                    for channel in range(block, min(channels, block + MAP_ROWS)):
-                        deviation = load(args.x, start + channel * stride + column, count - column) - pivot
-                        first += deviation
-                        second += deviation * deviation
-                    accumulate(firsts, column, block == 0, first)
-                    accumulate(seconds, column, block == 0, second)
+@each_vector
+def add_deviations(column: int, lanes: int, args: Arguments, start: int, block: int, sums: Pointer) -> None:
+    pivot = wide(load(args.x, start + column, lanes))  # in float64, the first channel will do whatever it holds
+    first = second = wide(0.0)
+    for channel in range(block, min(args.channels, block + MAP_ROWS)):
+        deviation = load(args.x, start + channel * args.positions + column, lanes) - pivot
+        first += deviation
+        second += deviation * deviation
+    accumulate(sums, column, block == 0, first)
+    accumulate(sums, TILE + column, block == 0, second)
 
+
+@helper
+def affine_at(statistics: Statistics, column: int, lanes: int) -> tuple[Vector, Vector, Vector]:
+    scales, centres, shifts = statistics
+    return load(centres, column, lanes), load(scales, column, lanes), load(shifts, column, lanes)
+
+
+@each_vector
+def write_output(
+    column: int, lanes: int, args: Arguments, start: int, statistics: Statistics, weight: float, bias: float
+) -> None:
+    index, (centre, scale, shift) = start + column, affine_at(statistics, column, lanes)
+    prefetch(args.x, index + TILE)
+    prefetch(args.result, index + args.positions)
+    store(args.result, index, lanes, ((load(args.x, index, lanes) - centre) * scale + shift) * weight + bias)
+
+
+def forward(first_worker: int, end_worker: int, args: Arguments) -> None:
+    channels = args.channels
+    for worker in range(first_worker, end_worker):
+        sums = advance(args.sums, worker * 2 * TILE)
+        for task in tasks_of(worker, args):
+            start, count, statistics = locate(task, args)
+            for block in range(0, channels, MAP_ROWS):
+                add_deviations(0, count, args, start, block, sums)
+
+            scales, centres, shifts = statistics
             for column in range(0, count, LANES):
-                lanes, offset = count - column, load(firsts, column, LANES) / channels
+                lanes, offset = count - column, load(sums, column, LANES) * (1 / channels)
                 mean = load(args.x, start + column, lanes) + offset
-                variance = load(seconds, column, LANES) / channels - offset * offset
+                variance = load(sums, TILE + column, LANES) * (1 / channels) - offset * offset
                 scale = where(channels > 1, 1.0 / square_root(where(variance < 0.0, 0.0, variance) + args.eps), 0.0)
                 store(scales, column, lanes, scale)
                 store(centres, column, lanes, mean)
@@ -78,55 +101,64 @@ def forward(first_worker: int, end_worker: int, args: Arguments) -> None:
 
             for channel in range(channels):
                 weight, bias = read(args.weight, channel, 1.0), read(args.bias, channel, 0.0)
-                for column in range(0, count, LANES):
-                    index, lanes = start + channel * stride + column, count - column
-                    prefetch(args.x, index + TILE)
-                    deviation = load(args.x, index, lanes) - load(centres, column, lanes)
-                    normalized = deviation * load(scales, column, lanes) + load(shifts, column, lanes)
-                    store(args.result, index, lanes, normalized * weight + bias)
+                write_output(0, count, args, start + channel * args.positions, statistics, weight, bias)
+
+
+@each_vector
+def add_gradients(
+    column: int, lanes: int, args: Arguments, start: int, statistics: Statistics, block: int, sums: Pointer
+) -> None:
+    centre, scale, shift = affine_at(statistics, column, lanes)
+    gradients = products = narrow(0.0)
+    for channel in range(block, min(args.channels, block + MAP_ROWS)):
+        index = start + channel * args.positions + column
+        gradient = load(args.dy, index, lanes) * read(args.weight, channel, 1.0)
+        gradients += gradient
+        products += gradient * ((load(args.x, index, lanes) - centre) * scale + shift)
+    accumulate(sums, column, block == 0, gradients)
+    accumulate(sums, TILE + column, block == 0, products)
+
+
+@each_vector
+def write_input_gradient(
+    column: int,
+    lanes: int,
+    sums: Sums,
+    args: Arguments,
+    start: int,
+    statistics: Statistics,
+    means: Pointer,
+    weight: float,
+) -> Sums:
+    """Also add to the channel's gradients of the weight and the bias."""
+    index, (centre, scale, shift) = start + column, affine_at(statistics, column, lanes)
+    prefetch(args.x, index + TILE)
+    prefetch(args.dy, index + TILE)
+    prefetch(args.result, index + args.positions)
+    dy, normalized = load(args.dy, index, lanes), (load(args.x, index, lanes) - centre) * scale + shift
+    centred = dy * weight - load(means, column, LANES)
+    store(args.result, index, lanes, (centred - normalized * load(means, TILE + column, LANES)) * scale)
+    dweight, dbias = sums
+    return dweight + dy * normalized, dbias + dy
 
 
 def backward(first_worker: int, end_worker: int, args: Arguments) -> None:
-    channels, stride = args.channels, args.positions
+    channels, zeros = args.channels, (narrow(0.0), narrow(0.0))
     for worker in range(first_worker, end_worker):
-        gradients, products = advance(args.sums, worker * 2 * TILE), advance(args.sums, (worker * 2 + 1) * TILE)
-        means, totals = as_float32(gradients), advance(args.totals, worker * 2 * args.pitch)
+        sums, totals = advance(args.sums, worker * 2 * TILE), advance(args.totals, worker * 2 * args.pitch)
         for task in tasks_of(worker, args):
-            start, count, scales, centres, shifts = locate(task, args)
+            start, count, statistics = locate(task, args)
             for block in range(0, channels, MAP_ROWS):
-                for column in range(0, count, LANES):
-                    lanes = count - column
-                    scale, shift = load(scales, column, lanes), load(shifts, column, lanes)
-                    centre = load(centres, column, lanes)
-                    gradient_sum = product_sum = narrow(0.0)
-                    for channel in range(block, min(channels, block + MAP_ROWS)):
-                        index = start + channel * stride + column
-                        gradient = load(args.dy, index, lanes) * read(args.weight, channel, 1.0)
-                        gradient_sum += gradient
-                        product_sum += gradient * ((load(args.x, index, lanes) - centre) * scale + shift)
-                    accumulate(gradients, column, block == 0, gradient_sum)
-                    accumulate(products, column, block == 0, product_sum)
+                add_gradients(0, count, args, start, statistics, block, sums)
 
-            # The two means, as float32, take the place of the first table.
-            for column in range(0, count, LANES):
-                store(means, column, LANES, load(gradients, column, LANES) / channels)
-            for column in range(0, count, LANES):
-                store(means, TILE + column, LANES, load(products, column, LANES) / channels)
+            means = as_float32(sums)  # the two means take the place of the first table
+            for table in (0, TILE):
+                for column in range(table, table + count, LANES):
+                    store(means, column, LANES, load(sums, column, LANES) * (1 / channels))
 
             for channel in range(channels):
-                weight = read(args.weight, channel, 1.0)
-                dweight = dbias = narrow(0.0)
-                for column in range(0, count, LANES):
-                    index, lanes = start + channel * stride + column, count - column
-                    prefetch(args.x, index + TILE)
-                    prefetch(args.dy, index + TILE)
-                    scale, dy = load(scales, column, lanes), load(args.dy, index, lanes)
-                    deviation = load(args.x, index, lanes) - load(centres, column, lanes)
-                    normalized = deviation * scale + load(shifts, column, lanes)
-                    dweight += dy * normalized
-                    dbias += dy
-                    centred = dy * weight - load(means, column, LANES)
-                    store(args.result, index, lanes, (centred - normalized * load(means, TILE + column, LANES)) * scale)
+                first, weight = start + channel * args.positions, read(args.weight, channel, 1.0)
+                dweight, dbias = write_input_gradient(0, count, zeros, args, first, statistics, means, weight)
                 totals[channel] += total(dweight)
                 totals[args.pitch + channel] += total(dbias)
 

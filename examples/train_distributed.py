@@ -27,7 +27,7 @@ def network(norm):
 def train(norm, device):
     """The task is to name an image's brightest colour. Each rank draws its own four images."""
     torch.manual_seed(0)
-    model = nn.parallel.DistributedDataParallel(network(norm).to(device), broadcast_buffers=False)
+    model = nn.parallel.DistributedDataParallel(network(norm).to(device))
     optimizer, losses, seconds = torch.optim.SGD(model.parameters(), lr=0.01, momentum=0.9), [], []
     torch.manual_seed(1 + dist.get_rank())
     for _ in range(STEPS):

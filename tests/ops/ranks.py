@@ -153,3 +153,4 @@ if __name__ == "__main__":
     torch.manual_seed(0)
     globals()[scenario](rank, world)
     dist.destroy_process_group()
+    os._exit(0)  # gloo's threads can abort an interpreter that is shutting down

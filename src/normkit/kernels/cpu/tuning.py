@@ -1,10 +1,13 @@
-"""Tuning constants. Figures are from a 2-core AMD Zen 5 with AVX-512; a constant without one was not measured."""
+"""Tuning constants. Figures are from two cores of AMD Zen 3 (AVX2) or Zen 5 (AVX-512).
+
+A constant without a figure was not measured.
+"""
 
 from normkit.kernels.cpu.vector import HAS_AVX512
 
 CACHE_LINE = 64
 
-# The time for a tail, in whole vectors.
+# The time for a tail, in whole vectors. Counting it made three channels four times as fast in bfloat16 on AVX2.
 TAIL_COST = 1 if HAS_AVX512 else 3
 
 # The least work that is worth waking another thread for.
@@ -22,7 +25,7 @@ TILE_ELEMENTS = 16384
 SUM_ROWS = 32
 MAP_ROWS = 8
 
-# How many elements ahead the planar and rowwise kernels prefetch. 256 was 3% slower, and no prefetching 13%.
+# How many elements ahead the planar and rowwise kernels prefetch. Without prefetching they were 13% slower.
 PREFETCH_AHEAD = 512
 
 # The share of idle lanes at which interleaved rows are folded together (up to 17% faster at 24 channels), and of idle
@@ -35,6 +38,7 @@ BLOCK_ELEMENTS = 512
 MOST_BLOCK_ROWS = 16  # divides SHORT_SUM
 
 # Rowwise: with fewer rows for each worker, a pass by columns is cheaper than the workers' tables of sums.
+# It saves a third or more at 4 rows a worker, and is level at about 30.
 FEW_ROWS = 24
 
 # Interleaved layout: positions sampled for a channel's pivot.

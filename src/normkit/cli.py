@@ -21,7 +21,7 @@ from normkit.lab.bench.models import bench_models
 from normkit.lab.compare.results import METHODS
 from normkit.lab.explain import POOLED_OVER, cubes
 from normkit.lab.factories import build_model
-from normkit.lab.files import load_state, load_tensor
+from normkit.lab.files import json_text, load_state, load_tensor
 
 FOUND_PROBLEMS, FAILED, INTERRUPTED = 1, 2, 130
 
@@ -79,7 +79,7 @@ def _add_json(parser: Any) -> None:
 def _show(result: Any, json_path: str | None) -> None:
     print(json.dumps(result.to_dict(), indent=1) if json_path == "-" else result)
     if json_path not in (None, "-"):  # in place, since it may be a link, a pipe or a device
-        Path(json_path).write_text(json.dumps(result.to_dict(), indent=1, allow_nan=False) + "\n", encoding="utf-8")
+        Path(json_path).write_text(json_text(result.to_dict()), encoding="utf-8")
 
 
 def _given(options: argparse.Namespace, *names: str) -> dict[str, Any]:

@@ -86,15 +86,16 @@ def _unwrapped(state: Mapping[Any, Any], expected: Mapping[str, Any]) -> dict[st
     longest = max(expected, key=len, default="")
     prefixes = [key.removesuffix(longest) for key in state if isinstance(key, str) and key.endswith(longest)]
     prefix = min(prefixes, key=len, default="")
-    return {
-        key.removeprefix(prefix): value
-        for key, value in state.items()
-        if str(key).startswith(prefix) and isinstance(key, str)
-    }
+    keys = [key for key in state if isinstance(key, str) and key.startswith(prefix)]
+    return {key.removeprefix(prefix): state[key] for key in keys}
+
+
+def json_text(data: Any) -> str:
+    return json.dumps(data, indent=1, allow_nan=False) + "\n"
 
 
 def write_json(path: str | Path, data: Any) -> None:
     """All or nothing, so that an interruption never leaves half a file."""
     partial = Path(f"{path}.{os.getpid()}.partial")
-    partial.write_text(json.dumps(data, indent=1, allow_nan=False) + "\n", encoding="utf-8")
+    partial.write_text(json_text(data), encoding="utf-8")
     partial.replace(path)

@@ -10,7 +10,7 @@ from torch.nn.modules.conv import _ConvNd
 
 from normkit.reference.activation import FORMULAS, parse
 from normkit.state import LINEAR_LAYERS
-from normkit.surgery.graph import Graph, Step, Value, leaves, symbols_in
+from normkit.surgery.graph import Graph, Step, Value, leaves
 from normkit.surgery.sites import ROWWISE, Site, activation_of
 from normkit.surgery.tracer import StandIn
 
@@ -123,11 +123,11 @@ def _fuse_before(graph: Graph, norm: Step) -> str | None:
     index, addition = graph.steps.index(norm), graph.producer(norm.args[0])
     if addition is None or not _is_addition(addition, ("add",)) or graph.steps[index - 1] is not addition:
         return None
-    if norm.operands().count(addition.result.code_) > 1:
+    users = graph.users(addition.result)
+    if users.count(norm) > 1:
         return None
     # The norm's share of the gradient bypasses the fused sum, so whoever asks for the sum's gradient must not get it.
-    readers = [step for step in graph.steps if step is not norm and addition.result.code_ in step.operands()]
-    if addition.result.code_ in symbols_in(graph.output) or any(step.name != "add" for step in readers):
+    if graph.is_returned(addition.result) or any(step is not norm and step.name != "add" for step in users):
         return None
     both = graph.new_value()
     graph.steps[index - 1 : index + 1] = [

@@ -171,13 +171,20 @@ class Graph:
         self.constants[name] = value
         return name
 
+    def users(self, value: Value) -> list[Step]:
+        """The steps that read `value`, each as often as it does."""
+        return [step for step in self.steps for code in step.operands() if code == value.code_]
+
+    def is_returned(self, value: Value) -> bool:
+        return value.code_ in symbols_in(self.output)
+
     def sole_user(self, value: Value) -> Step | None:
         """The one step that reads `value`, if it reads it once and nothing else does."""
-        users = [step for step in self.steps for code in step.operands() if code == value.code_]
-        return users[0] if len(users) == 1 and value.code_ not in symbols_in(self.output) else None
+        users = self.users(value)
+        return users[0] if len(users) == 1 and not self.is_returned(value) else None
 
     def is_used(self, value: Value) -> bool:
-        return value.code_ in symbols_in(self.output) or any(value.code_ in step.operands() for step in self.steps)
+        return self.is_returned(value) or len(self.users(value)) > 0
 
     def producer(self, value: Any) -> Step | None:
         return next((step for step in self.steps if step.result is value), None)

@@ -14,6 +14,7 @@ from normkit.kernels.cpu.helpers import each_vector, helper
 from normkit.kernels.cpu.launch import Launch, address, count_workers, dtype_of, zeroed_scratch
 from normkit.kernels.cpu.memory import Pointer, advance, as_float32, load, prefetch, read, store
 from normkit.kernels.cpu.pages import is_large, prefer_huge_pages
+from normkit.kernels.cpu.pointwise import Coefficients, normalized_at
 from normkit.kernels.cpu.record import Arguments, Record
 from normkit.kernels.cpu.sums import Sums
 from normkit.kernels.cpu.totals import ParameterGradients, padded
@@ -65,7 +66,7 @@ def add_deviations(column: int, lanes: int, args: Arguments, start: int, block: 
 
 
 @helper
-def affine_at(statistics: Statistics, column: int, lanes: int) -> tuple[Vector, Vector, Vector]:
+def affine_at(statistics: Statistics, column: int, lanes: int) -> Coefficients:
     scales, centres, shifts = statistics
     return load(centres, column, lanes), load(scales, column, lanes), load(shifts, column, lanes)
 
@@ -74,10 +75,10 @@ def affine_at(statistics: Statistics, column: int, lanes: int) -> tuple[Vector, 
 def write_output(
     column: int, lanes: int, args: Arguments, start: int, statistics: Statistics, weight: float, bias: float
 ) -> None:
-    index, (centre, scale, shift) = start + column, affine_at(statistics, column, lanes)
+    index, affine = start + column, affine_at(statistics, column, lanes)
     prefetch(args.x, index + TILE)
     prefetch(args.result, index + args.positions)
-    store(args.result, index, lanes, ((load(args.x, index, lanes) - centre) * scale + shift) * weight + bias)
+    store(args.result, index, lanes, normalized_at(args.x, index, lanes, affine) * weight + bias)
 
 
 def forward(first_worker: int, end_worker: int, args: Arguments) -> None:
@@ -108,13 +109,13 @@ def forward(first_worker: int, end_worker: int, args: Arguments) -> None:
 def add_gradients(
     column: int, lanes: int, args: Arguments, start: int, statistics: Statistics, block: int, sums: Pointer
 ) -> None:
-    centre, scale, shift = affine_at(statistics, column, lanes)
+    affine = affine_at(statistics, column, lanes)
     gradients = products = narrow(0.0)
     for channel in range(block, min(args.channels, block + MAP_ROWS)):
         index = start + channel * args.positions + column
         gradient = load(args.dy, index, lanes) * read(args.weight, channel, 1.0)
         gradients += gradient
-        products += gradient * ((load(args.x, index, lanes) - centre) * scale + shift)
+        products += gradient * normalized_at(args.x, index, lanes, affine)
     accumulate(sums, column, block == 0, gradients)
     accumulate(sums, TILE + column, block == 0, products)
 
@@ -131,11 +132,12 @@ def write_input_gradient(
     weight: float,
 ) -> Sums:
     """Also add to the channel's gradients of the weight and the bias."""
-    index, (centre, scale, shift) = start + column, affine_at(statistics, column, lanes)
+    index = start + column
+    _, scale, _ = affine = affine_at(statistics, column, lanes)
     prefetch(args.x, index + TILE)
     prefetch(args.dy, index + TILE)
     prefetch(args.result, index + args.positions)
-    dy, normalized = load(args.dy, index, lanes), (load(args.x, index, lanes) - centre) * scale + shift
+    dy, normalized = load(args.dy, index, lanes), normalized_at(args.x, index, lanes, affine)
     centred = dy * weight - load(means, column, LANES)
     store(args.result, index, lanes, (centred - normalized * load(means, TILE + column, LANES)) * scale)
     dweight, dbias = sums

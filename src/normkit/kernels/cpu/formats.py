@@ -24,6 +24,8 @@ from normkit.kernels.cpu.vector import (
     shuffled,
 )
 
+binding.initialize_native_asmparser()  # for `_shuffled_bytes`
+
 # Numba has no 16-bit floats on the CPU, so two integer types stand for them.
 BFLOAT16, FLOAT16 = types.uint16, types.int16
 
@@ -85,7 +87,6 @@ def _converts_float16() -> bool:
 def _shuffled_bytes(builder: Any, register: ir.Value, order: list[int]) -> ir.Value:
     """AVX2's byte shuffle, in which −1 gives zero. As assembly, because LLVM would merge it into slower shuffles."""
     kind = ir.VectorType(I8, 32)
-    binding.initialize_native_asmparser()
     shuffle = ir.InlineAsm(ir.FunctionType(kind, [kind, kind]), "vpshufb $2, $1, $0", "=x,x,x")
     return builder.call(
         shuffle, [builder.bitcast(register, kind), ir.Constant(kind, order)], attrs=("readnone", "nounwind")

@@ -38,6 +38,13 @@ def next_block(position: int, end: int, channels: int, fold: int, most_rows: int
 
 
 @helper
+def locate(block: Block, column: int, channels: int) -> tuple[int, int]:
+    """The column's first element, and the start of its share of the next block, which it prefetches."""
+    position, rows, _, following = block
+    return position * channels + column, following * channels + column * rows
+
+
+@helper
 def affine_at(tile: Tile, column: int) -> Coefficients:
     return load(tile.centre, column, LANES), load(tile.scale, column, LANES), load(tile.shift, column, LANES)
 
@@ -66,8 +73,8 @@ def fold_sums(tile: Tile, fold: int) -> None:
 
 @each_vector
 def add_deviations(column: int, lanes: int, tile: Tile, args: Arguments, block: Block, zero: Vector) -> None:
-    position, rows, width, following = block
-    start, ahead = position * args.channels + column, following * args.channels + column * rows
+    position, rows, width, _ = block
+    start, ahead = locate(block, column, args.channels)
     pivot = like(zero, load(tile.pivot, column, LANES))
     first = second = zero
     for row in range(rows):
@@ -135,8 +142,8 @@ def moments(tile: Tile, args: Arguments) -> None:
 
 @each_vector
 def apply_to_block(column: int, lanes: int, tile: Tile, args: Arguments, block: Block) -> None:
-    position, rows, width, following = block
-    start, ahead = position * args.channels + column, following * args.channels + column * rows
+    position, rows, width, _ = block
+    start, ahead = locate(block, column, args.channels)
     affine = affine_at(tile, column)
     for row in range(rows):
         prefetch(args.x, ahead + row * LANES)
@@ -154,8 +161,8 @@ def apply(tile: Tile, args: Arguments) -> None:
 
 @each_vector
 def add_block(column: int, lanes: int, tile: Tile, args: Arguments, block: Block) -> None:
-    position, rows, width, following = block
-    start, ahead = position * args.channels + column, following * args.channels + column * rows
+    position, rows, width, _ = block
+    start, ahead = locate(block, column, args.channels)
     affine, sums = affine_at(tile, column), (narrow(0.0), narrow(0.0))
     for row in range(rows):
         prefetch(args.x, ahead + row * LANES)
@@ -177,8 +184,8 @@ def gradient_sums(tile: Tile, args: Arguments) -> None:
 
 @each_vector
 def differentiate_block(column: int, lanes: int, tile: Tile, args: Arguments, block: Block) -> None:
-    position, rows, width, following = block
-    start, ahead = position * args.channels + column, following * args.channels + column * rows
+    position, rows, width, _ = block
+    start, ahead = locate(block, column, args.channels)
     affine = affine_at(tile, column)
     slopes = load(tile.unit, column, LANES), load(tile.slope, column, LANES), load(tile.offset, column, LANES)
     for row in range(rows):

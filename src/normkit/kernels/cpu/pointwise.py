@@ -1,11 +1,11 @@
-"""What the channelwise steps do with one vector of data, in either layout.
+"""What kernels do with one vector of data. The channelwise steps share these between the two layouts.
 
 `affine` is centre, scale and shift, and `slopes` is unit, slope and offset, as in `schedule.py`.
 """
 
 from normkit.kernels.cpu.activation import activate
 from normkit.kernels.cpu.helpers import helper
-from normkit.kernels.cpu.memory import load, store
+from normkit.kernels.cpu.memory import Pointer, load, store
 from normkit.kernels.cpu.record import Arguments
 from normkit.kernels.cpu.sums import Sums
 from normkit.kernels.cpu.vector import Vector, where
@@ -14,9 +14,14 @@ Coefficients = tuple[Vector, Vector, Vector]
 
 
 @helper
-def write_output(args: Arguments, index: int, lanes: int, valid: Vector, affine: Coefficients) -> None:
+def normalized_at(x: Pointer, index: int, lanes: int, affine: Coefficients) -> Vector:
     centre, scale, shift = affine
-    z = (load(args.x, index, lanes) - centre) * scale + shift + load(args.skip, index, lanes)
+    return (load(x, index, lanes) - centre) * scale + shift
+
+
+@helper
+def write_output(args: Arguments, index: int, lanes: int, valid: Vector, affine: Coefficients) -> None:
+    z = normalized_at(args.x, index, lanes, affine) + load(args.skip, index, lanes)
     y, _ = activate(args.act, z, z, args.slope)
     store(args.y, index, lanes, where(valid, y, 0.0))
 

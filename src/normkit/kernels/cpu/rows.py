@@ -18,14 +18,11 @@ from normkit.kernels.cpu.memory import (
     store,
     valid_lanes,
 )
+from normkit.kernels.cpu.pointwise import normalized_at
 from normkit.kernels.cpu.record import Arguments, Record
 from normkit.kernels.cpu.sums import SHORT_RUN, Sums, flushed, measure, sum_of_squares
 from normkit.kernels.cpu.totals import add_rows
-from normkit.kernels.cpu.tuning import (
-    MOST_BLOCK_ROWS,
-    PREFETCH_AHEAD,
-    SHORT_SUM,
-)
+from normkit.kernels.cpu.tuning import MOST_BLOCK_ROWS, PREFETCH_AHEAD, SHORT_SUM
 from normkit.kernels.cpu.vector import LANES, Vector, narrow, where, wide
 
 # `rounded` is never dereferenced: its dtype is that of the option `round_to`.
@@ -41,12 +38,6 @@ Affine = tuple[Any, Any, Any]  # a row's centre, scale and shift
 def effective_weight(args: Arguments, column: int, lanes: int) -> Vector:
     weight = load_factor(args.weight, column, lanes)
     return weight + 1.0 if args.unit_offset and args.has_weight else weight
-
-
-@helper
-def normalized_at(x: Pointer, index: int, lanes: int, affine: Affine) -> Vector:
-    centre, scale, shift = affine
-    return (load(x, index, lanes) - centre) * scale + shift
 
 
 @each_vector

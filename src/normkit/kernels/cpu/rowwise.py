@@ -10,12 +10,7 @@ from normkit.kernels.cpu.launch import Launch, count_workers, dtype_of, zeroed_s
 from normkit.kernels.cpu.pages import is_large, prefer_huge_pages
 from normkit.kernels.cpu.rows import BACKWARD, FORWARD, backward, forward, sum_columns
 from normkit.kernels.cpu.totals import add_up, padded, table_bytes
-from normkit.kernels.cpu.tuning import (
-    BLOCK_ELEMENTS,
-    ELEMENTS_PER_WORKER,
-    FEW_ROWS,
-    MOST_BLOCK_ROWS,
-)
+from normkit.kernels.cpu.tuning import BLOCK_ELEMENTS, ELEMENTS_PER_WORKER, FEW_ROWS, MOST_BLOCK_ROWS
 from normkit.kernels.shapes import RowwiseShape, allocator, contiguous
 from normkit.reference.rowwise import Rowwise
 
@@ -127,17 +122,17 @@ class RowwisePlan:
         }
         values = {**self.values, "pitch": padded(self.shape.width)}
         elements, has_sums = self.shape.rows * self.shape.width, needs[1] or needs[2]
-        workers, launches, size = count_workers(elements), [], 0
+        workers = count_workers(elements)
         has_few_rows = self.shape.rows < FEW_ROWS * workers and elements >= 2 * ELEMENTS_PER_WORKER
         if has_sums and not has_few_rows:
             size = table_bytes(self.shape.width, self.workers)
-            launches.append(Launch(backward, BACKWARD, variant, values, self.workers))
+            launches = [Launch(backward, BACKWARD, variant, values, self.workers)]
             if self.workers > 1:
                 launches.append(Launch(add_up, BACKWARD, variant, values | {"rows": self.workers}, 1))
-        elif needs[0]:
-            without_sums = variant | {"dweight": None, "dbias": None}
-            launches.append(Launch(backward, BACKWARD, without_sums, values, self.workers))
-        if has_sums and has_few_rows:
-            launches.append(Launch(sum_columns, BACKWARD, variant, values | {"workers": workers}, workers))
+        else:
+            size, without_sums = 0, variant | {"dweight": None, "dbias": None}
+            launches = [Launch(backward, BACKWARD, without_sums, values, self.workers)] if needs[0] else []
+            if has_sums:
+                launches.append(Launch(sum_columns, BACKWARD, variant, values | {"workers": workers}, workers))
         self._backward[needs, dy_dtype] = launches, size
         return launches, size

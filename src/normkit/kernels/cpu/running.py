@@ -37,7 +37,7 @@ def moved(args: Arguments, momentum: float, channel: int, lanes: int) -> tuple[V
 def move_statistics(_first_worker: int, _end_worker: int, args: Arguments) -> None:
     momentum = 1 / (read(args.batches, 0, 0.0) + 1) if math.isnan(args.momentum) else args.momentum
     accepted = True
-    for is_trial in (True, False):
+    for is_trial in (True, False):  # all or nothing; computing twice is cheaper than allocating scratch
         for channel in range(0, args.channels if accepted else 0, LANES):
             lanes = args.channels - channel
             mean, variance = moved(args, momentum, channel, lanes)

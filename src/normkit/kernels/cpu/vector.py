@@ -28,12 +28,11 @@ HAS_ONLY_AVX2 = has_feature("avx2") and not HAS_AVX512
 # Two registers give each loop independent chains to overlap.
 # On AVX-512 that is 11% faster than one, and four are no better.
 LANES = 32 if HAS_AVX512 else 16
-_REGISTER = LANES // 2
 
 Vector = Any  # for annotations in kernels, which Numba ignores
 
 F32, F64, I1, I32, I64 = ir.FloatType(), ir.DoubleType(), ir.IntType(1), ir.IntType(32), ir.IntType(64)
-_ALL, _AS_SET = ir.IntType(_REGISTER)(-1), I32(4)  # for AVX-512 intrinsics: every lane, and the current rounding mode
+_ALL, _AS_SET = ir.IntType(16)(-1), I32(4)  # for AVX-512 intrinsics: every lane, and the current rounding mode
 
 
 class VectorType(types.Type):

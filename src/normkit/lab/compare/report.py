@@ -90,7 +90,7 @@ class Comparison(Tabular):
                 if finished
                 else ""
             )
-            failed = f"{len(runs) - len(finished)} of {len(runs)} diverged" if len(finished) < len(runs) else ""
+            failed = f"{_diverged(runs)} of {len(runs)} diverged" if _diverged(runs) else ""
             step = statistics.median(run.seconds_per_step for run in runs)
             cost = f"{step * 1e3:.1f} ms", f"{runs[0].activation_bytes / 2**20:.2f} MiB"
             rows.append(

@@ -86,7 +86,11 @@ def test_compare(run, tmp_path):
         "compare --methods batch,none --batch-sizes 16 32 --seeds 2 --epochs 1 --train-size 64 --out here"
     )
     assert status == 0 and "At batch size 16" in output
-    assert sorted(path.name for path in (tmp_path / "here").iterdir()) == ["errors.png", "results.json"]
+    assert sorted(path.name for path in (tmp_path / "here").iterdir()) == [
+        "errors.png",
+        "results.json",
+        "results.json.lock",
+    ]
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,8 @@
+import functools
 import json
+import os
+import threading
+import time
 from pathlib import Path
 
 import numpy as np
@@ -8,8 +12,8 @@ from PIL import Image
 from torch import nn
 
 import normkit
-from normkit.lab.compare import data, experiment
-from normkit.lab.compare.report import Comparison
+from normkit.lab.compare import data, experiment, results
+from normkit.lab.compare.report import Chance, Comparison
 from normkit.lab.compare.results import METHODS, Run, Store
 
 QUICK = {"batch_sizes": [32], "seeds": 1, "epochs": 1, "train_size": 64, "show_progress": False}
@@ -181,3 +185,120 @@ def test_splits_under_other_names(tmp_path):
 
     np.savez(tmp_path / "data.npz", x_train=IMAGES, y_train=LABELS, x_val=IMAGES[:7], y_val=LABELS[:7])
     assert len(data.load(tmp_path / "data.npz").test_labels) == 7
+
+
+@pytest.mark.parametrize("scale", [1e20, 1e300])
+def test_a_run_that_fails_at_initialization_has_diverged(tmp_path, scale):
+    options = QUICK | {"init_scales": [scale, 1], "results": tmp_path / "runs.json", "train_size": 32}
+    result = normkit.compare(**options)
+    errors = {(run.method, run.init_scale): run.test_error for run in result.runs}
+    assert len(errors) == 2 * len(METHODS) and errors["weight", scale] is None and errors["weight", 1] is not None
+    assert "1 of 1 diverged" in str(result) and normkit.compare(**options).runs == result.runs
+
+
+@pytest.mark.parametrize(
+    "errors, chance, is_beaten",
+    [
+        ([0.5, 0.52], Chance(0.5, 1000), False),
+        ([0.48, 0.52], Chance(0.5, 1000), False),  # 1.3 standard errors
+        ([0.44, 0.52], Chance(0.5, 1000), True),  # 3.8
+        ([0.05, 0.05], Chance.of(torch.arange(1000).lt(50).long()), False),  # it only names the common class
+        ([0.0, 0.5], Chance(0.5, 4), True),
+        ([1.0, None], Chance(0.5, 4), False),
+    ],
+)
+def test_no_winner_is_named_unless_it_beats_chance(errors, chance, is_beaten):
+    runs = [Run(method, 32, 0.1, 1.0, 0, error, 0.01, 1) for method, error in zip(METHODS, errors, strict=False)]
+    assert ("no method beat chance" not in str(Comparison({}, runs, chance=chance))) == is_beaten
+
+
+def test_noise_is_not_learned():
+    noise = np.random.default_rng(0).normal(size=(200, 4, 4)), np.arange(200) % 2
+    assert "no method beat chance" in str(normkit.compare(noise, methods=["batch", "none"], **QUICK))
+
+
+class Classifier(nn.Module):
+    def __init__(self, branch, warm_up=100):
+        super().__init__()
+        self.hidden, self.norm, self.head = nn.Linear(64, 8), nn.BatchNorm1d(8), nn.Linear(8, 10)
+        self.gate, self.branch, self.warm_up = nn.Parameter(torch.zeros(8)), branch, warm_up
+
+    def forward(self, x):
+        h = self.norm(self.hidden(x.flatten(1)))
+        return self.head(h + self.gate * self.branch(h, self.training))
+
+
+@pytest.mark.parametrize(
+    "branch, warm_up, resumes",
+    [
+        (lambda h, training: h.clamp(min=0), 100, True),  # the same function, in other words
+        (lambda h, training: h.relu(), 200, False),
+        (lambda h, training: h.relu() * 1.001, 100, False),
+        (lambda h, training: h.clamp(0, 6), 100, False),
+        (lambda h, training: h.relu().detach(), 100, False),
+        (lambda h, training: h.relu() if training else h, 100, False),
+        (lambda h, training: nn.functional.dropout(h.relu(), 0.1, training), 100, False),
+    ],
+)
+def test_only_a_model_that_computes_the_same_is_resumed(tmp_path, threads, branch, warm_up, resumes):
+    compare = functools.partial(normkit.compare, methods=["batch"], results=tmp_path / "runs.json", **QUICK)
+    threads(1)
+    first = compare(model=lambda: Classifier(lambda h, training: h.relu()))
+    threads(2)
+    second = compare(model=lambda: Classifier(branch, warm_up))
+    assert (second.runs == first.runs) == resumes and ("not resumed" in str(second)) != resumes
+    assert len(json.loads((tmp_path / "runs.json").read_text())["experiments"]) == 2 - resumes
+
+
+def test_writers_that_share_a_file_lose_nothing(tmp_path, monkeypatch):
+    write = results.write_json
+    monkeypatch.setattr(results, "write_json", lambda *arguments: (time.sleep(0.02), write(*arguments)))
+    (tmp_path / "link.json").symlink_to("runs.json")
+    writers = [
+        threading.Thread(
+            target=Store(tmp_path / ("runs.json", "link.json")[seed % 2], {"data": seed % 3}).add,
+            args=[Run("none", 8, 0.1, 1.0, seed, 0.1, 0.1, 1)],
+        )
+        for seed in range(6)
+    ]
+    for writer in writers:
+        writer.start()
+    for writer in writers:
+        writer.join()
+    stored = json.loads((tmp_path / "runs.json").read_text())["experiments"]
+    assert sorted(run["seed"] for entry in stored for run in entry["runs"]) == list(range(6))
+    assert (tmp_path / "link.json").is_symlink()
+
+
+def test_a_full_disk_leaves_the_results_as_they_were(tmp_path, monkeypatch):
+    store = Store(tmp_path / "runs.json", {})
+    store.add(Run("none", 8, 0.1, 1.0, 0, 0.1, 0.1, 1))
+    before = {path: path.read_bytes() for path in tmp_path.iterdir()}
+
+    def full(descriptor):
+        raise OSError("No space left on device")
+
+    monkeypatch.setattr(os, "fsync", full)
+    with pytest.raises(OSError, match="No space"):
+        store.add(Run("none", 8, 0.1, 1.0, 1, 0.1, 0.1, 1))
+    assert {path: path.read_bytes() for path in tmp_path.iterdir()} == before
+
+
+@pytest.mark.parametrize("offset, scale", [(1e12, 1), (0, 1e-60), (0, 1e300)])
+def test_arrays_beyond_float32_keep_their_signal(offset, scale):
+    loaded, plain = data.load((IMAGES * float(scale) + offset, LABELS)), data.load((IMAGES, LABELS))
+    torch.testing.assert_close(loaded[:4], plain[:4])
+
+
+@pytest.mark.parametrize(
+    "shape, cause",
+    [((20, 30000, 30000), "images of 30000×30000"), ((10**8, 32, 32), "values in"), ((40, 1024, 1024), "batch of 32")],
+)
+def test_absurd_images_are_refused(shape, cause):
+    with pytest.raises(normkit.ArgumentError, match=f"{cause}.*the limit is"):
+        normkit.compare((np.broadcast_to(np.uint8(0), shape), np.arange(40) % 2), batch_sizes=[32], train_size=32)
+
+
+def test_unused_arrays_are_named(tmp_path):
+    np.savez(tmp_path / "data.npz", x_train=IMAGES, y_train=LABELS, x_test=IMAGES, names=np.array([{}]))
+    assert data.load(tmp_path / "data.npz").notes == ("Ignored in data.npz: 'x_test', 'names'",)

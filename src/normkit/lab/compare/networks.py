@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 import normkit
 from normkit.errors import ArgumentError
@@ -55,7 +55,7 @@ def _without_norms(network: nn.Module, hidden: list[Any]) -> None:
         ensure_bias(layer)  # in place of the norm's
 
 
-def build(model: Model, data: Data, method: str, init_scale: float, first_batch: Tensor) -> nn.Module:
+def build(model: Model, data: Data, method: str, init_scale: float) -> nn.Module:
     network = fresh(model, data).train()
     norms = [found for found in find_norms(network) if found.norm is not None and found.norm.method == "batch"]
     if not norms:
@@ -75,7 +75,6 @@ def build(model: Model, data: Data, method: str, init_scale: float, first_batch:
     if method == "weight":
         for layer in hidden:
             normkit.weight_norm(layer)
-        normkit.init_weight_norm(network, (first_batch,), scale=init_scale)
     if method == "normalizer-free":
         for index, layer in enumerate(hidden):
             normkit.weight_standardization(layer, scaled=True, gamma="relu" if index else 1.0)
@@ -84,9 +83,21 @@ def build(model: Model, data: Data, method: str, init_scale: float, first_batch:
     return network
 
 
+def initialize_on_data(network: nn.Module, data: Data, method: str, init_scale: float) -> bool:
+    """False if the activations overflow or vanish on the way."""
+    if method == "weight":
+        try:
+            normkit.init_weight_norm(network, (data.train_images[: data.bulk_size],), scale=init_scale)
+        except ArgumentError:
+            return False
+    return True
+
+
 def obstacle_to_running(model: Model, data: Data, method: str, batch_size: int) -> str | None:
     """Tries one batch, so that a method that does not suit the model is known before any training is spent."""
-    network = build(model, data, method, 1.0, data.train_images[:256])
+    network = build(model, data, method, 1.0)
+    if method == "weight" and len(linear_layers(network)) < 2:
+        return "the method 'weight' cannot run in this model: it has no linear or convolution layer but the classifier"
     try:
         with torch.no_grad():
             network(data.train_images[:batch_size].clone())

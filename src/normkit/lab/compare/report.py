@@ -6,10 +6,12 @@ import warnings
 from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-from normkit.extras import new_figure, require, saved
-from normkit.lab.compare.results import METHODS, Run, Setting
+from torch import Tensor
+
+from normkit.extras import new_figure, require
+from normkit.lab.compare.results import METHODS, PLOT_MARK, Run, Setting
 from normkit.table import Table, Tabular
 
 _AXES = {"batch_size": "batch size", "learning_rate": "learning rate at batch 32", "init_scale": "initialization scale"}
@@ -28,6 +30,17 @@ def _spread(runs: list[Run]) -> float:
     return statistics.stdev(_errors(runs)) if len(runs) > 1 else 0.0
 
 
+def _finished(runs: list[Run]) -> list[Run]:
+    return [run for run in runs if run.test_error is not None]
+
+
+def _cost(runs: list[Run]) -> list[str]:
+    if not (stepped := [run for run in runs if run.seconds_per_step]):
+        return ["", ""]
+    step = statistics.median(run.seconds_per_step for run in stepped)
+    return [f"{step * 1e3:.1f} ms", f"{stepped[0].activation_bytes / 2**20:.2f} MiB"]
+
+
 def _diverged(runs: list[Run]) -> int:
     return sum(run.test_error is None for run in runs)
 
@@ -41,11 +54,40 @@ def _is_worse(runs: list[Run], best: list[Run]) -> bool:
         return bool(require("scipy.stats").ttest_ind(_errors(runs), _errors(best), equal_var=False).pvalue < 0.05)
 
 
+def _marking(path: Any) -> dict[str, Any]:
+    """The options of `savefig` that write PLOT_MARK near the start of a picture."""
+    suffix = Path(path).suffix.lower() if isinstance(path, (str, Path)) else None
+    if suffix in (".png", ""):
+        return {"metadata": {"Comment": PLOT_MARK}}
+    return {"pil_kwargs": {"comment": PLOT_MARK}} if suffix in (".jpg", ".jpeg") else {}
+
+
+class Chance(NamedTuple):
+    """The error of always naming the test set's commonest class."""
+
+    error: float
+    test_images: int
+
+    @staticmethod
+    def of(labels: Tensor) -> "Chance":
+        return Chance(1 - int(labels.bincount().max()) / len(labels), len(labels))
+
+    def is_beaten_by(self, error: float, tries: int) -> bool:
+        """Whether luck gives so few mistakes, in the best of `tries` settings, less than 5% of the time.
+
+        Under half of chance's error also counts, or else not even a perfect score would on a very small test set.
+        """
+        luck = require("scipy.stats").binom.cdf(round(error * self.test_images), self.test_images, self.error)
+        return bool(luck * tries < 0.05) or error < self.error / 2
+
+
 @dataclasses.dataclass(frozen=True, repr=False)
 class Comparison(Tabular):
     experiment: dict[str, Any]
     runs: list[Run]
     left_out: Sequence[str] = ()  # why each of the default methods that did not run could not
+    notes: Sequence[str] = ()  # on how the data was read, and on runs that were not resumed
+    chance: Chance | None = None
 
     def by_setting(self) -> dict[Setting, list[Run]]:
         groups = defaultdict(list)
@@ -62,52 +104,63 @@ class Comparison(Tabular):
         return best
 
     def recommendations(self) -> dict[int, str]:
-        advice = {}
-        for size in sorted({run.batch_size for run in self.runs}, reverse=True):
-            finished = {name: runs for name, runs in self._best(batch_size=size).items() if _mean(runs) < 1}
-            if not finished:
-                advice[size] = "every run diverged; lower the learning rate"
-                continue
-            (winner, best), *others = finished.items()
-            tied = [name for name, runs in others if not _is_worse(runs, best)]
-            score = f"{_mean(best):.1%} error"
-            if _diverged(best):
-                score += f", counting {_diverged(best)} of {len(best)} diverged runs as 100%"
-            if not tied:
-                advice[size] = f"use {winner} ({score})"
-            elif len(best) == 1:
-                advice[size] = f"{winner} did best ({score}), but one seed cannot tell the methods apart"
-            else:
-                advice[size] = f"the seeds cannot tell {winner} ({score}) from {', '.join(tied)}"
-        return advice
+        return {size: self._advice(size) for size in sorted({run.batch_size for run in self.runs}, reverse=True)}
+
+    def _advice(self, size: int) -> str:
+        tried = [runs for setting, runs in self.by_setting().items() if setting.batch_size == size]
+        errors = [_mean(_finished(runs)) for runs in tried if _finished(runs)]
+        if not errors:
+            is_scaled_up = all(runs[0].init_scale > 1 for runs in tried)
+            return "every run diverged; lower the learning rate" + " or the initialization scale" * is_scaled_up
+        if self.chance is not None and not self.chance.is_beaten_by(min(errors), len(errors)):
+            return (
+                f"no method beat chance by more than luck would: the best has {min(errors):.1%} error on "
+                f"{self.chance.test_images} test images, and always naming the commonest class has "
+                f"{self.chance.error:.1%}. Check the data, train for longer, or try other learning rates"
+            )
+        (winner, best), *others = self._best(batch_size=size).items()
+        tied = [name for name, runs in others if _finished(runs) and not _is_worse(runs, best)]
+        score = f"{_mean(best):.1%} error"
+        if _diverged(best):
+            score += f", counting {_diverged(best)} of {len(best)} diverged runs as 100%"
+        if not tied:
+            return f"use {winner} ({score})"
+        if len(best) == 1:
+            return f"{winner} did best ({score}), but one seed cannot tell the methods apart"
+        return f"the seeds cannot tell {winner} ({score}) from {', '.join(tied)}"
 
     def table(self) -> Table:
         rows = []
         for setting, runs in self.by_setting().items():
-            finished = [run for run in runs if run.test_error is not None]
+            finished = _finished(runs)
             error = (
                 f"{_mean(finished):.1%}" + (f" ± {_spread(finished) * 100:.1f}" if len(finished) > 1 else "")
                 if finished
                 else ""
             )
             failed = f"{_diverged(runs)} of {len(runs)} diverged" if _diverged(runs) else ""
-            step = statistics.median(run.seconds_per_step for run in runs)
-            cost = f"{step * 1e3:.1f} ms", f"{runs[0].activation_bytes / 2**20:.2f} MiB"
             rows.append(
                 [
                     setting.method,
                     *(f"{value:g}" for value in setting[1:]),
                     ", ".join(filter(None, (error, failed))),
-                    *cost,
+                    *_cost(runs),
                 ]
             )
         advice = [f"At batch size {size}: {text}." for size, text in self.recommendations().items()]
         header = ["method", "batch", "learning rate", "init scale", "test error ± sd", "per step", "activations"]
-        return Table(header, rows, "\n".join([*advice, *(f"Left out: {reason}." for reason in self.left_out)]))
+        remarks = [*(f"Left out: {reason}" for reason in self.left_out), *self.notes]
+        return Table(header, rows, "\n".join([*advice, *(f"{remark}." for remark in remarks)]))
 
     def to_dict(self) -> dict[str, Any]:
         runs = [run._asdict() for run in self.runs]
-        return {"experiment": self.experiment, "runs": runs, "recommendations": self.recommendations()}
+        return {
+            "experiment": self.experiment,
+            "runs": runs,
+            "recommendations": self.recommendations(),
+            "chance_error": None if self.chance is None else self.chance.error,
+            "notes": list(self.notes),
+        }
 
     def plot(self, path: str | Path | None = None) -> Any:
         """Test error against each quantity that was varied, with each method at its best value of the others."""
@@ -136,4 +189,6 @@ class Comparison(Tabular):
             panel.set_xticks([], minor=True)
             panel.grid(alpha=0.3)
         figure.legend(*figure.axes[0].get_legend_handles_labels(), loc="outside right upper")
-        return saved(figure, path)
+        if path is not None:
+            figure.savefig(path, **_marking(path))
+        return figure

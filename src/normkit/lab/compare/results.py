@@ -1,14 +1,20 @@
 """Finished runs, and the file that keeps them."""
 
 import json
+import re
 from pathlib import Path
 from typing import Any, NamedTuple
+
+from filelock import FileLock
 
 from normkit.errors import ArgumentError
 from normkit.lab.files import write_json
 
 FORMAT = 1
 REFERENCE_BATCH = 32  # learning rates are given for this batch size
+
+RESULTS_FILE, PLOT_FILE = "results.json", "errors.png"  # what the command writes
+PLOT_MARK = "Plotted by normkit compare"
 
 METHODS = ("batch", "layer", "instance", "group", "switchable", "batch-instance", "weight", "normalizer-free", "none")
 
@@ -27,7 +33,7 @@ class Run(NamedTuple):
     init_scale: float
     seed: int
     test_error: float | None  # None if it diverged
-    seconds_per_step: float
+    seconds_per_step: float  # 0, as is the next, if it diverged at initialization
     activation_bytes: int
 
     @property
@@ -35,21 +41,38 @@ class Run(NamedTuple):
         return Setting(*self[:4])
 
 
+def is_own_plot(image: Path) -> bool:
+    """Results may be kept inside the folder of the data, where a plot must not pass for a training image."""
+
+    def start(path: Path) -> bytes:
+        if not path.is_file():
+            return b""
+        with path.open("rb") as file:
+            return file.read(1024)
+
+    if image.name == PLOT_FILE and re.match(
+        rb'{\s*"format": \d+,\s*"experiments"', start(image.with_name(RESULTS_FILE))
+    ):
+        return True
+    return PLOT_MARK.encode() in start(image)
+
+
 class Store:
     """The runs of one experiment, in a JSON file that may hold other experiments too. None of them is ever dropped."""
 
     def __init__(self, path: Path | None, experiment: dict[str, Any]) -> None:
-        self.path, self.experiment = path, experiment
-        if path is not None:
-            path.parent.mkdir(parents=True, exist_ok=True)
-        self.runs = {(run.setting, run.seed): run for run in self._read()[1]}
+        # Resolved, so that a link stays a link, and every name of the file has the same lock.
+        self.path, self.experiment = None if path is None else path.expanduser().resolve(), experiment
+        others, stored = self._read()  # needs no lock, since the file is replaced whole
+        self.runs = {(run.setting, run.seed): run for run in stored}
+        self.other_experiments = [entry["experiment"] for entry in others]
 
     def _read(self) -> tuple[list[Any], list[Run]]:
         """The other experiments, and the runs of this one."""
-        if self.path is None or not self.path.exists():
+        if self.path is None or not self.path.exists() or not (content := self.path.read_bytes()):
             return [], []
         try:
-            stored = json.loads(self.path.read_bytes())
+            stored = json.loads(content)
             if stored["format"] != FORMAT:
                 raise ValueError(f"its format is {stored['format']}, and this release reads {FORMAT}")
             ours = [entry for entry in stored["experiments"] if entry["experiment"] == self.experiment]
@@ -60,9 +83,14 @@ class Store:
                 f"{self.path} is not a results file that can be resumed ({error}); choose another"
             ) from error
 
-    def add(self, run: Run) -> None:
-        others, stored = self._read()  # another process may have added some
-        self.runs |= {(found.setting, found.seed): found for found in (*stored, run)}
-        if self.path is not None:
-            ours = {"experiment": self.experiment, "runs": [found._asdict() for found in self.runs.values()]}
+    def add(self, *runs: Run) -> None:
+        """Saves the runs, and takes in those that other processes have saved meanwhile."""
+        if self.path is None:
+            self.runs |= {(run.setting, run.seed): run for run in runs}
+            return
+        self.path.parent.mkdir(parents=True, exist_ok=True)
+        with FileLock(f"{self.path}.lock"):
+            others, stored = self._read()
+            self.runs |= {(run.setting, run.seed): run for run in (*runs, *stored)}  # the first to finish counts
+            ours = {"experiment": self.experiment, "runs": [run._asdict() for run in self.runs.values()]}
             write_json(self.path, {"format": FORMAT, "experiments": [*others, ours]})

@@ -6,6 +6,7 @@ import json
 import os
 import re
 import sys
+import textwrap
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, NoReturn
@@ -15,13 +16,17 @@ import torch
 import normkit
 from normkit.errors import ArgumentError
 from normkit.extras import require
+from normkit.lab import limits
 from normkit.lab.bench.cases import SETS, Case
 from normkit.lab.bench.layers import bench_layers
 from normkit.lab.bench.models import bench_models
-from normkit.lab.compare.results import METHODS
+from normkit.lab.compare.folders import LAYOUTS
+from normkit.lab.compare.results import METHODS, PLOT_FILE, RESULTS_FILE
 from normkit.lab.explain import POOLED_OVER, cubes
 from normkit.lab.factories import build_model
 from normkit.lab.files import json_text, load_state, load_tensor
+from normkit.lab.inputs import Batch, Source, blame_inputs
+from normkit.ops import checks
 
 FOUND_PROBLEMS, FAILED, INTERRUPTED = 1, 2, 130
 
@@ -29,9 +34,15 @@ _PICTURES = (".png", ".svg", ".pdf", ".jpg", ".jpeg")
 _SHAPE = re.compile(r"[1-9]\d*([,x×] ?[1-9]\d*)*")
 
 
+def _one_line(message: str) -> str:
+    """Without the C++ stack that torch may append, and short even if it quotes something absurd."""
+    message = re.sub(r"(\S{200})\S+", r"\1...", message.split("Exception raised from")[0])
+    return textwrap.shorten(message, 800, placeholder=" ...", break_on_hyphens=False)
+
+
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
-        self.exit(FAILED, f"{self.prog}: {message}\n")
+        self.exit(FAILED, f"{self.prog}: {_one_line(message)}\n")
 
 
 def _shape(text: str) -> tuple[int, ...]:
@@ -40,8 +51,8 @@ def _shape(text: str) -> tuple[int, ...]:
     return tuple(map(int, re.findall(r"\d+", text)))
 
 
-def _shape_or_file(text: str) -> tuple[int, ...] | Path:
-    return Path(text) if Path(text).suffix or Path(text).exists() else _shape(text)
+def _shape_or_file(text: str) -> Source:
+    return Path(text).expanduser() if Path(text).suffix or os.path.exists(text) else _shape(text)
 
 
 def _output(text: str) -> str:
@@ -76,10 +87,11 @@ def _add_json(parser: Any) -> None:
     )
 
 
-def _show(result: Any, json_path: str | None) -> None:
-    print(json.dumps(result.to_dict(), indent=1) if json_path == "-" else result)
+def _show(result: Any, json_path: str | None, **more_json: Any) -> None:
+    data = result.to_dict() | more_json
+    print(json.dumps(data, indent=1) if json_path == "-" else result)
     if json_path not in (None, "-"):  # in place, since it may be a link, a pipe or a device
-        Path(json_path).write_text(json_text(result.to_dict()), encoding="utf-8")
+        Path(json_path).write_text(json_text(data), encoding="utf-8")
 
 
 def _given(options: argparse.Namespace, *names: str) -> dict[str, Any]:
@@ -88,9 +100,13 @@ def _given(options: argparse.Namespace, *names: str) -> dict[str, Any]:
 
 
 def _bench(options: argparse.Namespace) -> int:
-    if options.device.startswith("cuda") and not torch.cuda.is_available():
-        raise ArgumentError("--device cuda needs a GPU, and torch sees none")
+    is_on_cpu = limits.usable_device(options.device).type == "cpu"
+    if options.shape is not None:
+        limits.check_shape("--shape", options.shape, limits.INPUT_VALUES if is_on_cpu else limits.GPU_INPUT_VALUES)
+    if options.seconds is not None:
+        checks.number("--seconds", options.seconds, 0, limits.SECONDS)
     if options.threads is not None:
+        limits.check_count("threads", options.threads, limits.THREADS)
         torch.set_num_threads(options.threads)
     if options.model:
         _show(bench_models(options.model, options.shape, options.device, **_given(options, "seconds")), options.json)
@@ -110,39 +126,45 @@ def _bench(options: argparse.Namespace) -> int:
     return 0 if all(timing.agrees for timing in result.timings) else FOUND_PROBLEMS
 
 
-def _inputs(sources: Sequence[Any], model: torch.nn.Module, tokens: int | None) -> tuple[torch.Tensor, ...]:
-    generator, like = torch.Generator().manual_seed(0), next(model.parameters(), torch.zeros(()))
-
-    def tensor(source: Any) -> torch.Tensor:
-        if isinstance(source, Path):
-            loaded = load_tensor(source)
-            if loaded.dtype in (torch.int16, torch.uint16, torch.uint32, torch.uint64):  # tokens, stored compactly
-                loaded = loaded.long()
-            return loaded.to(like) if loaded.is_floating_point() else loaded.to(like.device)
-        if tokens is not None:
-            return torch.randint(tokens, source, generator=generator).to(like.device)
-        return torch.randn(source, generator=generator).to(like)
-
-    return tuple(map(tensor, sources))
-
-
 def _doctor(options: argparse.Namespace) -> int:
     if options.plot:
         require("matplotlib")
+    if options.weights_key is not None and not options.weights:
+        raise ArgumentError("--weights-key needs --weights")
+    if options.other_weights_key is not None and not (options.other_weights or options.weights):
+        raise ArgumentError("--other-weights-key needs --other-weights, or --weights to choose from that file")
+    if options.other_weights_key is not None:
+        options.other_weights = options.other_weights or options.weights
+    sources = {"--input": options.input} | ({"--other-input": options.other_input} if options.other_input else {})
+    inputs = {flag: Batch.of(flag, given, options.tokens) for flag, given in sources.items()}
+
     with contextlib.redirect_stdout(sys.stderr):  # what the model prints would spoil the JSON
         model = build_model(options.model)
-        if options.weights:
-            model.load_state_dict(load_state(options.weights, model.state_dict()))
+        states = {
+            name: load_state(path, model.state_dict(), key, model=model, option=f"--{name.replace('_', '-')}-key")
+            for name, path, key in (
+                ("weights", options.weights, options.weights_key),
+                ("other_weights", options.other_weights, options.other_weights_key),
+            )
+            if path
+        }
+        if "weights" in states:
+            model.load_state_dict(states["weights"])
         if options.eval:
             model.eval()
-        report = normkit.doctor(
-            model,
-            _inputs(options.input, model, options.tokens),
-            other_inputs=options.other_input and _inputs(options.other_input, model, options.tokens),
-            other_state=options.other_weights and load_state(options.other_weights, model.state_dict()),
-            real_data=all(isinstance(source, Path) for source in options.input),
-        )
-    _show(report, options.json)
+        batches = {flag: batch.suited_to(model) for flag, batch in inputs.items()}
+        with blame_inputs(model, inputs.values()):
+            report = normkit.doctor(
+                model,
+                batches["--input"],
+                other_inputs=batches.get("--other-input"),
+                other_state=states.get("other_weights"),
+                real_data=all(isinstance(source, Path) for source in options.input),
+            )
+    for name, state in states.items():
+        if state.source != str(Path(getattr(options, name))):  # there was a choice to make
+            print(f"Took the {name.replace('_', ' ')} from {state.source}.", file=sys.stderr)
+    _show(report, options.json, **{name: {"file": str(state.file), "key": state.key} for name, state in states.items()})
     if options.plot:
         report.plot(options.plot)
     return FOUND_PROBLEMS if report.errors else 0
@@ -151,9 +173,10 @@ def _doctor(options: argparse.Namespace) -> int:
 def _compare(options: argparse.Namespace) -> int:
     require("matplotlib")
     names = "methods", "batch_sizes", "learning_rates", "init_scales", "seeds", "epochs", "train_size", "device"
-    result = normkit.compare(options.data, results=options.out / "results.json", **_given(options, *names))
+    results = options.out / RESULTS_FILE
+    result = normkit.compare(options.data, layout=options.layout, results=results, **_given(options, *names))
     _show(result, options.json)
-    result.plot(options.out / "errors.png")
+    result.plot(options.out / PLOT_FILE)
     print(f"Results and plot are in {options.out}.", file=sys.stderr)
     return 0
 
@@ -163,8 +186,12 @@ def _explain(options: argparse.Namespace) -> int:
         cubes(options.figure)
         print(f"Wrote {options.figure}.")
         return 0
-    source = load_tensor(options.input) if isinstance(options.input, Path) else options.input
-    print(normkit.explain(options.method, source, **_given(options, "groups")))
+    is_file = isinstance(options.input, Path)
+    source = load_tensor(options.input, limits.EXPLAINED_VALUES) if is_file else options.input
+    try:
+        print(normkit.explain(options.method, source, **_given(options, "groups")))
+    except ArgumentError as error:
+        raise ArgumentError(f"{options.input}: {error}" if is_file else str(error)) from error
     return 0
 
 
@@ -197,6 +224,9 @@ def _parser() -> argparse.ArgumentParser:
     compare.add_argument(
         "--data", default="digits", help="digits (default), fashion-mnist, an .npz, or a folder of class folders"
     )
+    compare.add_argument(
+        "--layout", choices=LAYOUTS, help="what the folders at the top of --data are, if their names leave it open"
+    )
     _add_list(compare, "--methods", str, f"default: {','.join(METHODS)}")
     _add_list(compare, "--batch-sizes", int, "default: 32,8")
     _add_list(compare, "--learning-rates", float, "at batch size 32, and scaled with it (default: 0.05)")
@@ -217,10 +247,12 @@ def _parser() -> argparse.ArgumentParser:
         "--input", required=True, help="one for each argument; only real data can reveal stale statistics", **data
     )
     doctor.add_argument("--tokens", type=int, metavar="N", help="generate whole numbers below N, for a language model")
-    doctor.add_argument("--weights", help="a state dict or checkpoint to load")
+    doctor.add_argument("--weights", help="a state dict, a training checkpoint or a Hugging Face folder")
+    doctor.add_argument("--weights-key", metavar="KEY", help="which copy in it, such as ema (default: the live one)")
     doctor.add_argument("--eval", action="store_true", help="examine the model in eval mode")
     doctor.add_argument("--other-input", help="a second batch, to show how each layer's input shifts", **data)
     doctor.add_argument("--other-weights", help="a second checkpoint, likewise")
+    doctor.add_argument("--other-weights-key", metavar="KEY", help="which copy in it, or else in --weights")
     doctor.add_argument("--plot", nargs="?", const="normkit-doctor.png", type=_picture, metavar="FILE")
     _add_json(doctor)
 
@@ -255,5 +287,5 @@ def main(arguments: Sequence[str] | None = None) -> int:
         if sys.flags.dev_mode:
             raise
         kind = "" if isinstance(error, (ArgumentError, ImportError, OSError)) else f"{type(error).__name__}: "
-        print(f"normkit: {kind}{' '.join(str(error).split())}", file=sys.stderr)
+        print(f"normkit: {kind}{_one_line(str(error))}", file=sys.stderr)
         return FAILED

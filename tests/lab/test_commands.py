@@ -13,6 +13,7 @@ from normkit.cli import main
 from normkit.lab.bench.cases import SETS, Case
 from normkit.lab.bench.layers import bench_layers
 from normkit.lab.explain import shared_cells
+from tests.lab.test_folders import write_images
 
 FACTORY = "tests.lab.test_commands:network"
 
@@ -133,15 +134,79 @@ def test_doctor_judges_statistics_on_real_data_alone(run):
         (f"doctor {FACTORY} --input 8,3,4,4 --weights text.txt", "not a state dict"),
         (f"doctor {FACTORY} --input 8,3,4,4 --plot depth.xyz", "must end in one of .png"),
         ("explain batch text.txt", "not an .npy"),
+        ("explain batch 99999999999999999999,2,2", "the limit is 50,000,000"),
+        ("explain batch 9999,9999", "99,980,001, and the limit is 50,000,000"),
+        ("explain batch " + "9" * 5000, "argument SHAPE"),
+        ("explain batch " + ",".join("1" * 70), "axes"),
+        ("explain group 2,4,3 --groups 99999999999999999999", "limit"),
+        ("explain batch huge.npy", "too many values in huge.npy"),
+        ("bench --layer layer --shape 100000,100000", "the limit is 150,000,000"),
+        ("bench --model resnet18 --shape 8,3,99999,99999", "the limit is 150,000,000"),
+        ("bench --threads 99999999999", "the limit is 1,024"),
+        ("bench --threads 0", "at least 1"),
+        ("bench --seconds inf", "--seconds"),
+        ("bench --device gpu", "cannot use the device 'gpu'"),
+        ("compare --seeds 99999999999999999999", "the limit is 1,000"),
+        ("compare --epochs 1000000000", "the limit is 10,000"),
+        ("compare --seeds 1000 --learning-rates 1,2,3,4,5,6", "too many runs: 108,000"),
+        ("compare --batch-sizes 99999999999999999999", "exceeds"),
+        ("compare --device cuda:99", "no such GPU"),
+        (f"doctor {FACTORY} --input 8,3,99999,99999", "the limit is 150,000,000"),
+        (f"doctor {FACTORY} --input 8,3,4,4 --other-input 99999999999999999999", "--other-input"),
+        (f"doctor {FACTORY} --input 8,3 --tokens 99999999999999999999", "too many tokens"),
+        (f"doctor {FACTORY} --input huge.npy", "too many values in huge.npy"),
+        (f"doctor {FACTORY} --input 8,3,4,4 --weights-key ema", "needs --weights"),
         ("explain group 2,5,3", "5 channels"),
         ("explain group 2,4,3 --groups 8", "8 groups"),
     ],
 )
 def test_a_mistake_gets_one_line(run, tmp_path, line, cause):
     (tmp_path / "text.txt").write_text("no data")
+    with open("huge.npy", "wb") as file:
+        np.lib.format.write_array_header_1_0(file, {"descr": "<f4", "fortran_order": False, "shape": (10**6, 10**6)})
     status, output, errors = run(line)
     (message,) = [text for text in errors.splitlines() if not text.startswith("bench [")]
-    assert (status, output) == (2, "") and cause in message
+    assert (status, output) == (2, "") and cause in message and len(message) < 300
+
+
+@pytest.mark.parametrize(
+    "array, cause",
+    [
+        (np.zeros((8, 4, 4, 3), "f4"), "(float32, shape (8, 4, 4, 3))"),
+        (np.zeros((8, 3, 4, 4), "u1"), "uint8"),
+        (np.zeros((0, 3, 4, 4)), "no values"),
+        (np.float32(1), "shape ()"),
+        (np.zeros((8, 3, 4, 4), "c8"), "real numbers"),
+        (np.array([{}]), "plain arrays"),
+    ],
+)
+@pytest.mark.parametrize("flags", ["--input bad.npy --other-input good.npz", "--input good.npz --other-input bad.npy"])
+def test_an_unsuitable_input_is_named(run, array, cause, flags):
+    np.savez("good.npz", np.ones((8, 3, 4, 4), np.longdouble))
+    np.save("bad.npy", array)
+    status, _, errors = run(f"doctor {FACTORY} {flags}")
+    assert status == 2 and "bad.npy" in errors and cause in errors and "good" not in errors
+
+
+def test_doctor_says_which_weights_it_took_and_takes_another(run):
+    broken = network().state_dict() | {"1.running_var": torch.full((4,), torch.nan)}
+    torch.save({"params_ema": broken, "params": network().state_dict()}, "last.pt")
+    command = f"doctor {FACTORY} --input 8,3,4,4 --weights last.pt --json"
+    status, output, errors = run(command)
+    assert status == 0 and json.loads(output)["weights"] == {"file": "last.pt", "key": "params"}
+    assert "from 'params' in last.pt; --weights-key can choose 'params_ema'" in errors
+    assert run(f"{command} --weights-key params_ema")[0] == 1
+    assert json.loads(run(f"{command} --other-weights-key params_ema")[1])["other_weights"]["key"] == "params_ema"
+
+
+@pytest.mark.parametrize("out", ["normkit-compare", ".", "cat"])
+def test_compare_never_reads_its_own_output(run, tmp_path, out):
+    for name in ("cat", "dog"):
+        write_images(tmp_path / name, 5)
+    command = f"compare --data . --methods none --batch-sizes 4 --seeds 1 --epochs 1 --out {out} --json"
+    first, second = (json.loads(run(command)[1]) for _ in range(2))
+    assert first["experiment"] == second["experiment"] and first["runs"] == second["runs"]
+    assert "plotted by compare" in second["notes"][0]
 
 
 def test_a_missing_extra_names_the_install_command(run, monkeypatch):

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 import normkit
 from normkit.errors import ArgumentError
 from normkit.extras import new_figure, saved
-from normkit.ops import checks
+from normkit.lab import limits
 
 EPS = 1e-5
 EXAMPLE = ((0, 0, 1, 5), (0, 1, 5, 1), (1, 5, 1, 0), (5, 1, 0, 0))
@@ -78,10 +78,13 @@ def explain(
     """
     if method not in POOLED_OVER:
         raise ArgumentError(f"unknown method {method!r}; choose from {', '.join(POOLED_OVER)}")
-    checks.integer("groups", groups)
+    limits.check_count("groups", groups, limits.EXPLAINED_VALUES)
     if isinstance(input, tuple) and all(isinstance(size, int) for size in input):
+        limits.check_shape("the input", input, limits.EXPLAINED_VALUES)
         input = torch.randint(10, input, generator=torch.Generator().manual_seed(0))
-    x = torch.as_tensor(EXAMPLE if input is None else input).detach().cpu().double()
+    x = torch.as_tensor(EXAMPLE if input is None else input)
+    limits.check_shape("the input", x.shape, limits.EXPLAINED_VALUES)
+    x = x.detach().cpu().double()
     x = x.view(1, 1, *x.shape) if x.dim() < 3 else x
     if x.numel() < 2:
         raise ArgumentError(f"the input needs at least two values, got shape {tuple(x.shape)}")

@@ -21,7 +21,7 @@ from normkit.lab.bench.cases import SETS, Case
 from normkit.lab.bench.layers import bench_layers
 from normkit.lab.bench.models import bench_models
 from normkit.lab.compare.folders import LAYOUTS
-from normkit.lab.compare.results import METHODS, PLOT_FILE, RESULTS_FILE
+from normkit.lab.compare.results import METHODS, OUT_FOLDER, PLOT_FILE, RESULTS_FILE
 from normkit.lab.explain import POOLED_OVER, cubes
 from normkit.lab.factories import build_model
 from normkit.lab.files import json_text, load_state, load_tensor
@@ -236,7 +236,7 @@ def _parser() -> argparse.ArgumentParser:
     compare.add_argument("--train-size", type=int, help="use only this many training images")
     compare.add_argument("--device")
     compare.add_argument(
-        "--out", type=Path, default=Path("normkit-compare"), help="the folder for results; a run resumes from it"
+        "--out", type=Path, default=Path(OUT_FOLDER), help="the folder for results; a run resumes from it"
     )
     _add_json(compare)
 

@@ -84,12 +84,13 @@ def test_strays_and_plots_change_nothing_and_are_named(tmp_path):
     clean = data.load(laid_out(tmp_path, "*:3"))
     (tmp_path / "cat/phone.heic").touch()
     (tmp_path / "dog/loop").symlink_to(tmp_path)
-    for folder in ("plots", "earlier"):
+    for folder in ("plots", "earlier", "normkit-compare"):
         (tmp_path / folder).mkdir()
     for name in ("a.png", "b.jpg"):
         Comparison({}, [Run("none", 8, 0.1, 1.0, 0, 0.1, 0.1, 1)]).plot(tmp_path / "plots" / name)
     shutil.copy(Path(__file__).with_name("results_format_1.json"), tmp_path / "earlier/results.json")
-    shutil.copy(tmp_path / "cat/0.png", tmp_path / "earlier/errors.png")
+    for folder in ("earlier", "normkit-compare"):
+        shutil.copy(tmp_path / "cat/0.png", tmp_path / folder / "errors.png")
     loaded = data.load(tmp_path)
     assert loaded.digest() == clean.digest() and not clean.notes
     assert all(name in loaded.notes[0] for name in ("phone.heic", "loop", "a.png", "b.jpg", "errors.png"))

@@ -83,7 +83,7 @@ def _scan(path: Path, skipped: list[tuple[str, Path]], enclosing: set[Path]) -> 
         elif not entry.is_dir():
             if entry.suffix.lower() not in formats():
                 skipped.append(("of other types", entry))
-            elif is_own_plot(entry):
+            elif entry.is_file() and is_own_plot(entry):
                 skipped.append(("plotted by compare", entry))
             else:
                 folder.loose.append(entry)

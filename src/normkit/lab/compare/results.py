@@ -1,7 +1,6 @@
 """Finished runs, and the file that keeps them."""
 
 import json
-import re
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -13,7 +12,7 @@ from normkit.lab.files import write_json
 FORMAT = 1
 REFERENCE_BATCH = 32  # learning rates are given for this batch size
 
-RESULTS_FILE, PLOT_FILE = "results.json", "errors.png"  # what the command writes
+OUT_FOLDER, RESULTS_FILE, PLOT_FILE = "normkit-compare", "results.json", "errors.png"  # what the command writes
 PLOT_MARK = "Plotted by normkit compare"
 
 METHODS = ("batch", "layer", "instance", "group", "switchable", "batch-instance", "weight", "normalizer-free", "none")
@@ -43,18 +42,10 @@ class Run(NamedTuple):
 
 def is_own_plot(image: Path) -> bool:
     """Results may be kept inside the folder of the data, where a plot must not pass for a training image."""
-
-    def start(path: Path) -> bytes:
-        if not path.is_file():
-            return b""
-        with path.open("rb") as file:
-            return file.read(1024)
-
-    if image.name == PLOT_FILE and re.match(
-        rb'{\s*"format": \d+,\s*"experiments"', start(image.with_name(RESULTS_FILE))
-    ):
+    if image.name == PLOT_FILE and (image.parent.name == OUT_FOLDER or image.with_name(RESULTS_FILE).exists()):
         return True
-    return PLOT_MARK.encode() in start(image)
+    with image.open("rb") as file:
+        return PLOT_MARK.encode() in file.read(1024)
 
 
 class Store:

@@ -103,5 +103,38 @@ def local_response_norm(x, size, alpha=1e-4, beta=0.75, k=1.0):
     return x / (k + alpha / size * torch.stack([(window**2).sum(1) for window in windows], 1)) ** beta
 
 
+def divided(x, divisor, dim=-1, eps=1e-5):
+    squares = (x * x).sum(dim, keepdim=True)
+    if divisor == "std":
+        return standardize(x, torch.ones_like(x, dtype=torch.bool), [dim], eps)
+    if divisor == "clamped":
+        return x / squares.clamp_min(eps**2).sqrt()
+    return x / torch.sqrt(squares / (x.shape[dim] if divisor == "rms" else 1) + eps)
+
+
+GATES = {"silu": ACTIVATIONS["silu"], "sigmoid": lambda z: 1 / (1 + torch.exp(-z)), "identity": lambda z: z}
+
+
+def modulated(y, scale=1, shift=0, skip=0, act=None, prelu=None):
+    z = y * scale + shift + skip
+    return ACTIVATIONS[act](z) if prelu is None else torch.where(z > 0, z, z * along_channels(prelu, z))
+
+
+def fused_rows(
+    x, divisor, weight=1, bias=0, *, groups=1, residual=0, branch_scale=1, stored=None, gate=None, **keywords
+):
+    """The one formula: y and h. The norm is that of h as its dtype, `stored`, holds it."""
+    h = residual + branch_scale * x
+    if stored is not None:
+        h = h + (h.float().to(stored).double() - h).detach()
+    factor, gate_first = (
+        GATES[keywords.pop("gate_act", "silu")](gate) if gate is not None else 1,
+        keywords.pop("gate_first", False),
+    )
+    source = h * factor if gate_first else h
+    normalized = divided(source.reshape(*source.shape[:-1], groups, -1), divisor).reshape(source.shape)
+    return modulated(normalized * weight + bias, **keywords) * (1 if gate_first else factor), h
+
+
 def channel_norm(x, weight=None, bias=None):
     return finish(standardize(x, validity(x, None), [1]), weight, bias)

@@ -66,6 +66,30 @@ def assert_matches(function, formula, tensors, device="cpu", dy_layout=LAYOUTS["
     return y
 
 
+def prelu_with(weight):
+    """An nn.PReLU whose weight is this very tensor."""
+    module = torch.nn.PReLU()
+    del module.weight
+    module.weight = weight
+    return module
+
+
+def operators_in(call):
+    """The names of torch's operators that it runs, but for allocations and views."""
+    call()
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        call()
+    names = {event.name.removeprefix("aten::") for event in profile.events() if event.name.startswith("aten::")}
+    return {name for name in names if not any(word in name for word in ("empty", "detach", "as_strided", "view"))}
+
+
+def saved_by(call):
+    """The result, and the tensors that autograd keeps for it."""
+    saved = []
+    with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t) or t.detach(), lambda t: t):
+        return call(), saved
+
+
 def padding_mask(shape):
     """Random holes, one sample that is all padding, and one whose first positions are."""
     mask = torch.rand(shape[0], *shape[2:]) > 0.3

@@ -1,6 +1,8 @@
 """The project as a newcomer meets it: the docs' examples, the example programs, and installing."""
 
 import ast
+import doctest
+import importlib.util
 import os
 import re
 import subprocess
@@ -8,13 +10,18 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
+
+import normkit
 
 ROOT = Path(__file__).parents[1]
 PAGES = [path for path in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))) if "```python" in path.read_text()]
 
 # A package may import only those before it.
-ORDER = ["errors", "extras", "table", "state", "reference", "kernels", "ops", "functional", "layers", "weights"]
-ORDER += ["surgery", "diagnosis", "lab", "cli", "__main__", "__init__"]
+ORDER = ["errors", "release", "internals", "extras", "table", "state", "spec", "reference", "kernels", "ops"]
+ORDER += ["functional", "layers", "extend", "methods", "registry", "weights", "surgery", "diagnosis", "lab", "cli"]
+ORDER += ["__main__", "__init__"]
+PACKAGE = ROOT / "src/normkit"
 
 
 def run(*command, **options):
@@ -38,14 +45,53 @@ def test_the_docs_links_lead_somewhere():
             assert (page.parent / target).exists(), f"{page.name}: {target}"
 
 
+def imported_parts(source, package="normkit"):
+    """The top-level parts of normkit that the source imports. A public name counts as the part that defines it."""
+    for node in ast.walk(ast.parse(source)):
+        modules = [alias.name for alias in node.names] if isinstance(node, ast.Import) else []
+        if isinstance(node, ast.ImportFrom):
+            module = importlib.util.resolve_name("." * node.level + (node.module or ""), package)
+            modules = [f"{module}.{alias.name}" for alias in node.names]
+        if isinstance(node, ast.Attribute) and getattr(node.value, "id", None) == "normkit":
+            modules = [f"normkit.{node.attr}"]
+        for part in [module.split(".")[1] for module in modules if module.startswith("normkit.")]:
+            yield part if part in ORDER else getattr(normkit, part).__module__.split(".")[1]
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        "import normkit.lab.explain",
+        "from normkit import errors, lab",
+        "from normkit import errors, compare",
+        "import normkit; normkit.compare()",
+        "from ..lab import explain",
+    ],
+)
+def test_every_form_of_import_is_seen(source):
+    assert "lab" in imported_parts(source, "normkit.ops")
+
+
 def test_imports_point_one_way():
-    package = ROOT / "src/normkit"
-    for path in package.rglob("*.py"):
-        own = ORDER.index(path.relative_to(package).parts[0].removesuffix(".py"))
-        for node in ast.walk(ast.parse(path.read_text())):
-            if isinstance(node, ast.ImportFrom) and node.module.startswith("normkit"):
-                imported = node.module.split(".")[1] if "." in node.module else node.names[0].name
-                assert ORDER.index(imported) <= own, f"{path.name} imports {imported}"
+    for path in PACKAGE.rglob("*.py"):
+        parts = path.relative_to(PACKAGE).with_suffix("").parts
+        for imported in imported_parts(path.read_text(), ".".join(["normkit", *parts[:-1]])):
+            assert ORDER.index(imported) <= ORDER.index(parts[0]), f"{path} imports {imported}"
+
+
+def test_the_added_methods_use_the_public_interface_alone():
+    assert {part for path in PACKAGE.glob("methods/*.py") for part in imported_parts(path.read_text())} == {"extend"}
+
+
+def test_the_examples_in_the_docstrings_run():
+    names = {"torch": torch, "normkit": normkit, "extend": normkit.extend, "Pooling": normkit.extend.Pooling}
+    documented = [
+        getattr(module, name) for module in (normkit, normkit.functional, normkit.extend) for name in module.__all__
+    ]
+    for owner in documented:
+        if not getattr(owner, "__module__", "").startswith("normkit.lab"):  # those train and draw
+            examples = doctest.DocTestParser().get_examples(owner.__doc__ or "")
+            exec("".join(example.source for example in examples), names | vars(normkit.functional))
 
 
 def test_the_main_example_gives_both_the_same_loss():
@@ -70,4 +116,7 @@ def test_an_installed_copy_runs(source, tmp_path):
     file, *values = run(
         sys.executable, "-c", code, cwd=tmp_path, env={**os.environ, "PYTHONPATH": str(tmp_path / "site")}
     ).split()
+    assert not list(Path(file).parent.rglob("*.nbc")), (
+        "pip would leave these behind, and with them an importable folder"
+    )
     assert Path(file).is_relative_to(tmp_path) and (Path(file).parent / "py.typed").exists() and len(values) == 2

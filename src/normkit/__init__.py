@@ -3,17 +3,24 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from normkit import functional
+from normkit import extend, functional
 from normkit.errors import ArgumentError, BackendError
 from normkit.layers.across import ChannelNorm, LocalResponseNorm
 from normkit.layers.batch_instance_norm import BatchInstanceNorm1d, BatchInstanceNorm2d, BatchInstanceNorm3d
 from normkit.layers.batch_norm import BatchNorm1d, BatchNorm2d, BatchNorm3d, SyncBatchNorm
 from normkit.layers.containers import PostNorm, PreNorm, Sequential
+from normkit.layers.dynamic_tanh import DynamicTanh
 from normkit.layers.group_norm import GroupNorm
 from normkit.layers.instance_norm import AdaptiveInstanceNorm, InstanceNorm1d, InstanceNorm2d, InstanceNorm3d
-from normkit.layers.rowwise import LayerNorm, RMSNorm
+from normkit.layers.rowwise import L2Norm, LayerNorm, RMSNorm
 from normkit.layers.switchable_norm import SwitchableNorm1d, SwitchableNorm2d, SwitchableNorm3d
+from normkit.methods.batch_renorm import BatchRenorm
+from normkit.methods.filter_response_norm import FilterResponseNorm
+from normkit.methods.ghost_batch_norm import GhostBatchNorm
+from normkit.methods.global_response_norm import GlobalResponseNorm
+from normkit.methods.revin import RevIN
 from normkit.ops.backend import backend
+from normkit.release import VERSION
 from normkit.weights.normalizer_free import NFBlock, clip_grad_adaptive_
 from normkit.weights.spectral_norm import spectral_norm
 from normkit.weights.standardization import weight_standardization
@@ -29,6 +36,8 @@ if TYPE_CHECKING:
     from normkit.surgery.recalibrate import recalibrate
     from normkit.surgery.rewrite import RewriteError
     from normkit.surgery.swap import swap, sync
+
+__version__ = VERSION
 
 # The tools for whole models are imported on first use.
 _TOOLS = {
@@ -56,17 +65,24 @@ __all__ = [
     "BatchNorm1d",
     "BatchNorm2d",
     "BatchNorm3d",
+    "BatchRenorm",
     "ChannelNorm",
+    "DynamicTanh",
+    "FilterResponseNorm",
+    "GhostBatchNorm",
+    "GlobalResponseNorm",
     "GroupNorm",
     "InstanceNorm1d",
     "InstanceNorm2d",
     "InstanceNorm3d",
+    "L2Norm",
     "LayerNorm",
     "LocalResponseNorm",
     "NFBlock",
     "PostNorm",
     "PreNorm",
     "RMSNorm",
+    "RevIN",
     "RewriteError",
     "Sequential",
     "SwitchableNorm1d",
@@ -79,6 +95,7 @@ __all__ = [
     "compare",
     "doctor",
     "explain",
+    "extend",
     "fold",
     "freeze",
     "functional",

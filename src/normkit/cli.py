@@ -26,7 +26,7 @@ from normkit.lab.explain import POOLED_OVER, cubes
 from normkit.lab.factories import build_model
 from normkit.lab.files import json_text, load_state, load_tensor
 from normkit.lab.inputs import Batch, Source, blame_inputs
-from normkit.ops import checks
+from normkit.spec import checks
 
 FOUND_PROBLEMS, FAILED, INTERRUPTED = 1, 2, 130
 

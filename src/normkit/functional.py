@@ -1,38 +1,54 @@
 """The norms as functions. Where torch has the function, the positional arguments are torch's.
 
-Keyword arguments of the channelwise norms:
+One formula holds what can be fused with a norm, through keywords:
 
-- `act` and `skip`: the result is `act(norm(input) + skip)`, in one pass. `act` is "relu", "relu6", "leaky_relu",
-  "silu", "gelu", "gelu_tanh", "hardswish", or torch's module for one of them.
-- `mask`: boolean, shaped like the input without its channel axis, True where valid. Other positions stay out of the
-  statistics and get output 0 and gradient 0, whatever they hold.
-- `num_batches_tracked`: counts the updates of the running statistics; `momentum=None` needs it.
-- `skipped_updates`: two int64 values that count the updates skipped because the batch was empty or not finite, in
-  all and since the last one that was made.
-"""
+    h = residual + branch_scale · input
+    y = act(norm(h) · scale + shift + skip) · gate_act(gate)
 
-import math
+| Keyword | Norms | Meaning |
+|---|---|---|
+| `scale`, `shift` | all | Tensors that broadcast against the input. |
+| `skip` | all | A tensor of the input's shape. |
+| `act` | all | "relu", "relu6", "leaky_relu", "silu", "gelu", "gelu_tanh", "hardswish", torch's module for one of them, or an `nn.PReLU`. |
+| `mask` | channelwise | Boolean, shaped like the input without its channel axis, True where valid. Other positions stay out of the statistics and get output 0 and gradient 0. |
+| `residual` | rowwise | A tensor of the input's shape. The result is then `(y, h)`. |
+| `branch_scale` | rowwise | A tensor that broadcasts against the input. |
+| `gate`, `gate_act` | rowwise | A tensor of the input's shape, and "silu" (the default), "sigmoid" or "identity". |
+| `gate_first` | rowwise | If True, the gate multiplies h before the norm, and not y. |
+| `out_dtype` | rowwise | That of y. By default it is what the input and these tensors promote to. |
+"""  # noqa: E501
+
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Unpack, overload
 
 import torch.distributed as dist
 from torch import Tensor
 
 from normkit.errors import ArgumentError
-from normkit.ops import autocast, checks
-from normkit.ops.across import CHANNEL_NORM, LOCAL_RESPONSE
-from normkit.ops.channelwise import CHANNELWISE
+from normkit.internals import is_any_autocast_enabled
+from normkit.ops import autocast, calls
+from normkit.ops.backend import KERNEL_BACKENDS, choose
 from normkit.ops.engine import run
-from normkit.ops.pooled import run_rule
-from normkit.ops.rowwise import run_rowwise
-from normkit.ops.running import split_buffers
-from normkit.ops.style import can_stack_samples, style_affine, styled_as_one_sample
+from normkit.ops.keywords import (
+    ChannelwiseKeywords,
+    Epilogue,
+    RowwiseKeywords,
+    WithResidual,
+)
+from normkit.ops.pooled import checked_call, pool_and_apply, with_arguments
+from normkit.ops.privacy import refuse_mixing
+from normkit.ops.ranks import pool_over_ranks
+from normkit.ops.running import has_buffers, momentum_of
+from normkit.ops.style import per_plane, style_affine
 from normkit.ops.tracing import traceable
 from normkit.reference import rules
-from normkit.reference.across import AcrossChannels, LocalResponse
-from normkit.reference.activation import Act, parse
-from normkit.reference.channelwise import Channelwise
-from normkit.reference.layout import channels_first, channels_last, is_interleaved
+from normkit.reference.running import Running
+from normkit.spec import checks
+from normkit.spec.activations import Act
+from normkit.spec.families import CHANNELWISE, LOCAL_RESPONSE
+from normkit.spec.layout import per_channel
+from normkit.spec.options import Channelwise, Divisor, LocalResponse
+from normkit.spec.shapes import output_dtype
 
 __all__ = [
     "adaptive_instance_norm",
@@ -41,6 +57,7 @@ __all__ = [
     "channel_norm",
     "group_norm",
     "instance_norm",
+    "l2_norm",
     "layer_norm",
     "local_response_norm",
     "rms_norm",
@@ -51,31 +68,181 @@ __all__ = [
 Shape = int | Sequence[int]
 
 
-@traceable
+@overload
 def layer_norm(
     input: Tensor,
-    normalized_shape: Shape,
+    normalized_shape: Shape | None = None,
     weight: Tensor | None = None,
     bias: Tensor | None = None,
     eps: float = 1e-5,
     *,
-    residual: Tensor | None = None,
-) -> Any:
-    """Layer Norm over the trailing dimensions. Given a residual: `(norm(h), h)`, with `h = input + residual`."""
-    return run_rowwise(True, input, normalized_shape, weight, bias, eps, residual)
+    residual: None = None,
+    **keywords: Unpack[RowwiseKeywords],
+) -> Tensor: ...
+
+
+@overload
+def layer_norm(
+    input: Tensor,
+    normalized_shape: Shape | None = None,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    eps: float = 1e-5,
+    **keywords: Unpack[WithResidual],
+) -> tuple[Tensor, Tensor]: ...
+
+
+@traceable
+def layer_norm(
+    input: Tensor,
+    normalized_shape: Shape | None = None,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    eps: float = 1e-5,
+    **keywords: object,
+) -> Tensor | tuple[Tensor, Tensor]:
+    """Layer Norm over the trailing axes.
+
+    Args:
+        input: (*, *normalized_shape).
+        normalized_shape: The trailing sizes. By default the weight's shape, or else the last size.
+        weight: Of that shape.
+        bias: Of that shape.
+        eps: Added to the variance.
+        **keywords: What to fuse; see the top of this module.
+
+    Example:
+        >>> x, h, s = torch.randn(2, 16, 64), torch.randn(2, 16, 64), torch.randn(2, 1, 64)
+        >>> y, h = layer_norm(x, residual=h, branch_scale=s, scale=1 + s, shift=s)
+    """
+    return calls.normalize_rows("std", input, _row_shape(input, normalized_shape, weight), weight, bias, eps, keywords)
+
+
+@overload
+def rms_norm(
+    input: Tensor,
+    normalized_shape: Shape | None = None,
+    weight: Tensor | None = None,
+    eps: float | None = None,
+    *,
+    bias: Tensor | None = None,
+    unit_offset: bool = False,
+    groups: int = 1,
+    residual: None = None,
+    **keywords: Unpack[RowwiseKeywords],
+) -> Tensor: ...
+
+
+@overload
+def rms_norm(
+    input: Tensor,
+    normalized_shape: Shape | None = None,
+    weight: Tensor | None = None,
+    eps: float | None = None,
+    *,
+    bias: Tensor | None = None,
+    unit_offset: bool = False,
+    groups: int = 1,
+    **keywords: Unpack[WithResidual],
+) -> tuple[Tensor, Tensor]: ...
 
 
 @traceable
 def rms_norm(
     input: Tensor,
-    normalized_shape: Shape,
+    normalized_shape: Shape | None = None,
     weight: Tensor | None = None,
     eps: float | None = None,
     *,
-    residual: Tensor | None = None,
-) -> Any:
-    """RMS Norm, with `residual` as in `layer_norm`. `eps=None` is the machine epsilon of the type computed in."""
-    return run_rowwise(False, input, normalized_shape, weight, None, eps, residual)
+    bias: Tensor | None = None,
+    unit_offset: bool = False,
+    groups: int = 1,
+    **keywords: object,
+) -> Tensor | tuple[Tensor, Tensor]:
+    """RMS Norm over the trailing axes.
+
+    Args:
+        input: (*, *normalized_shape).
+        normalized_shape: The trailing sizes. By default the weight's shape, or else the last size.
+        weight: Of that shape.
+        eps: Added to the mean square. None is the machine epsilon of the type computed in.
+        bias: Of that shape.
+        unit_offset: Multiply by 1 + weight, as Gemma does.
+        groups: The number of runs of neighbouring values that each get statistics of their own.
+        **keywords: What to fuse; see the top of this module.
+
+    Example:
+        >>> x, z = torch.randn(2, 16, 64), torch.randn(2, 16, 64)
+        >>> y = rms_norm(x, weight=torch.ones(64), groups=4, gate=z, gate_first=True)
+    """
+    shape, eps = _row_shape(input, normalized_shape, weight), calls.machine_epsilon(input) if eps is None else eps
+    return calls.normalize_rows("rms", input, shape, weight, bias, eps, keywords, groups, unit_offset)
+
+
+def _row_shape(input: Tensor, normalized_shape: Shape | None, weight: Tensor | None) -> Shape:
+    if normalized_shape is not None:
+        return normalized_shape
+    checks.tensor("input", input)
+    return tuple(weight.shape) if isinstance(weight, Tensor) else [input.size(-1)] if input.dim() > 0 else ()
+
+
+@traceable
+def l2_norm(
+    input: Tensor,
+    weight: Tensor | None = None,
+    eps: float | None = None,
+    *,
+    dim: int = -1,
+    clamp: bool = False,
+    **keywords: Unpack[Epilogue],
+) -> Tensor:
+    """Scale each vector along one axis to length 1: x/√(Σx² + eps).
+
+    Args:
+        input: Of any rank.
+        weight: One factor for each index along `dim`.
+        eps: By default 1e-6, or 1e-12 with `clamp`.
+        dim: The axis.
+        clamp: Divide by max(√Σx², eps), as `torch.nn.functional.normalize` does.
+        **keywords: `scale`, `shift`, `skip` and `act`; see the top of this module.
+
+    Example:
+        >>> queries = l2_norm(torch.randn(2, 16, 8, 64))
+    """
+    checks.tensor("input", input)
+    if type(dim) is not int or not -input.dim() <= dim < input.dim():
+        raise ArgumentError(f"dim={dim!r} is no axis of input of shape {tuple(input.shape)}")
+    divisor: Divisor = "clamped_length" if clamp else "length"
+    eps = (1e-12 if clamp else 1e-6) if eps is None else eps
+    if dim % input.dim() == input.dim() - 1:
+        return calls.normalize_rows(divisor, input, (input.size(-1),), weight, None, eps, keywords)
+    return calls.normalize_along(dim % input.dim(), divisor, input, weight, None, eps, keywords)
+
+
+@traceable
+def channel_norm(
+    input: Tensor,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    eps: float = 1e-5,
+    *,
+    centred: bool = True,
+    **keywords: Unpack[Epilogue],
+) -> Tensor:
+    """Layer Norm, or RMS Norm, over the channels of each position.
+
+    Args:
+        input: (N, C, *).
+        weight: (C,).
+        bias: (C,).
+        eps: Added to the variance, or to the mean square.
+        centred: Whether to subtract the mean.
+        **keywords: `scale`, `shift`, `skip` and `act`; see the top of this module.
+
+    Example:
+        >>> y = channel_norm(torch.randn(1, 96, 4, 32, 32), centred=False, act="silu")
+    """
+    return calls.normalize_along(1, "std" if centred else "rms", input, weight, bias, eps, keywords)
 
 
 @traceable
@@ -86,20 +253,35 @@ def batch_norm(
     weight: Tensor | None = None,
     bias: Tensor | None = None,
     training: bool = False,
-    momentum: float | None = 0.1,
+    momentum: float | Tensor | None = 0.1,
     eps: float = 1e-5,
     *,
-    act: Act = None,
-    skip: Tensor | None = None,
-    mask: Tensor | None = None,
     num_batches_tracked: Tensor | None = None,
     skipped_updates: Tensor | None = None,
+    **keywords: Unpack[ChannelwiseKeywords],
 ) -> Tensor:
-    """Batch Norm: statistics over the batch and space, or the running ones unless `training`."""
-    if autocast.is_any_enabled():
-        input, weight, bias = autocast.as_for("batch_norm", input, weight, bias)
-    given, running = split_buffers(running_mean, running_var, training, momentum, num_batches_tracked, skipped_updates)
-    return run(CHANNELWISE, Channelwise(True, 0, eps, *parse(act)), (input, weight, bias, skip, mask, *given), running)
+    """Batch Norm: statistics over the batch and space, or the running ones.
+
+    Args:
+        input: (N, C, *).
+        running_mean: (C,). Updated in place in training, where it may also be None.
+        running_var: Likewise.
+        weight: (C,).
+        bias: (C,).
+        training: Whether to use the batch's statistics.
+        momentum: The weight of this batch in the running statistics. None averages over all batches.
+        eps: Added to the variance.
+        num_batches_tracked: Counts the updates. `momentum=None` needs it.
+        skipped_updates: Two int64 values that count the updates that were skipped because the batch was empty or not
+            finite: in all, and since the last one that was made.
+        **keywords: What to fuse; see the top of this module.
+
+    Example:
+        >>> x = torch.randn(8, 16, 12, 12)
+        >>> y = batch_norm(x, torch.zeros(16), torch.ones(16), training=True, act="relu", skip=x)
+    """
+    running = running_mean, running_var, momentum, num_batches_tracked, skipped_updates
+    return calls.normalize_planes(False, input, weight, bias, eps, keywords, training, *running)
 
 
 @traceable
@@ -110,25 +292,28 @@ def sync_batch_norm(
     weight: Tensor | None = None,
     bias: Tensor | None = None,
     training: bool = False,
-    momentum: float | None = 0.1,
+    momentum: float | Tensor | None = 0.1,
     eps: float = 1e-5,
-    process_group: Any = None,
+    process_group: "dist.ProcessGroup | None" = None,
     *,
-    act: Act = None,
-    skip: Tensor | None = None,
-    mask: Tensor | None = None,
     num_batches_tracked: Tensor | None = None,
     skipped_updates: Tensor | None = None,
+    **keywords: Unpack[ChannelwiseKeywords],
 ) -> Tensor:
-    """`batch_norm` over the inputs of all ranks of `process_group`, by default the world. Each must call it."""
-    counters: dict[str, Any] = {"num_batches_tracked": num_batches_tracked, "skipped_updates": skipped_updates}
+    """`batch_norm` over the inputs of all ranks of `process_group`, by default the world. Each must call it.
+
+    Example:
+        >>> y = sync_batch_norm(torch.randn(8, 16, 12, 12), None, None, training=True, act="relu")
+    """
+    buffers = running_mean, running_var, momentum, num_batches_tracked, skipped_updates
     if not (training and dist.is_available() and dist.is_initialized() and dist.get_world_size(process_group) > 1):
-        arguments = running_mean, running_var, weight, bias, training, momentum, eps
-        return batch_norm(input, *arguments, act=act, skip=skip, mask=mask, **counters)
-    checks.channelwise(input, eps, weight=weight, bias=bias)
-    _, running = split_buffers(running_mean, running_var, True, momentum, num_batches_tracked, skipped_updates)
-    name = (dist.group.WORLD if process_group is None else process_group).group_name  # type: ignore[union-attr]
-    return run_rule(rules.synchronized, input, (weight, bias), (eps,), act, skip, mask, running, name)
+        return calls.normalize_planes(False, input, weight, bias, eps, keywords, training, *buffers)
+    _check_channelwise(input, eps, weight=weight, bias=bias)
+    refuse_mixing(weight, bias)
+    standardize = with_arguments(rules.standardize, (weight, bias), (eps,))
+    _, running = _statistics(input, True, *buffers)
+    group = dist.group.WORLD if process_group is None else process_group
+    return pool_and_apply(lambda own: standardize(pool_over_ranks(own, group)), input, keywords, running, by_batch=True)
 
 
 @traceable
@@ -139,20 +324,22 @@ def instance_norm(
     weight: Tensor | None = None,
     bias: Tensor | None = None,
     use_input_stats: bool = True,
-    momentum: float | None = 0.1,
+    momentum: float | Tensor | None = 0.1,
     eps: float = 1e-5,
     *,
-    act: Act = None,
-    skip: Tensor | None = None,
-    mask: Tensor | None = None,
     num_batches_tracked: Tensor | None = None,
     skipped_updates: Tensor | None = None,
+    **keywords: Unpack[ChannelwiseKeywords],
 ) -> Tensor:
-    """Instance Norm: statistics over the space of each sample and channel, or the running ones."""
-    counters = num_batches_tracked, skipped_updates
-    given, running = split_buffers(running_mean, running_var, use_input_stats, momentum, *counters)
-    options = Channelwise(not use_input_stats, 0, eps, *parse(act))
-    return run(CHANNELWISE, options, (input, weight, bias, skip, mask, *given), running)
+    """Instance Norm: statistics over the space of each sample and channel, or the running ones.
+
+    The arguments are those of `batch_norm`, with `use_input_stats` in place of `training`.
+
+    Example:
+        >>> y = instance_norm(torch.randn(8, 16, 12, 12), scale=torch.rand(8, 16, 1, 1), act="leaky_relu")
+    """
+    running = running_mean, running_var, momentum, num_batches_tracked, skipped_updates
+    return calls.normalize_planes(True, input, weight, bias, eps, keywords, use_input_stats, *running)
 
 
 @traceable
@@ -162,18 +349,41 @@ def group_norm(
     weight: Tensor | None = None,
     bias: Tensor | None = None,
     eps: float = 1e-5,
-    *,
-    act: Act = None,
-    skip: Tensor | None = None,
-    mask: Tensor | None = None,
+    **keywords: Unpack[ChannelwiseKeywords],
 ) -> Tensor:
-    """Group Norm: statistics over each sample's groups of consecutive channels, and space."""
-    if type(num_groups) is not int or num_groups < 1:
-        checks.integer("num_groups", num_groups)
-    if autocast.is_any_enabled():
-        input, weight, bias = autocast.as_for("group_norm", input, weight, bias)
-    options = Channelwise(False, num_groups, eps, *parse(act))
-    return run(CHANNELWISE, options, (input, weight, bias, skip, mask, None, None))
+    """Group Norm: statistics over each sample's groups of consecutive channels, and space.
+
+    Args:
+        input: (N, C, *).
+        num_groups: A divisor of C.
+        weight: (C,).
+        bias: (C,).
+        eps: Added to the variance.
+        **keywords: What to fuse; see the top of this module.
+
+    Example:
+        >>> s, b = torch.randn(8, 128, 1, 1).chunk(2, 1)
+        >>> y = group_norm(torch.randn(8, 64, 12, 12), 32, scale=1 + s, shift=b, act="silu")
+    """
+    return calls.normalize_groups(input, num_groups, weight, bias, eps, keywords)
+
+
+def _check_channelwise(input: Tensor, eps: float, **per_channel: Tensor | None) -> None:
+    checks.channels_first("input", input)
+    checks.parameters(input, (input.shape[1],), **per_channel)
+    checks.number("eps", eps)
+
+
+def _statistics(
+    input: Tensor, training: bool, mean: Any, variance: Any, momentum: Any, batches: Any, skipped: Any
+) -> tuple[tuple[Tensor | None, Tensor | None], Running | None]:
+    """The statistics to normalize with in place of the batch's, and those to update. At most one is present."""
+    if not has_buffers(mean, variance, training):
+        return (None, None), None
+    if training:
+        return (None, None), Running(mean, variance, batches, skipped, momentum_of(momentum, batches))
+    checks.call(CHANNELWISE, Channelwise(False, fixed=True), {"x": input, "mean": mean, "variance": variance})
+    return (mean, variance), None
 
 
 @traceable
@@ -186,29 +396,38 @@ def switchable_norm(
     weight: Tensor | None = None,
     bias: Tensor | None = None,
     training: bool = False,
-    momentum: float | None = 0.1,
+    momentum: float | Tensor | None = 0.1,
     eps: float = 1e-5,
     *,
     correction: int = 0,
-    act: Act = None,
-    skip: Tensor | None = None,
-    mask: Tensor | None = None,
     num_batches_tracked: Tensor | None = None,
     skipped_updates: Tensor | None = None,
+    **keywords: Unpack[ChannelwiseKeywords],
 ) -> Tensor:
-    """Switchable Norm. The gates are logits for instance, layer and batch statistics; two leave out the batch."""
-    checks.channelwise(input, eps, weight=weight, bias=bias)
+    """Switchable Norm: a learned mix of instance, layer and batch statistics.
+
+    Args:
+        mean_weight: The logits of the three means. Two logits leave out the batch.
+        var_weight: Those of the variances.
+        correction: 1 for the authors' unbiased variances.
+
+    The other arguments are those of `batch_norm`.
+
+    Example:
+        >>> y = switchable_norm(torch.randn(8, 16, 12, 12), torch.ones(3), torch.ones(3), training=True)
+    """
+    _check_channelwise(input, eps, weight=weight, bias=bias)
     checks.tensor("mean_weight", mean_weight)
     checks.tensor("var_weight", var_weight)
     uses_batch = mean_weight.shape != (2,)
     checks.parameters(input, (3 if uses_batch else 2,), mean_weight=mean_weight, var_weight=var_weight)
     if not isinstance(correction, int) or correction not in (0, 1):
         raise ArgumentError(f"correction must be 0 or 1, got {correction!r}")
-    counters = num_batches_tracked, skipped_updates
-    given, running = split_buffers(running_mean, running_var, training or not uses_batch, momentum, *counters)
-    tensors = mean_weight, var_weight, weight, bias, *_snapshot(input, *given)
-    constants = eps, correction, input.dim() > 2
-    return run_rule(rules.switchable, input, tensors, constants, act, skip, mask, running if uses_batch else None)
+    buffers = running_mean, running_var, momentum, num_batches_tracked, skipped_updates
+    fixed, running = _statistics(input, training or not uses_batch, *buffers)
+    tensors, constants = (mean_weight, var_weight, weight, bias, *fixed), (eps, correction, input.dim() > 2)
+    decide = with_arguments(rules.switchable, tensors, constants)
+    return pool_and_apply(decide, input, keywords, running if uses_batch else None)
 
 
 @traceable
@@ -220,27 +439,31 @@ def batch_instance_norm(
     weight: Tensor | None = None,
     bias: Tensor | None = None,
     training: bool = False,
-    momentum: float | None = 0.1,
+    momentum: float | Tensor | None = 0.1,
     eps: float = 1e-5,
     *,
-    act: Act = None,
-    skip: Tensor | None = None,
-    mask: Tensor | None = None,
     num_batches_tracked: Tensor | None = None,
     skipped_updates: Tensor | None = None,
+    **keywords: Unpack[ChannelwiseKeywords],
 ) -> Tensor:
-    """Batch-Instance Norm: gate·batch_norm + (1 − gate)·instance_norm, with each channel's gate clamped to [0, 1]."""
+    """Batch-Instance Norm: gate·batch_norm + (1 − gate)·instance_norm.
+
+    Args:
+        gate: (C,), clamped to [0, 1].
+
+    The other arguments are those of `batch_norm`.
+
+    Example:
+        >>> y = batch_instance_norm(torch.randn(8, 16, 12, 12), torch.rand(16), training=True)
+    """
     checks.tensor("gate", gate)
-    checks.channelwise(input, eps, gate=gate, weight=weight, bias=bias)
-    given, running = split_buffers(running_mean, running_var, training, momentum, num_batches_tracked, skipped_updates)
-    tensors = gate, weight, bias, *_snapshot(input, *given)
-    return run_rule(rules.batch_instance, input, tensors, (eps,), act, skip, mask, running)
-
-
-def _snapshot(input: Tensor, mean: Tensor | None, variance: Tensor | None) -> list[Tensor | None]:
-    """Copies, because a rule runs again in backward, by when a training call may have moved the statistics."""
-    checks.statistics(input, mean, variance)
-    return [None if buffer is None else buffer.clone() for buffer in (mean, variance)]
+    _check_channelwise(input, eps, gate=gate, weight=weight, bias=bias)
+    if training:
+        refuse_mixing(gate)  # a gate of zero would mix nothing yet
+    buffers = running_mean, running_var, momentum, num_batches_tracked, skipped_updates
+    fixed, running = _statistics(input, training, *buffers)
+    decide = with_arguments(rules.batch_instance, (gate, weight, bias, *fixed), (eps,))
+    return pool_and_apply(decide, input, keywords, running)
 
 
 @traceable
@@ -260,8 +483,22 @@ def adaptive_instance_norm(
 ) -> Tensor:
     """AdaIN: strength·(scale·instance_norm(input) + shift) + (1 − strength)·input.
 
-    Give either `scale` and `shift`, each (N, C), or a `style` of any spatial size, whose planes' √(var + eps) and mean
-    take their place. Several styles are averaged with `style_weights`. One sample of either serves the whole batch.
+    Args:
+        input: The content, (N, C, *).
+        style: One or several, of any spatial size. The √(var + eps) and the mean of its planes are the scale and the
+            shift. One sample serves the whole batch.
+        scale: (N, C) or (1, C), in place of a style.
+        shift: Likewise.
+        strength: From 0, the input, to 1.
+        style_weights: One for each style. By default they count alike.
+        eps: Added to the variances.
+        act: The activation to fuse.
+        skip: What to add before it.
+        mask: Where the content is valid.
+        style_mask: Where the style is, or each of them.
+
+    Example:
+        >>> y = adaptive_instance_norm(torch.randn(8, 16, 12, 12), torch.randn(1, 16, 20, 30), strength=0.8)
     """
     checks.channels_first("input", input, least_dims=3)
     checks.number("eps", eps)
@@ -271,30 +508,35 @@ def adaptive_instance_norm(
     if style is None and (style_weights is not None or style_mask is not None):
         raise ArgumentError("style_weights and style_mask go with a style, not with scale and shift")
     if style is not None:
-        scale, shift = style_affine(input, style, style_weights, style_mask, eps)
+        tables = style_affine(input, style, style_weights, style_mask, eps)
     else:
-        scale, shift = checks.per_plane("scale", scale, input), checks.per_plane("shift", shift, input)
-    if strength == 1 and mask is None and can_stack_samples(input, skip):
-        return styled_as_one_sample(input, scale, shift, eps, act, skip)
-    return run_rule(rules.adaptive_instance, input, (scale, shift), (strength, eps), act, skip, mask)
+        tables = per_plane("scale", scale, input), per_plane("shift", shift, input)
+    keywords = {"act": act, "skip": skip, "mask": mask}
+    options, operands = checked_call(input, keywords)
+    if strength != 1 or choose(CHANNELWISE, options, operands) not in KERNEL_BACKENDS or input.shape[1] == 0:
+        return pool_and_apply(with_arguments(rules.adaptive_instance, tables, (strength, eps)), input, keywords)
+
+    # Group Norm with a group for each channel, which finishes each plane in the cache and allows a single position.
+    options = options._replace(eps=eps, groups=input.shape[1], out_dtype=output_dtype(CHANNELWISE, options, operands))
+    operands["scale"], operands["shift"] = (per_channel(table.float(), input) for table in tables)
+    return run(CHANNELWISE, options, operands)["y"]
 
 
 @traceable
 def local_response_norm(input: Tensor, size: int, alpha: float = 1e-4, beta: float = 0.75, k: float = 1.0) -> Tensor:
-    """Local Response Norm. An even window reaches one channel further down than up, as torch's does."""
-    checks.integer("size", size)
-    if autocast.is_any_enabled():  # as the operators that torch's function is made of
+    """Local Response Norm: x/(k + alpha/size·Σx²)^beta, summed over neighbouring channels.
+
+    Args:
+        input: (N, C, *), with at least three dimensions.
+        size: The channels in a window. An even one reaches one channel further down than up, as torch's does.
+        alpha: See the formula.
+        beta: Likewise.
+        k: Likewise.
+
+    Example:
+        >>> y = local_response_norm(torch.randn(8, 16, 12, 12), 5)
+    """
+    if is_any_autocast_enabled():  # as the operators that torch's function is made of
         (input,) = autocast.as_for("pow.Tensor_Scalar", input)
         (input,) = autocast.as_for("avg_pool3d", input) if getattr(input, "ndim", 0) > 3 else (input,)
-    return run(LOCAL_RESPONSE, LocalResponse(size, alpha, beta, k), (input,))
-
-
-@traceable
-def channel_norm(input: Tensor, weight: Tensor | None = None, bias: Tensor | None = None, eps: float = 1e-5) -> Tensor:
-    """Layer Norm over the channels of each position of (N, C, *) input."""
-    if autocast.is_any_enabled():
-        input, weight, bias = autocast.as_for("layer_norm", input, weight, bias)
-    checks.channelwise(input, eps, weight=weight, bias=bias)
-    if is_interleaved(input) or math.prod(input.shape[2:]) == 1:  # each position's channels are a row already
-        return channels_first(layer_norm(channels_last(input), (input.shape[1],), weight, bias, eps))
-    return run(CHANNEL_NORM, AcrossChannels(eps), (input, weight, bias))
+    return run(LOCAL_RESPONSE, LocalResponse(size, alpha, beta, k), {"x": input})["y"]

@@ -10,11 +10,11 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves, tree_map
 
 from normkit.errors import ArgumentError
+from normkit.internals import ConvolutionBase, tree_leaves, tree_map
 
-LINEAR_LAYERS = (nn.Linear, nn.modules.conv._ConvNd)
+LINEAR_LAYERS = (nn.Linear, ConvolutionBase)
 
 
 class Example(NamedTuple):

@@ -56,6 +56,15 @@ def calls(thorough):
     for layout, x in (("planar", image), ("interleaved", interleave(image))):
         yield f"batch {layout}", normkit.BatchNorm2d(128), x, {"act": "relu", "skip": x.clone().requires_grad_()}
         yield f"group {layout}", normkit.GroupNorm(32, 128), x.half(), {"act": "silu", "mask": mask}
+    rows, gains = (
+        torch.empty(8, 128, 3, 1024, dtype=torch.bfloat16)[:, :, 0],
+        torch.ones(8, 1, 1024, requires_grad=True),
+    )
+    adaln = {"residual": rows, "branch_scale": gains, "scale": gains, "shift": gains}
+    yield "adaLN", normkit.LayerNorm(1024, elementwise_affine=False), rows, adaln
+    yield "gated", normkit.RMSNorm(1024, groups=4), rows, {"gate": rows.detach().requires_grad_(), "gate_first": True}
+    planes = torch.ones(8, 128, 1, 1, requires_grad=True)
+    yield "modulated", normkit.GroupNorm(32, 128), image, {"scale": planes, "shift": planes, "act": torch.nn.PReLU(128)}
     yield "eval", normkit.BatchNorm2d(128).eval(), image.float(), {"act": "gelu"}
     yield "switchable", normkit.SwitchableNorm2d(128, momentum=None), image, {"act": "hardswish"}
     yield "odd, with sizes of 1", normkit.BatchNorm1d(1), torch.empty(1, 1, 3), {"act": "gelu_tanh"}

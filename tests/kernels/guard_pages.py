@@ -4,12 +4,11 @@ import ctypes
 import itertools
 import math
 import mmap
-import sys
 
 import torch
 
 import normkit
-from normkit.kernels.cpu import launch
+from normkit.kernels.cpu.call import symbols
 
 _regions = []
 
@@ -39,10 +38,19 @@ def main():
     def guarding(allocate):
         return lambda *args, **kwargs: guarded(allocate(*args, **kwargs))
 
-    launch.zeroed_scratch = lambda size: (None, guarded_bytes(size, at_start)[2])
-    assert "normkit.kernels.cpu.rowwise" not in sys.modules, "the kernels would keep the original scratch allocator"
+    def scratch(size, count=1):
+        """Kernels ask for a cache line more than they use, to align it. This is aligned already."""
+        return guarded_bytes(-(-size * count // 64) * 64 - 64, at_start)[2]
+
+    word = ctypes.c_int64
+    callbacks = {
+        "malloc": ctypes.CFUNCTYPE(word, word)(scratch),
+        "calloc": ctypes.CFUNCTYPE(word, word, word)(scratch),
+        "free": ctypes.CFUNCTYPE(None, word)(lambda _: None),
+    }
+    addresses = symbols.addresses() | {name: ctypes.cast(f, ctypes.c_void_p).value for name, f in callbacks.items()}
+    symbols.addresses = lambda: addresses
     torch.empty_like = guarding(torch.empty_like)
-    torch.Tensor.new_empty = guarding(torch.Tensor.new_empty)
     torch.Tensor.new_empty_strided = guarding(torch.Tensor.new_empty_strided)
     torch.set_num_threads(3)
 
@@ -56,6 +64,10 @@ def main():
 
         channels, mask = shape[1], guarded(torch.rand(shape[::2]) > 0.3)
         fused = {"act": "relu", "skip": draw().requires_grad_()}
+        planes, rows = (
+            dict.fromkeys(("scale", "shift"), guarded(torch.randn(size)).requires_grad_())
+            for size in ((*shape[:2], 1), (shape[0], 1, shape[2]))
+        )
         calls = [
             (normkit.BatchNorm1d(channels), fused),
             (normkit.BatchNorm1d(channels).eval(), fused),
@@ -65,6 +77,13 @@ def main():
             (normkit.ChannelNorm(channels), {}),
             (normkit.LocalResponseNorm(4), {}),
         ]
+        if dtype is torch.float32:
+            gated = {"gate": draw().requires_grad_(), "gate_first": True, "branch_scale": rows["scale"]}
+            calls += [
+                (normkit.GroupNorm(3, channels), {**fused, **planes, "act": torch.nn.PReLU(channels)}),
+                (normkit.ChannelNorm(channels, centred=False), fused | planes),
+                (normkit.RMSNorm(shape[-1], groups=math.gcd(shape[-1], 7)), fused | rows | gated),
+            ]
         for norm, keywords in calls:
             for tensor in norm.state_dict(keep_vars=True).values():
                 tensor.data = guarded(tensor)

@@ -1,10 +1,10 @@
-"""The kernels among threads, processes, caches, other processors and the edge of memory."""
+"""The kernels among threads, processes, other processors and the edge of memory."""
 
 import os
 import platform
-import shutil
 import subprocess
 import sys
+import threading
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -18,48 +18,18 @@ from tests.support import assert_near, run_python
 on_x86 = pytest.mark.skipif(platform.machine() not in ("x86_64", "AMD64"), reason="needs an x86 processor")
 on_linux = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux")
 
-RMS_NORM_IS_RIGHT = """
-import torch, normkit
-from tests import formulas, support
-for dtype in {dtypes}:
-    x = torch.randn(9, 50).to(dtype)
-    support.assert_near(normkit.functional.rms_norm(x, 50, eps=1e-5), formulas.rms_norm(x.double()))
-"""
-
 
 def test_importing_loads_no_compiler():
     loaded = run_python("import sys, normkit; print(*sys.modules)").split()
     assert not {"numba", "triton", "rich", "matplotlib", "sklearn", "torch._dynamo"} & set(loaded)
 
 
-def test_processes_that_compile_different_variants_share_a_cache(tmp_path):
-    environment = {**os.environ, "NUMBA_CACHE_DIR": str(tmp_path)}
-    dtypes = ["torch.float32", "torch.bfloat16", "torch.float16"]
-    with ThreadPoolExecutor(3) as pool:
-        list(pool.map(lambda dtype: run_python(RMS_NORM_IS_RIGHT.format(dtypes=f"[{dtype}]"), env=environment), dtypes))
-    written = {path: path.stat().st_mtime_ns for path in tmp_path.rglob("*.nb[ic]")}
-    assert len(written) == 6
-
-    run_python(RMS_NORM_IS_RIGHT.format(dtypes=", ".join(dtypes)), env=environment)
-    assert {path: path.stat().st_mtime_ns for path in tmp_path.rglob("*.nb[ic]")} == written
-
-
-def test_works_where_no_cache_can_be_written(tmp_path):
-    # A file where each directory would go stops even the superuser.
-    shutil.copytree(Path(normkit.__file__).parent, tmp_path / "normkit", ignore=shutil.ignore_patterns("__pycache__"))
-    blocker = tmp_path / "normkit/kernels/cpu/__pycache__"
-    blocker.touch()
-    environment = {**os.environ, **dict.fromkeys(("HOME", "XDG_CACHE_HOME", "NUMBA_CACHE_DIR"), str(blocker))}
-    environment["PYTHONPATH"] = os.pathsep.join([str(tmp_path), environment["PYTHONPATH"]])
-    output = run_python(RMS_NORM_IS_RIGHT.format(dtypes="[torch.float32]") + "print(normkit.__file__)", env=environment)
-    assert output.startswith(str(tmp_path)) and not list(tmp_path.rglob("*.nbi"))
-
-
 @on_x86
 def test_kernels_compiled_for_avx2():
     features = "+avx,+avx2,+fma,+f16c,+bmi,+bmi2,+sse4.2"
     environment = {**os.environ, "NUMBA_CPU_NAME": "haswell", "NUMBA_CPU_FEATURES": features}
-    selection = "cpu and (dtypes or shapes or extremes or channel_norm or mask_keeps) and not runtime"
+    names = "dtypes or shapes or extremes or channel_norm_dtypes or mask_keeps or everything_at_once"
+    selection = f"cpu and ({names}) and not runtime"
     command = [
         sys.executable,
         "-m",
@@ -79,13 +49,18 @@ def test_kernels_compiled_for_avx2():
 @on_x86
 def test_kernels_compile_for_avx512():
     code = """
-from normkit.kernels.cpu import launch, vector
-launch.Launch.__call__ = lambda *_: None  # this processor may be unable to run them
-import torch, normkit
-for dtype in (torch.float32, torch.bfloat16):
-    x = torch.randn(2, 6, 5, dtype=dtype, requires_grad=True)
-    y = normkit.BatchNorm1d(6)(x, act="silu", mask=x[:, 0] > 0) + normkit.GroupNorm(1, 5)(x.mT, act="relu6").mT
-    normkit.LayerNorm(5)(y).sum().backward()
+import torch
+from normkit.kernels.cpu.call import loader
+from normkit.kernels.cpu.plans import plan_for
+from normkit.kernels.cpu.simd import vector
+from normkit.spec import families, options
+
+dtypes = dict.fromkeys(("x", "y", "dy", "dx"), torch.bfloat16) | {"mask": torch.bool}
+calls = (families.ROWWISE, options.Rowwise((5,), 0.1, "std")), (families.CHANNELWISE, options.Channelwise(True, "silu"))
+for family, chosen in calls:
+    for is_backward in (False, True):
+        plan = plan_for(family, chosen, dtypes, is_backward, route=is_backward)
+        assert all(loader.addresses([plan.driver, *[step.kernel for step in plan.steps]]))  # never run
 print(vector.LANES)
 """
     features = "+avx512f,+avx512dq,+avx512bw,+avx512vl,+avx512bf16,+avx2,+fma,+f16c"
@@ -98,7 +73,7 @@ print(vector.LANES)
 def test_half_precision_rounds_as_torch_does(target):
     code = """
 import torch, normkit
-from normkit.kernels.cpu.vector import has_feature
+from normkit.kernels.cpu.simd.vector import has_feature
 flushed = 2.0**-126 if has_feature("avx512bf16") else 0  # that instruction turns subnormal numbers into zero
 nans = torch.tensor([0x7FFFFFFF, -1, 0x7F800001], dtype=torch.int32).view(torch.float32)
 for dtype in (torch.float16, torch.bfloat16):
@@ -115,6 +90,40 @@ for dtype in (torch.float16, torch.bfloat16):
 @on_linux
 def test_no_kernel_touches_memory_beyond_a_tensor():
     assert run_python("from tests.kernels import guard_pages; guard_pages.main()").split() == ["intact"]
+
+
+def test_other_threads_run_during_a_long_kernel(threads):
+    threads(1)
+    x, ticks, is_done = torch.randn(4096, 4096), [], threading.Event()
+    normkit.functional.layer_norm(x)
+
+    def tick():
+        while not is_done.wait(0.0001):
+            ticks.append(None)
+
+    interval = sys.getswitchinterval()
+    sys.setswitchinterval(60)  # so that the other thread runs only while this one has let go of the lock
+    output, ticker = torch.empty_like(x), threading.Thread(target=tick)
+    try:
+        ticker.start()
+        with ReturnsThis(output):  # allocating would let go of it too
+            before = len(ticks)
+            for _ in range(20):
+                normkit.functional.layer_norm(x)
+            during = len(ticks) - before
+    finally:
+        sys.setswitchinterval(interval)
+        is_done.set()
+        ticker.join()
+    assert during > 0
+
+
+class ReturnsThis(torch.overrides.TorchFunctionMode):
+    def __init__(self, tensor):
+        self.tensor = tensor
+
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        return self.tensor if function is torch.empty_like else function(*args, **(kwargs or {}))
 
 
 def test_python_threads_share_a_layer():

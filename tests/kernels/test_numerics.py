@@ -45,13 +45,23 @@ def test_the_reference_stays_within_the_rounding_of_offset_data(name):
 
 @pytest.mark.parametrize("name", [name for name in NORMS if name != "rms"])
 @each_layout
-@pytest.mark.parametrize("value", [1234.567, -1e-3, 3e15])
+@pytest.mark.parametrize("value", [1234.567, -1e-3, 3e15, 1.7e25, -3.3e38])
 def test_constant_data_gives_exactly_the_bias(careful_device, name, layout, value):
     x = LAYOUTS[layout](torch.full((4, 4, 30, 30), value, device=careful_device))
     norm = NORMS[name][0](x).to(careful_device)
     assert not norm(x).any()
     norm.bias.data.fill_(0.3)
     assert (norm(x) == norm.bias.flatten()[0]).all()
+
+
+@pytest.mark.parametrize("name", [name for name in NORMS if name != "rms"])
+@each_layout
+@pytest.mark.parametrize("shape, count", [((1, 4, 33, 3), 1), ((3, 4, 33, 17), 1), ((3, 4, 101, 97), 3)], ids=str)
+def test_constant_data_of_every_size(threads, name, layout, shape, count):
+    threads(count)
+    for value in torch.logspace(-38, 38.5, 60).tolist():
+        x = LAYOUTS[layout](torch.full(shape, value))
+        assert not NORMS[name][0](x)(x).any(), value
 
 
 @each_norm

@@ -48,6 +48,7 @@ def test_behaves_as_torchs_layer(name, arguments, keywords, shape):
 @pytest.mark.parametrize("name", sorted({case[0] for case in CASES} | {"SyncBatchNorm"}))
 def test_constructor_is_torchs(name):
     ours, theirs = (inspect.signature(getattr(library, name)).parameters.values() for library in (normkit, nn))
+    ours = [p for p in ours if not (name == "RMSNorm" and p.name in ("bias", "unit_offset", "groups"))]
     assert [(p.name, p.kind, p.default) for p in ours] == [(p.name, p.kind, p.default) for p in theirs]
 
 
@@ -58,7 +59,9 @@ def test_positional_arguments_are_torchs(name):
     ours, theirs = (
         inspect.signature(getattr(library.functional, name)).parameters.values() for library in (normkit, nn)
     )
-    assert [(p.name, p.default) for p in ours if p.kind != p.KEYWORD_ONLY] == [(p.name, p.default) for p in theirs]
+    optional = {"normalized_shape": None}  # torch requires it
+    expected = [(p.name, optional.get(p.name, p.default)) for p in theirs]
+    assert [(p.name, p.default) for p in ours if p.kind == p.POSITIONAL_OR_KEYWORD] == expected
 
 
 @pytest.mark.parametrize("norm", [normkit.BatchNorm1d(3, bias=False), normkit.GroupNorm(1, 3, bias=False)], ids=str)

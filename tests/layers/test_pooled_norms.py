@@ -177,3 +177,12 @@ def test_adain_wants_one_weight_for_each_style(weights):
 def test_adain_refuses_style_weights_without_a_style():
     with pytest.raises(normkit.ArgumentError, match="go with a style"):
         F.adaptive_instance_norm(torch.randn(2, 3, 5), scale=torch.ones(3), shift=torch.ones(3), style_weights=[1])
+
+
+@pytest.mark.parametrize(
+    "weights", [[0, 0], torch.zeros(2), torch.tensor([1.0, -1.0]), torch.tensor([1, torch.nan])], ids=str
+)
+def test_adain_refuses_weights_without_a_usable_sum(weights):
+    x = torch.randn(2, 4, 6)
+    with pytest.raises(normkit.ArgumentError, match="finite sum that is not zero"):
+        normkit.AdaptiveInstanceNorm()(x, [x, x], style_weights=weights)

@@ -103,3 +103,10 @@ def test_eval_gradient_uses_the_statistics_of_its_own_forward(build):
     (expected,), y = torch.autograd.grad(norm(x), x, x), norm(x)
     norm.train()(x * 10)
     assert torch.equal(torch.autograd.grad(y, x, x)[0], expected)
+
+
+@pytest.mark.parametrize("kind", [normkit.BatchNorm1d, normkit.SwitchableNorm1d, normkit.BatchRenorm])
+def test_a_tensor_serves_as_momentum(device, kind):
+    norm = kind(1, momentum=torch.linspace(0.5, 0.1, 5)[0]).to(device)
+    norm(torch.tensor([[4.0], [6.0]], device=device))
+    assert norm.running_mean.item() == 2.5

@@ -17,15 +17,21 @@ class EveryLayer(nn.Module):
         self.across = nn.Sequential(normkit.LocalResponseNorm(2, 1.0), normkit.ChannelNorm(8))
         self.layer = normkit.LayerNorm(6)
         self.rms = normkit.PostNorm(normkit.RMSNorm(6), nn.Tanh())
+        self.gated = normkit.RMSNorm(6, bias=True, unit_offset=True, groups=2)
+        self.prelu, self.l2, self.tanh = nn.PReLU(8), normkit.L2Norm(dim=1, clamp=True), normkit.DynamicTanh(6)
+        added = normkit.BatchRenorm(8, 1.1, 0.1), normkit.FilterResponseNorm(8), normkit.GlobalResponseNorm(8)
+        self.added, self.revin = nn.Sequential(*added), normkit.RevIN(6)
         for parameter in self.parameters():
             parameter.data.uniform_(0.2, 0.8)
 
     def forward(self, x, mask):
         y = self.masked(self.stem(x), act="gelu", skip=x, mask=mask)
-        y = self.group(self.instance(y, skip=x), act="relu")
+        planes, rows = x.mean((2, 3), keepdim=True), x.mean((1, 2), keepdim=True)
+        y = self.group(self.instance(y, skip=x), act=self.prelu, scale=1 + planes, shift=planes)
         y = self.adain(self.batch_instance(self.switchable(y, act="silu", mask=mask), skip=x), y)
-        y, h = self.layer(self.across(y), residual=x)
-        return self.rms(y) * h
+        y, h = self.layer(self.across(y), residual=x, branch_scale=rows, scale=1 + rows, shift=rows)
+        z, statistics = self.revin(self.gated(self.rms(y), gate=h))
+        return self.revin.invert(self.tanh(self.l2(self.added(z))), statistics) * h
 
 
 def example(samples):

@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 
 import normkit
 from normkit import functional as F
+from tests.ops.test_boundary import FAULTS, has_memory, materialized
 from tests.support import LAYOUTS
 
 X, THREE = torch.randn(2, 3, 4), torch.ones(3)
@@ -78,19 +79,21 @@ def test_backend_holds_per_thread():
 
 
 RUNNING = ["running_mean", "running_var", "momentum", "num_batches_tracked", "skipped_updates"]
-FUSED = ["eps", "act", "skip", "mask"]
+EPILOGUE = ["eps", "act", "skip", "scale", "shift"]
+FUSED = [*EPILOGUE, "mask"]
 ARGUMENTS = {
-    "layer_norm": ["normalized_shape", "row weight", "row bias", "eps", "residual"],
-    "rms_norm": ["normalized_shape", "row weight", "eps", "residual"],
+    "layer_norm": ["normalized_shape", "row weight", "row bias", "eps", "residual", "row branch_scale"],
+    "rms_norm": ["normalized_shape", "row weight", "eps", "residual", "row gate", "groups"],
     "batch_norm": ["weight", "bias", "training", *RUNNING, *FUSED],
     "sync_batch_norm": ["weight", "bias", "training", *RUNNING, *FUSED],
     "instance_norm": ["weight", "bias", "use_input_stats", *RUNNING, *FUSED],
     "group_norm": ["num_groups", "weight", "bias", *FUSED],
     "switchable_norm": ["mean_weight", "var_weight", "weight", "bias", "training", "correction", *RUNNING, *FUSED],
     "batch_instance_norm": ["gate", "weight", "bias", "training", *RUNNING, *FUSED],
-    "adaptive_instance_norm": ["style", "strength", *FUSED],
+    "adaptive_instance_norm": ["style", "strength", "eps", "act", "skip", "mask"],
     "local_response_norm": ["size", "alpha", "beta", "k"],
-    "channel_norm": ["weight", "bias", "eps"],
+    "channel_norm": ["weight", "bias", *EPILOGUE],
+    "l2_norm": ["row weight", "eps"],
 }
 BAD_OPTIONS = [None, -1, 0, 2.5, 7, float("nan"), float("inf"), "relu7", [1], torch.ones(2)]
 TENSOR_FAULTS = [
@@ -104,14 +107,20 @@ TENSOR_FAULTS = [
     lambda t: t.tolist(),
     lambda t: None,
     lambda t: torch.stack([t, t], -1)[..., 0],
+    *[
+        fault
+        for name, fault in FAULTS.items()
+        if name in ("negated view", "freed", "shrunk", "lazy zero", "view of a lazy zero")
+    ],
 ]
 
 
 def good_arguments(name, shape, training):
     channels = shape[1] if len(shape) > 1 else 1
     values = {key: torch.rand(channels) + 0.1 for key in ("weight", "bias", "gate", "running_mean", "running_var")}
-    values |= {key: torch.randn(shape) for key in ("input", "skip", "residual", "style")}
-    values |= {key: torch.randn(shape[-1:]) for key in ("row weight", "row bias")}
+    values |= {key: torch.randn(shape) for key in ("input", "skip", "residual", "style", "row gate")}
+    values |= {key: torch.randn(shape[:2] + (1,) * (len(shape) - 2)) for key in ("scale", "shift")}
+    values |= {key: torch.randn(shape[-1:]) for key in ("row weight", "row bias", "row branch_scale")}
     values |= {
         "mean_weight": torch.randn(3),
         "var_weight": torch.randn(3),
@@ -119,7 +128,7 @@ def good_arguments(name, shape, training):
     }
     values |= {"num_batches_tracked": torch.tensor(3), "skipped_updates": torch.zeros(2, dtype=torch.int64)}
     values |= {"normalized_shape": shape[-1:], "training": training, "use_input_stats": training, "momentum": 0.2}
-    values |= {"eps": 0.01, "act": "relu", "num_groups": 1, "correction": 0, "strength": 0.5}
+    values |= {"eps": 0.01, "act": "relu", "num_groups": 1, "groups": 1, "correction": 0, "strength": 0.5}
     values |= {"size": 2, "alpha": 0.1, "beta": 0.5, "k": 1.0}
     return {key.removeprefix("row "): values[key] for key in ["input", *ARGUMENTS[name]]}
 
@@ -144,7 +153,8 @@ def test_any_call_is_right_or_refused(name, data):
         else:
             arguments[key] = data.draw(st.sampled_from(BAD_OPTIONS))
     real = {key: t for key, t in arguments.items() if torch.is_tensor(t) and not t.is_meta and not t.is_sparse}
-    before = {key: tensor.clone() for key, tensor in real.items()}
+    real = {key: tensor for key, tensor in real.items() if has_memory(tensor)}
+    before = {key: materialized(tensor) for key, tensor in real.items()}
 
     try:
         result = getattr(F, name)(**arguments)

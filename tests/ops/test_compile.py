@@ -1,4 +1,7 @@
 import copy
+import os
+import shutil
+from pathlib import Path
 
 import pytest
 import torch
@@ -9,15 +12,12 @@ from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selectiv
 
 import normkit
 from tests.ops.every_layer import EveryLayer, example
-from tests.support import interleave
+from tests.support import interleave, run_python
 
 
 @pytest.fixture(autouse=True)
 def _fresh_compiler():
     torch.compiler.reset()
-    # These caches do not notice a change to an operator's Python code.
-    with torch._functorch.config.patch(enable_autograd_cache=False):
-        yield
 
 
 def step(model, *inputs):
@@ -64,6 +64,26 @@ def test_statistics_update_once_under_checkpointing(outermost, reentrant):
     assert norm.running_mean.item() == pytest.approx(0.5) and norm.num_batches_tracked == 1
 
 
+def test_the_disk_cache_serves_no_other_release(tmp_path):
+    code = """
+import torch, normkit
+from torch._dynamo.utils import counters
+x = torch.ones(2, 4).cumsum(1).requires_grad_()
+torch.compile(lambda x: normkit.functional.rms_norm(x), fullgraph=True)(x)[0, 0].backward()
+print(x.grad[0, 0].item(), counters["aot_autograd"]["autograd_cache_hit"])
+"""
+    shutil.copytree(Path(normkit.__file__).parent, tmp_path / "normkit", ignore=shutil.ignore_patterns("__pycache__"))
+    (tmp_path / ".normkit-cache").symlink_to(Path(normkit.__file__).parents[1] / ".normkit-cache")
+    environment = os.environ | {"PYTHONPATH": str(tmp_path), "TORCHINDUCTOR_CACHE_DIR": str(tmp_path / "cache")}
+    first, again = (run_python(code, env=environment).split() for _ in range(2))
+    assert first[0] == again[0] and (first[1], again[1]) == ("0", "1")
+
+    # Another release, which has another derivative.
+    with open(tmp_path / "normkit/ops/autograd.py", "a") as file:
+        file.write("_old = gradients\ngradients = lambda *args: {name: 2 * t for name, t in _old(*args).items()}\n")
+    assert float(run_python(code, env=environment).split()[0]) == 2 * float(first[0])
+
+
 def test_a_compiled_layer_skips_and_counts_a_bad_batch():
     norm = normkit.BatchNorm1d(1, momentum=None)
     compiled = torch.compile(norm, fullgraph=True)
@@ -96,7 +116,7 @@ def test_every_operator_passes_opcheck():
         x, mask = example(3)
         step(EveryLayer(), x, mask)
         step(normkit.BatchNorm2d(8), interleave(x).bfloat16())
-    assert len({operator for operator, _ in recorder.calls}) == 13
+    assert len({operator for operator, _ in recorder.calls}) == 12
 
     for operator, args in recorder.calls:
         is_forward = not operator.name().endswith(("backward", "running"))

@@ -10,9 +10,9 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.modules.conv import _ConvNd
 
 from normkit.errors import ArgumentError
+from normkit.internals import ConvolutionBase
 from normkit.ops.running import is_recomputing
 from normkit.reference.moments import Moments, widened
 from normkit.state import LINEAR_LAYERS, Example, tensors_in, untouched, unwrapped
@@ -86,7 +86,7 @@ class _Recorder:
         for name, module in model.named_modules():
             if (
                 module in self.visits
-                or isinstance(module, (nn.Linear, _ConvNd, nn.Embedding))
+                or isinstance(module, (nn.Linear, ConvolutionBase, nn.Embedding))
                 or _is_weighted_leaf(module)
             ):
                 module.register_forward_pre_hook(self._before, with_kwargs=True)
@@ -129,7 +129,7 @@ class _Recorder:
             y.register_hook(
                 lambda gradient: setattr(depth, "gradient_norm", None if gradient is None else _size(gradient))
             )
-        is_channels_first = y.dim() == 2 + (len(module.kernel_size) if isinstance(module, _ConvNd) else 0)
+        is_channels_first = y.dim() == 2 + (len(module.kernel_size) if isinstance(module, ConvolutionBase) else 0)
         if isinstance(module, LINEAR_LAYERS) and is_channels_first and module.bias is not None:
             self._biased[id(y)] = name, weakref.ref(y), y._version
 

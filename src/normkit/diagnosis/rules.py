@@ -11,6 +11,7 @@ import torch.distributed as dist
 from torch import nn
 
 from normkit.diagnosis.examine import Depth, Examination, NormVisit
+from normkit.internals import InstanceNormBase, unbatched_rank
 from normkit.layers.batch_norm import SyncBatchNorm
 from normkit.surgery.freeze import Frozen, tracks_statistics
 
@@ -119,9 +120,7 @@ def degenerate(visit: NormVisit) -> Verdict:
         values = shape[1] // norm.num_groups * positions
         fix = f"{_path(visit.found.name)}.num_groups = 1" if shape[1] > 1 else fix
     elif norm.method == "instance" and (module.training or norm.running_mean is None):
-        is_unbatched = (
-            isinstance(module, nn.modules.instancenorm._InstanceNorm) and len(shape) == module._get_no_batch_dim()
-        )
+        is_unbatched = isinstance(module, InstanceNormBase) and len(shape) == unbatched_rank(module)
         values = math.prod(shape[1:]) if is_unbatched else positions
         fix = f'normkit.swap(model, "instance", "layer", {_only(visit)})'
     elif _uses_the_batch(visit) and not _ranks(module)[1]:

@@ -1,10 +1,8 @@
-"""Fused kernels, one package for each backend, with the same file names and classes in each.
+"""Fused kernels, one package for each backend. Each makes a *launcher* for one direction of a family:
 
-A *plan* is built once for a signature (options, shapes, strides, dtypes, device) that `normkit.ops` has checked.
+    results = launcher(options, operands, wanted)
 
-    plan = Plan(options, *tensors)
-    y, statistics, *more = plan.forward(for_backward, *tensors)
-    gradients = plan.backward(needs, dy, statistics, *tensors)    # one for each tensor; None unless needed
-
-A plan keeps no reference to the tensors it was built from and no state between calls, so threads can share it.
+Operands and results go by their names in `spec/operands.py`. `wanted` names the operands whose gradients are needed.
+Forward gives `statistics` only if something is wanted. A launcher returns None, with nothing changed, for a call that
+it cannot serve. It keeps no reference to the tensors and no state between calls, so threads can share it.
 """

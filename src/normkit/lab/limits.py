@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import torch
 
 from normkit.errors import ArgumentError
-from normkit.ops import checks
+from normkit.spec import checks
 
 AXES = 8
 INPUT_VALUES = 150_000_000  # 0.6 GB in float32; bench holds many such tensors, some of them in float64

@@ -1,26 +1,49 @@
 """Norms across the channels of each position."""
 
-from typing import Any
+from typing import Any, Unpack
 
 import torch
 from torch import Tensor, nn
+from torch.fx import Proxy
+from torch.types import Device
 
 from normkit import functional
-from normkit.errors import ArgumentError
-from normkit.layers.base import reset_affine
-from normkit.ops import checks
+from normkit.internals import affine_of
+from normkit.layers.base import FusingLayer, Keywords, merged, record, reset_affine
+from normkit.ops.keywords import Epilogue
+from normkit.spec import checks
 
 
 class LocalResponseNorm(nn.LocalResponseNorm):
-    """y = x/(k + alpha/size·Σx²)^beta, summed over `size` neighbouring channels. Krizhevsky et al., 2012."""
+    """y = x/(k + alpha/size·Σx²)^beta, summed over `size` neighbouring channels. Krizhevsky et al., 2012.
+
+    The arguments are those of `torch.nn.LocalResponseNorm`.
+
+    Example:
+        >>> y = normkit.LocalResponseNorm(5)(torch.randn(8, 16, 12, 12))
+    """
 
     def forward(self, input: Tensor) -> Tensor:
         return functional.local_response_norm(input, self.size, self.alpha, self.beta, self.k)
 
 
-class ChannelNorm(nn.Module):
-    """LayerNorm over the channels of each position of (N, C, *) input, as in ConvNeXt. Liu et al., 2022."""
+class ChannelNorm(FusingLayer):
+    """LayerNorm over the channels of each position of (N, C, *) input, as in ConvNeXt. Liu et al., 2022.
 
+    Args:
+        num_channels: C.
+        eps: Added to the variance, or to the mean square.
+        affine: Whether to learn a weight and a bias for each channel.
+        device: That of the parameters.
+        dtype: Likewise.
+        bias: False leaves out the bias.
+        centred: False gives RMS Norm over the channels, as in video autoencoders.
+
+    Example:
+        >>> y = normkit.ChannelNorm(96, centred=False)(torch.randn(1, 96, 4, 32, 32), act="silu")
+    """
+
+    centred = True
     weight: nn.Parameter | None
     bias: nn.Parameter | None
 
@@ -29,14 +52,15 @@ class ChannelNorm(nn.Module):
         num_channels: int,
         eps: float = 1e-5,
         affine: bool = True,
-        device: Any = None,
+        device: Device = None,
         dtype: torch.dtype | None = None,
         *,
         bias: bool = True,
+        centred: bool = True,
     ) -> None:
         super().__init__()
         checks.integer("num_channels", num_channels)
-        self.num_channels, self.eps, self.affine = num_channels, eps, affine
+        self.num_channels, self.eps, self.affine, self.centred = num_channels, eps, affine, centred
         for name, wanted in (("weight", affine), ("bias", affine and bias)):
             values = torch.empty(num_channels, device=device, dtype=dtype)
             self.register_parameter(name, nn.Parameter(values) if wanted else None)
@@ -45,12 +69,17 @@ class ChannelNorm(nn.Module):
     def reset_parameters(self) -> None:
         reset_affine(self)
 
-    def forward(self, input: Tensor) -> Tensor:
-        if not self.affine and isinstance(input, Tensor) and not torch.jit.is_tracing():  # no weight gives the size
-            checks.channels_first("input", input)
-            if input.shape[1] != self.num_channels:
-                raise ArgumentError(f"expected {self.num_channels} channels, got input of shape {tuple(input.shape)}")
-        return functional.channel_norm(input, self.weight, self.bias, self.eps)
+    def forward(self, input: Tensor, seen: Keywords | None = None, **keywords: Unpack[Epilogue]) -> Tensor:
+        """`act(norm(input)·scale + shift + skip)`."""
+        if isinstance(input, Proxy):
+            return record(self, ChannelNorm.forward, input, seen, keywords)
+        return self.run(input, keywords if seen is None else merged(seen, keywords))
+
+    def run(self, input: Tensor, keywords: Any) -> Tensor:
+        if not self.affine:  # no weight gives the size
+            checks.channels(input, self.num_channels)
+        return functional.channel_norm(input, *affine_of(self), self.eps, centred=self.centred, **keywords)
 
     def extra_repr(self) -> str:
-        return f"{self.num_channels}, eps={self.eps}, affine={self.affine}, bias={self.bias is not None}"
+        text = f"{self.num_channels}, eps={self.eps}, affine={self.affine}, bias={self.bias is not None}"
+        return text if self.centred else f"{text}, centred=False"

@@ -1,39 +1,98 @@
 """What layers share."""
 
-from typing import Any
+import dataclasses
+from collections.abc import Mapping
+from typing import Any, NoReturn, Unpack
 
 from torch import Tensor, nn
 from torch.fx import Proxy
-from torch.nn.modules import module as every_module
 
-from normkit.reference.activation import Act
+from normkit.errors import ArgumentError
+from normkit.internals import has_hooks, hides_keywords_from_a_hook, tracing_state
+from normkit.ops.keywords import ChannelwiseKeywords, Modulation
+from normkit.ops.tracing import quietly
+from normkit.spec.activations import Act
 
 
-def record(layer: nn.Module, forward: Any, input: Proxy, **kwargs: Any) -> Any:
+@dataclasses.dataclass(frozen=True)
+class Keywords:
+    """The keywords of a fused call, as one positional argument.
+
+    An ordinary forward hook is given only the positional arguments. With this among them, a tool that calls the layer
+    again on what its hook saw computes the same.
+    """
+
+    given: Mapping[str, Any]
+
+    def detach(self) -> NoReturn:
+        """Opacus asks this of each argument, and would then call the layer on the first alone."""
+        raise ArgumentError(
+            f"per-sample gradients by hooks cannot follow a call fused with {', '.join(self.given)}; apply them outside"
+        )
+
+
+class FusingLayer(nn.Module):
+    """A layer whose `forward(input, seen, **keywords)` takes the keywords of `normkit.functional`."""
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if kwargs and hides_keywords_from_a_hook(self) and len(args) == 1 and not isinstance(args[0], Proxy):
+            given = {name: value for name, value in kwargs.items() if value is not None}
+            if given and type(self).forward.__module__.startswith("normkit.layers"):  # a user's may not take it
+                args = args[0], Keywords(given)
+        if tracing_state() is None:
+            return super().__call__(*args, **kwargs)
+        return quietly(super().__call__, *args, **kwargs)
+
+
+def merged(seen: object, keywords: Any) -> Any:
+    """Explicit keywords win, since a hook may have changed them."""
+    if not isinstance(seen, Keywords):
+        raise TypeError(f"a norm takes one positional argument; pass the {type(seen).__name__} by keyword")
+    return {**seen.given, **keywords}
+
+
+def _call(layer: nn.Module, input: Tensor, seen: Keywords | None, keywords: Any) -> Any:
+    return layer(input, **(keywords if seen is None else merged(seen, keywords)))
+
+
+def _run_without_hooks(layer: Any, input: Tensor, keywords: Any) -> Any:
+    return layer.run(input, keywords)
+
+
+def record(layer: nn.Module, forward: Any, input: Proxy, seen: Any, keywords: Any) -> Any:
     """For torch.fx, from `forward`: record a call of the layer itself, so that the graph follows its mode."""
     tracer: Any = input.tracer
-    if tracer.root is layer:  # a graph cannot call its own root, so the layer becomes the child of a new one
+    is_root = tracer.root is layer
+    if is_root:  # a graph cannot call its own root, so the layer becomes the child of a new one
         tracer.root, tracer.submodule_paths = nn.ModuleDict({"layer": layer}), None
     path = tracer.path_of_module(layer)
-    if runs_only(layer, forward):
-        given = {name: value for name, value in kwargs.items() if value is not None}
+    if runs_only(layer, forward) and not is_root:
+        given = {name: value for name, value in keywords.items() if value is not None}
         return tracer.create_proxy("call_module", path, (input,), given)
+    itself = tracer.create_proxy("get_attr", path, (), {})
+    if runs_only(layer, forward):  # the keywords are the graph's own, and not known yet
+        return tracer.create_proxy("call_function", _call, (itself, input, seen, keywords), {})
     # Hooks, or a subclass's own forward, are being traced through and must not run a second time.
-    return tracer.create_proxy(
-        "call_method", "normalize", (tracer.create_proxy("get_attr", path, (), {}), input), kwargs
-    )
+    return tracer.create_proxy("call_function", _run_without_hooks, (itself, input, keywords), {})
 
 
-class ChannelwiseLayer(nn.Module):
-    def forward(
-        self, input: Tensor, *, act: Act = None, skip: Tensor | None = None, mask: Tensor | None = None
-    ) -> Tensor:
-        """`act(norm(input) + skip)`, with the positions where `mask` is False left out and set to zero."""
+class ChannelwiseLayer(FusingLayer):
+    """The base of a method for (N, C, *) input. A subclass defines `normalize`."""
+
+    def forward(self, input: Tensor, seen: Keywords | None = None, **keywords: Unpack[ChannelwiseKeywords]) -> Tensor:
+        """`act(norm(input)·scale + shift + skip)`, with positions where `mask` is False left out and set to zero."""
         if isinstance(input, Proxy):
-            return record(self, ChannelwiseLayer.forward, input, act=act, skip=skip, mask=mask)
-        return self.normalize(input, act, skip, mask)
+            return record(self, ChannelwiseLayer.forward, input, seen, keywords)
+        return self.run(input, keywords if seen is None else merged(seen, keywords))
 
-    def normalize(self, input: Tensor, act: Act, skip: Tensor | None, mask: Tensor | None) -> Tensor:
+    def run(self, input: Tensor, keywords: Any) -> Tensor:
+        rest = {name: value for name, value in keywords.items() if value is not None}
+        return self.normalize(input, rest.pop("act", None), rest.pop("skip", None), rest.pop("mask", None), **rest)
+
+    def normalize(
+        self, input: Tensor, act: Act, skip: Tensor | None, mask: Tensor | None, **modulation: Unpack[Modulation]
+    ) -> Tensor:
+        """`modulation` holds `scale` and `shift`, if the caller gave them."""
         raise NotImplementedError
 
 
@@ -46,39 +105,9 @@ def reset_affine(layer: Any) -> None:
 
 def is_unobserved(module: nn.Module) -> bool:
     """Whether no hook or wrapper sees the calls of this module. Fusing would change what they see."""
-    return not (
-        module._forward_hooks
-        or module._forward_pre_hooks
-        or module._backward_hooks
-        or module._backward_pre_hooks
-        or every_module._global_forward_hooks
-        or every_module._global_forward_pre_hooks
-        or every_module._global_backward_hooks
-        or every_module._global_backward_pre_hooks
-        or "forward" in module.__dict__
-    )
+    return not has_hooks(module) and "forward" not in module.__dict__
 
 
 def runs_only(module: Any, forward: Any) -> bool:
     """Whether calling the module runs this `forward` and nothing else."""
     return getattr(type(module), "forward", None) is forward and is_unobserved(module)
-
-
-def parameter(module: nn.Module, name: str) -> Any:
-    """`getattr(module, name)`, which takes a tenth of a small call's time when it goes through `nn.Module`."""
-    parameters = module._parameters
-    return parameters[name] if name in parameters else getattr(module, name)
-
-
-def affine_of(module: nn.Module) -> tuple[Any, Any]:
-    """Likewise for the weight and the bias."""
-    try:
-        return module._parameters["weight"], module._parameters["bias"]
-    except KeyError:  # a parametrization or a wrapper has moved one
-        return module.weight, module.bias
-
-
-def buffer(module: nn.Module, name: str) -> Any:
-    """Likewise for a buffer."""
-    buffers = module._buffers
-    return buffers[name] if name in buffers else getattr(module, name)

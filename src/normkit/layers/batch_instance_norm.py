@@ -1,18 +1,20 @@
 """Batch-Instance Norm."""
 
-from typing import Any
+from typing import Unpack
 
 import torch
 from torch import Tensor, nn
-from torch.nn.modules.batchnorm import _NormBase
+from torch.types import Device
 
 from normkit import functional
+from normkit.internals import is_transformed
 from normkit.layers.running import TrackingLayer, running_arguments
-from normkit.ops.backend import is_exported, is_transformed
-from normkit.reference.activation import Act
+from normkit.ops.backend import is_exported
+from normkit.ops.keywords import Modulation
+from normkit.spec.activations import Act
 
 
-class _BatchInstanceNorm(TrackingLayer, _NormBase):
+class _BatchInstanceNorm(TrackingLayer):
     """Not a `_BatchNorm`: torch's sync converter would turn it into a plain Batch Norm."""
 
     def __init__(
@@ -22,7 +24,7 @@ class _BatchInstanceNorm(TrackingLayer, _NormBase):
         momentum: float | None = 0.1,
         affine: bool = True,
         track_running_stats: bool = True,
-        device: Any = None,
+        device: Device = None,
         dtype: torch.dtype | None = None,
         *,
         bias: bool = True,
@@ -35,7 +37,9 @@ class _BatchInstanceNorm(TrackingLayer, _NormBase):
         if hasattr(self, "gate"):  # torch's constructor comes here first
             nn.init.ones_(self.gate)
 
-    def normalize(self, input: Tensor, act: Act, skip: Tensor | None, mask: Tensor | None) -> Tensor:
+    def normalize(
+        self, input: Tensor, act: Act, skip: Tensor | None, mask: Tensor | None, **modulation: Unpack[Modulation]
+    ) -> Tensor:
         self._check_input_dim(input)
         is_learning = self.training or (torch.is_grad_enabled() and self.gate.requires_grad)  # eval freezes no gate
         if is_learning and isinstance(self.gate, nn.Parameter) and not is_exported() and not is_transformed():
@@ -44,7 +48,9 @@ class _BatchInstanceNorm(TrackingLayer, _NormBase):
             self.gate.data.clamp_(0, 1)
         mean, variance, training, counters = running_arguments(self)
         arguments = mean, variance, self.weight, self.bias, training, self.momentum, self.eps
-        return functional.batch_instance_norm(input, self.gate, *arguments, act=act, skip=skip, mask=mask, **counters)
+        return functional.batch_instance_norm(
+            input, self.gate, *arguments, act=act, skip=skip, mask=mask, **modulation, **counters
+        )
 
 
 class BatchInstanceNorm1d(_BatchInstanceNorm):
@@ -56,7 +62,10 @@ class BatchInstanceNorm1d(_BatchInstanceNorm):
 class BatchInstanceNorm2d(_BatchInstanceNorm):
     """y = weight·(gate·batch_norm(x) + (1 − gate)·instance_norm(x)) + bias. Nam and Kim, 2018.
 
-    Each channel's gate starts at 1 and stays in [0, 1] under any optimizer.
+    Each channel's gate starts at 1 and stays in [0, 1] under any optimizer. The arguments are those of `BatchNorm2d`.
+
+    Example:
+        >>> y = normkit.BatchInstanceNorm2d(16)(torch.randn(8, 16, 12, 12), act="relu")
     """
 
     dimensions = (4,)

@@ -1,77 +1,52 @@
 """Batch Norm, on one process or across several."""
 
-from typing import Any
+from typing import Unpack
 
 import torch
 from torch import Tensor, nn
-from torch.nn.modules.batchnorm import _BatchNorm
+from torch.types import Device
 
 from normkit import functional
-from normkit.layers.base import affine_of
+from normkit.internals import BatchNormBase
 from normkit.layers.running import TrackingLayer, running_arguments
-from normkit.reference.activation import Act
+from normkit.ops.keywords import Modulation
+from normkit.spec.activations import Act
 
 
-def batch_norm(layer: Any, input: Tensor, act: Act, skip: Tensor | None, mask: Tensor | None) -> Tensor:
-    """The forward pass of any layer with the fields of torch's BatchNorm."""
-    mean, variance, training, counters = running_arguments(layer)
-    weight, bias = affine_of(layer)
-    return functional.batch_norm(
-        input,
-        mean,
-        variance,
-        weight,
-        bias,
-        training,
-        layer.momentum,
-        layer.eps,
-        act=act,
-        skip=skip,
-        mask=mask,
-        **counters,
-    )
-
-
-def sync_batch_norm(layer: Any, input: Tensor, act: Act, skip: Tensor | None, mask: Tensor | None) -> Tensor:
-    """Likewise for SyncBatchNorm."""
-    if not layer.training:
-        return batch_norm(layer, input, act, skip, mask)
-    mean, variance, _, counters = running_arguments(layer)
-    arguments = layer.weight, layer.bias, True, layer.momentum, layer.eps, layer.process_group
-    return functional.sync_batch_norm(input, mean, variance, *arguments, act=act, skip=skip, mask=mask, **counters)
-
-
-class _BatchNormLayer(TrackingLayer):
-    def normalize(self, input: Tensor, act: Act, skip: Tensor | None, mask: Tensor | None) -> Tensor:
-        self._check_input_dim(input)
-        return batch_norm(self, input, act, skip, mask)
-
-
-class BatchNorm1d(_BatchNormLayer, nn.BatchNorm1d):
+class BatchNorm1d(TrackingLayer, nn.BatchNorm1d):
     """`BatchNorm2d` for input of shape (N, C) or (N, C, L)."""
 
     dimensions = (2, 3)
 
 
-class BatchNorm2d(_BatchNormLayer, nn.BatchNorm2d):
+class BatchNorm2d(TrackingLayer, nn.BatchNorm2d):
     """y = weight·(x − mean)/√(var + eps) + bias, with each channel's statistics over the batch and space.
 
-    Ioffe and Szegedy, 2015. In eval mode the statistics are the running ones.
+    Ioffe and Szegedy, 2015. In eval mode the statistics are the running ones. The arguments are those of
+    `torch.nn.BatchNorm2d`.
+
+    Example:
+        >>> x = torch.randn(8, 16, 12, 12)
+        >>> y = normkit.BatchNorm2d(16)(x, act="relu", skip=x)
     """
 
     dimensions = (4,)
 
 
-class BatchNorm3d(_BatchNormLayer, nn.BatchNorm3d):
+class BatchNorm3d(TrackingLayer, nn.BatchNorm3d):
     """`BatchNorm2d` for input of shape (N, C, D, H, W)."""
 
     dimensions = (5,)
 
 
-class SyncBatchNorm(TrackingLayer, _BatchNorm):
+class SyncBatchNorm(TrackingLayer, BatchNormBase):
     """Batch Norm over the batches of all ranks of `process_group`, on gloo or NCCL.
 
-    It is not an instance of `torch.nn.SyncBatchNorm`, which DistributedDataParallel refuses on the CPU.
+    It is not an instance of `torch.nn.SyncBatchNorm`, which DistributedDataParallel refuses on the CPU, but it has
+    the same arguments.
+
+    Example:
+        >>> y = normkit.SyncBatchNorm(16)(torch.randn(8, 16, 12, 12), act="relu")
     """
 
     def __init__(
@@ -81,8 +56,8 @@ class SyncBatchNorm(TrackingLayer, _BatchNorm):
         momentum: float | None = 0.1,
         affine: bool = True,
         track_running_stats: bool = True,
-        process_group: Any = None,
-        device: Any = None,
+        process_group: "torch.distributed.ProcessGroup | None" = None,
+        device: Device = None,
         dtype: torch.dtype | None = None,
         *,
         bias: bool = True,
@@ -90,5 +65,11 @@ class SyncBatchNorm(TrackingLayer, _BatchNorm):
         super().__init__(num_features, eps, momentum, affine, track_running_stats, device, dtype, bias=bias)
         self.process_group = process_group
 
-    def normalize(self, input: Tensor, act: Act, skip: Tensor | None, mask: Tensor | None) -> Tensor:
-        return sync_batch_norm(self, input, act, skip, mask)
+    def normalize(
+        self, input: Tensor, act: Act, skip: Tensor | None, mask: Tensor | None, **modulation: Unpack[Modulation]
+    ) -> Tensor:
+        if not self.training:
+            return super().normalize(input, act, skip, mask, **modulation)
+        mean, variance, _, counters = running_arguments(self)
+        arguments = mean, variance, self.weight, self.bias, True, self.momentum, self.eps, self.process_group
+        return functional.sync_batch_norm(input, *arguments, act=act, skip=skip, mask=mask, **modulation, **counters)

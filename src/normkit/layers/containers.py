@@ -6,9 +6,11 @@ import torch
 from torch import Tensor, nn
 from torch.fx import Proxy
 
+from normkit.internals import is_compiled_in_place
+from normkit.layers.across import ChannelNorm
 from normkit.layers.base import ChannelwiseLayer, is_unobserved, runs_only
 from normkit.layers.rowwise import RowwiseLayer
-from normkit.reference.activation import identify
+from normkit.spec.activations import identify
 
 
 def _add_then_normalize(norm: nn.Module, branch: Any, stream: Any) -> tuple[Any, Any]:
@@ -52,7 +54,11 @@ def _join(stream: Any, output: Any) -> Any:
 
 def _can_open(module: Any) -> bool:
     """Whether this is a `PreNorm` whose parts may be called in its place."""
-    return runs_only(module, PreNorm.forward) and module._compiled_call_impl is None
+    return runs_only(module, PreNorm.forward) and not is_compiled_in_place(module)
+
+
+def _takes_activation(module: Any) -> bool:
+    return any(runs_only(module, kind.forward) for kind in (ChannelwiseLayer, RowwiseLayer, ChannelNorm))
 
 
 class PostNorm(_Placement):
@@ -77,11 +83,7 @@ class Sequential(nn.Sequential):
         while index < len(modules) - 1:
             module, following = modules[index], modules[index + 1]
             index += 1
-            if (
-                runs_only(module, ChannelwiseLayer.forward)
-                and identify(following) is not None
-                and is_unobserved(following)
-            ):
+            if identify(following) is not None and is_unobserved(following) and _takes_activation(module):
                 input = module(input, act=following)
                 index += 1
             elif _can_open(module):

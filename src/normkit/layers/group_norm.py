@@ -1,20 +1,26 @@
 """Group Norm."""
 
-from typing import Any
+from typing import Unpack
 
 import torch
 from torch import Tensor, nn
+from torch.types import Device
 
-from normkit import functional
-from normkit.layers.base import ChannelwiseLayer, affine_of, reset_affine
-from normkit.ops import checks
-from normkit.reference.activation import Act
+from normkit.internals import affine_of
+from normkit.layers.base import ChannelwiseLayer, reset_affine
+from normkit.ops.calls import normalize_groups
+from normkit.ops.keywords import Modulation
+from normkit.spec import checks
+from normkit.spec.activations import Act
 
 
 class GroupNorm(ChannelwiseLayer, nn.GroupNorm):
     """y = weight·(x − mean)/√(var + eps) + bias, with statistics over each sample's groups of channels and space.
 
-    Wu and He, 2018. The weight and bias are per channel.
+    Wu and He, 2018. The weight and bias are per channel. The arguments are those of `torch.nn.GroupNorm`.
+
+    Example:
+        >>> y = normkit.GroupNorm(4, 16)(torch.randn(8, 16, 12, 12), act="silu")
     """
 
     def __init__(
@@ -23,7 +29,7 @@ class GroupNorm(ChannelwiseLayer, nn.GroupNorm):
         num_channels: int,
         eps: float = 1e-5,
         affine: bool = True,
-        device: Any = None,
+        device: Device = None,
         dtype: torch.dtype | None = None,
         *,
         bias: bool = True,
@@ -36,6 +42,9 @@ class GroupNorm(ChannelwiseLayer, nn.GroupNorm):
     def reset_parameters(self) -> None:
         reset_affine(self)
 
-    def normalize(self, input: Tensor, act: Act, skip: Tensor | None, mask: Tensor | None) -> Tensor:
+    def normalize(
+        self, input: Tensor, act: Act, skip: Tensor | None, mask: Tensor | None, **modulation: Unpack[Modulation]
+    ) -> Tensor:
         weight, bias = affine_of(self)
-        return functional.group_norm(input, self.num_groups, weight, bias, self.eps, act=act, skip=skip, mask=mask)
+        keywords = {"act": act, "skip": skip, "mask": mask, **modulation}
+        return normalize_groups(input, self.num_groups, weight, bias, self.eps, keywords)

@@ -2,31 +2,36 @@
 
 import warnings
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Unpack
 
 import torch
 from torch import Tensor, nn
+from torch.types import Device
 
 from normkit import functional
-from normkit.layers.running import TrackingLayer, running_arguments
-from normkit.ops import checks
-from normkit.reference.activation import Act
+from normkit.internals import affine_of, unbatched_rank
+from normkit.layers.running import TrackingLayer, statistics_of
+from normkit.ops.calls import normalize_planes
+from normkit.ops.keywords import Modulation
+from normkit.spec import checks
+from normkit.spec.activations import Act
 
 
-def instance_norm(layer: Any, input: Tensor, act: Act, skip: Tensor | None, mask: Tensor | None) -> Tensor:
+def instance_norm(layer: Any, input: Tensor, keywords: dict[str, Any]) -> Tensor:
     """The forward pass of any layer with the fields of torch's InstanceNorm."""
-    if input.dim() == layer._get_no_batch_dim():
-        skip, mask = (tensor.unsqueeze(0) if isinstance(tensor, Tensor) else tensor for tensor in (skip, mask))
-        return instance_norm(layer, input.unsqueeze(0), act, skip, mask).squeeze(0)
+    if input.dim() == unbatched_rank(layer):
+        # `scale` and `shift` broadcast against the batch of one as they are.
+        added = {name: keywords[name][None] for name in ("skip", "mask") if isinstance(keywords.get(name), Tensor)}
+        return instance_norm(layer, input.unsqueeze(0), keywords | added).squeeze(0)
     if not layer.affine and not torch.jit.is_tracing() and input.shape[1] != layer.num_features:
         warnings.warn(f"input's size at dim=1 does not match num_features={layer.num_features}", stacklevel=2)
-    mean, variance, use_input, counters = (
-        running_arguments(layer) if layer.track_running_stats else (None, None, True, {})
-    )
-    if counters and layer.momentum is not None:
-        counters["num_batches_tracked"] = None  # as in torch; only the cumulative average needs the count
-    arguments = layer.weight, layer.bias, use_input, layer.momentum, layer.eps
-    return functional.instance_norm(input, mean, variance, *arguments, act=act, skip=skip, mask=mask, **counters)
+    weight, bias = affine_of(layer)
+    if not layer.track_running_stats:
+        return normalize_planes(True, input, weight, bias, layer.eps, keywords, True)
+    use_input, mean, variance, momentum, batches, skipped = statistics_of(layer)
+    batches = batches if momentum is None else None  # as in torch; only the cumulative average needs the count
+    buffers = mean, variance, momentum, batches, skipped
+    return normalize_planes(True, input, weight, bias, layer.eps, keywords, use_input, *buffers)
 
 
 class _InstanceNormLayer(TrackingLayer):
@@ -37,16 +42,18 @@ class _InstanceNormLayer(TrackingLayer):
         momentum: float | None = 0.1,
         affine: bool = False,
         track_running_stats: bool = False,
-        device: Any = None,
+        device: Device = None,
         dtype: torch.dtype | None = None,
         *,
         bias: bool = True,
     ) -> None:
         super().__init__(num_features, eps, momentum, affine, track_running_stats, device, dtype, bias=bias)
 
-    def normalize(self, input: Tensor, act: Act, skip: Tensor | None, mask: Tensor | None) -> Tensor:
+    def normalize(
+        self, input: Tensor, act: Act, skip: Tensor | None, mask: Tensor | None, **modulation: Unpack[Modulation]
+    ) -> Tensor:
         self._check_input_dim(input)
-        return instance_norm(self, input, act, skip, mask)
+        return instance_norm(self, input, {"act": act, "skip": skip, "mask": mask, **modulation})
 
 
 class InstanceNorm1d(_InstanceNormLayer, nn.InstanceNorm1d):
@@ -59,6 +66,10 @@ class InstanceNorm2d(_InstanceNormLayer, nn.InstanceNorm2d):
     """y = (x − mean)/√(var + eps), with statistics over the space of each sample and channel.
 
     Ulyanov, Vedaldi and Lempitsky, 2016. The input is (N, C, H, W) or (C, H, W), and the output keeps its layout.
+    The arguments are those of `torch.nn.InstanceNorm2d`.
+
+    Example:
+        >>> y = normkit.InstanceNorm2d(16)(torch.randn(8, 16, 12, 12), act="leaky_relu")
     """
 
     dimensions = (3, 4)
@@ -71,7 +82,15 @@ class InstanceNorm3d(_InstanceNormLayer, nn.InstanceNorm3d):
 
 
 class AdaptiveInstanceNorm(nn.Module):
-    """Gives each plane of the content the mean and standard deviation of the style's. Huang and Belongie, 2017."""
+    """Gives each plane of the content the mean and standard deviation of the style's. Huang and Belongie, 2017.
+
+    Args:
+        eps: Added to the variances.
+        strength: From 0, which gives the content unchanged, to 1.
+
+    Example:
+        >>> y = normkit.AdaptiveInstanceNorm()(torch.randn(8, 16, 12, 12), torch.randn(1, 16, 20, 30))
+    """
 
     def __init__(self, eps: float = 1e-5, strength: float = 1.0) -> None:
         super().__init__()

@@ -1,14 +1,21 @@
 """What every layer with running statistics shares."""
 
 from collections.abc import Callable
-from typing import Any, Self
+from typing import Any, Self, Unpack
 
 import torch
 from torch import Tensor, nn
+from torch.types import Device
 
 from normkit.errors import ArgumentError
-from normkit.layers.base import ChannelwiseLayer, buffer, reset_affine
-from normkit.ops import checks
+from normkit.internals import NormBase, affine_of, buffer
+from normkit.layers.base import ChannelwiseLayer, reset_affine
+from normkit.ops.calls import normalize_planes
+from normkit.ops.keywords import Modulation
+from normkit.ops.running import momentum_of
+from normkit.reference.running import Running
+from normkit.spec import checks
+from normkit.spec.activations import Act
 
 _HALF = (torch.float16, torch.bfloat16)
 _BUFFERS = ("running_mean", "running_var", "num_batches_tracked")
@@ -21,7 +28,7 @@ def skipped_updates(layer: Any, running_mean: Tensor) -> Tensor | None:
     their device when it is next needed.
     """
     count = layer.__dict__.get("skipped_updates")
-    if count is None or count.device != running_mean.device:
+    if count is None or (not (count.is_cpu and running_mean.is_cpu) and count.device != running_mean.device):
         if torch.compiler.is_compiling() or type(running_mean) is not Tensor:
             return None
         count = restart_count(layer, running_mean.device, None if count is None or count.is_meta else count)
@@ -35,24 +42,36 @@ def restart_count(layer: nn.Module, device: torch.device, previous: Tensor | Non
     return count
 
 
-def running_arguments(layer: Any) -> tuple[Tensor | None, Tensor | None, bool, dict[str, Any]]:
-    """For a layer with torch's BatchNorm fields: the buffers to pass, whether to use the batch, and the counters."""
+def statistics_of(layer: Any) -> tuple[bool, Any, Any, Any, Any, Any]:
+    """For a layer with torch's BatchNorm fields: whether to use the batch, the buffers, momentum and counters."""
     if layer.training and not layer.track_running_stats:
-        return None, None, True, {}
+        return True, None, None, layer.momentum, None, None
     mean, variance = buffer(layer, "running_mean"), buffer(layer, "running_var")
     if mean is None or not layer.training:
-        return mean, variance, mean is None and variance is None, {}
-    counters = {
-        "num_batches_tracked": buffer(layer, "num_batches_tracked"),
-        "skipped_updates": skipped_updates(layer, mean),
-    }
-    return mean, variance, True, counters
+        return mean is None and variance is None, mean, variance, layer.momentum, None, None
+    return True, mean, variance, layer.momentum, buffer(layer, "num_batches_tracked"), skipped_updates(layer, mean)
 
 
-class TrackingLayer(ChannelwiseLayer):
-    """Goes in front of one of torch's `_NormBase` classes, and keeps its statistics out of half precision."""
+def running_arguments(layer: Any) -> tuple[Tensor | None, Tensor | None, bool, dict[str, Any]]:
+    """The same, as the functions take them."""
+    training, mean, variance, _, batches, skipped = statistics_of(layer)
+    return mean, variance, training, {"num_batches_tracked": batches, "skipped_updates": skipped}
 
-    dimensions: tuple[int, ...]
+
+def batch_norm(layer: Any, input: Tensor, keywords: Any) -> Tensor:
+    """The forward pass of any layer with the fields of torch's BatchNorm."""
+    weight, bias = affine_of(layer)
+    return normalize_planes(False, input, weight, bias, layer.eps, keywords, *statistics_of(layer))
+
+
+class TrackingLayer(ChannelwiseLayer, NormBase):
+    """The base of a method with running statistics. As it stands, it is Batch Norm for any rank.
+
+    It has the arguments, parameters and buffers of torch's BatchNorm, and keeps the statistics out of half precision.
+    A subclass overrides `normalize`, and passes `running()` to `run_rule`.
+    """
+
+    dimensions: tuple[int, ...] = ()  # the ranks of input that it takes, if not all
     running_mean: Tensor | None
 
     def __init__(
@@ -62,7 +81,7 @@ class TrackingLayer(ChannelwiseLayer):
         momentum: float | None = 0.1,
         affine: bool = True,
         track_running_stats: bool = True,
-        device: Any = None,
+        device: Device = None,
         dtype: torch.dtype | None = None,
         *,
         bias: bool = True,
@@ -72,14 +91,29 @@ class TrackingLayer(ChannelwiseLayer):
             self.register_parameter("bias", None)
         self._widen_statistics()
 
+    def normalize(
+        self, input: Tensor, act: Act, skip: Tensor | None, mask: Tensor | None, **modulation: Unpack[Modulation]
+    ) -> Tensor:
+        self._check_input_dim(input)
+        return batch_norm(self, input, {"act": act, "skip": skip, "mask": mask, **modulation})
+
+    def running(self) -> Running | None:
+        """The statistics that this call must update. None in eval mode, or if the layer tracks none."""
+        training, mean, variance, momentum, batches, skipped = statistics_of(self)
+        return (
+            Running(mean, variance, batches, skipped, momentum_of(momentum, batches))
+            if training and mean is not None
+            else None
+        )
+
     def _check_input_dim(self, input: Tensor) -> None:
-        if not isinstance(input, Tensor) or input.dim() not in self.dimensions:
+        if self.dimensions and (not isinstance(input, Tensor) or input.dim() not in self.dimensions):
             checks.tensor("input", input)
             expected = " or ".join(f"{count}D" for count in self.dimensions)
             raise ArgumentError(f"expected {expected} input (got {input.dim()}D input of shape {tuple(input.shape)})")
 
     def reset_running_stats(self) -> None:
-        super().reset_running_stats()  # type: ignore[misc]
+        super().reset_running_stats()
         if self.running_mean is not None:
             restart_count(self, self.running_mean.device)
 

@@ -1,20 +1,21 @@
 """Switchable Norm."""
 
-from typing import Any
+from typing import Any, Unpack
 
 import torch
 from torch import Tensor, nn
-from torch.nn.modules.batchnorm import _NormBase
+from torch.types import Device
 
 from normkit import functional
 from normkit.errors import ArgumentError
 from normkit.layers.running import TrackingLayer, running_arguments
-from normkit.reference.activation import Act
+from normkit.ops.keywords import Modulation
+from normkit.spec.activations import Act
 
 TERMS = ("instance", "layer", "batch")
 
 
-class _SwitchableNorm(TrackingLayer, _NormBase):
+class _SwitchableNorm(TrackingLayer):
     """Not a `_BatchNorm`: torch's sync converter would turn it into a plain Batch Norm."""
 
     def __init__(
@@ -24,7 +25,7 @@ class _SwitchableNorm(TrackingLayer, _NormBase):
         momentum: float | None = 0.1,
         affine: bool = True,
         track_running_stats: bool = True,
-        device: Any = None,
+        device: Device = None,
         dtype: torch.dtype | None = None,
         *,
         bias: bool = True,
@@ -50,12 +51,22 @@ class _SwitchableNorm(TrackingLayer, _NormBase):
         gates = {"mean": self.mean_weight, "variance": self.var_weight}
         return {name: dict(zip(TERMS, gate.double().softmax(0).tolist(), strict=False)) for name, gate in gates.items()}
 
-    def normalize(self, input: Tensor, act: Act, skip: Tensor | None, mask: Tensor | None) -> Tensor:
+    def normalize(
+        self, input: Tensor, act: Act, skip: Tensor | None, mask: Tensor | None, **modulation: Unpack[Modulation]
+    ) -> Tensor:
         self._check_input_dim(input)
         mean, variance, training, counters = running_arguments(self)
         arguments = self.mean_weight, self.var_weight, mean, variance, self.weight, self.bias, training, self.momentum
         return functional.switchable_norm(
-            input, *arguments, self.eps, correction=self.correction, act=act, skip=skip, mask=mask, **counters
+            input,
+            *arguments,
+            self.eps,
+            correction=self.correction,
+            act=act,
+            skip=skip,
+            mask=mask,
+            **modulation,
+            **counters,
         )
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, metadata: Any, *args: Any) -> None:
@@ -88,8 +99,15 @@ class SwitchableNorm1d(_SwitchableNorm):
 class SwitchableNorm2d(_SwitchableNorm):
     """Normalizes with a learned mix of instance, layer and batch statistics. Luo et al., 2019.
 
-    The mean is Σ softmax(mean_weight)ₖ·meanₖ, and the variance likewise with `var_weight`. `use_batch=False` leaves
-    out the batch term. `correction=1` uses unbiased instance variances, as the authors' checkpoints expect.
+    The mean is Σ softmax(mean_weight)ₖ·meanₖ, and the variance likewise with `var_weight`. The positional arguments
+    are those of `BatchNorm2d`.
+
+    Args:
+        use_batch: False leaves out the batch term.
+        correction: 1 uses unbiased instance variances, as the authors' checkpoints expect.
+
+    Example:
+        >>> y = normkit.SwitchableNorm2d(16)(torch.randn(8, 16, 12, 12), act="relu")
     """
 
     dimensions = (4,)

@@ -1,1 +1,1 @@
-"""Between the functions and the kernels: argument checks, the choice of backend, autograd and torch.library."""
+"""From a call to its result: the choice of backend, autograd, and the operators that compilers see."""

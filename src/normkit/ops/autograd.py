@@ -4,96 +4,112 @@ from typing import Any
 
 import torch
 from torch import Tensor, is_grad_enabled
-from torch._C import _has_storage
 
-from normkit.ops.backend import PLAIN_TYPES, has_own_dispatch, is_transformed, is_watched
-from normkit.ops.family import Call, Needs, Outputs, Tensors
-from normkit.ops.plans import plan_for
-
-
-def formula_gradients(call: Call, needs: Needs, dy: Tensor, tensors: Tensors) -> list[Tensor | None]:
-    create_graph = is_grad_enabled()
-    with torch.enable_grad():
-        # Each gets an alias of its own, or a skip that x was computed from would also be credited with x's share.
-        aliases = [tensor.view_as(tensor) if need else tensor for tensor, need in zip(tensors, needs, strict=True)]
-        y = call.family.reference(call.options, *aliases)[0]
-    wanted = [alias for alias, need in zip(aliases, needs, strict=True) if need]
-    found = iter(torch.autograd.grad(y, wanted, dy.to(y.dtype), create_graph=create_graph, allow_unused=True))
-    return [next(found) if need else None for need in needs]
+from normkit import internals
+from normkit.internals import is_graph_retained, is_watched
+from normkit.ops.backend import BACKWARD, are_plain, obstacle_to_kernels
+from normkit.ops.formulas import formula_gradients
+from normkit.ops.launch import backward_operator, launch
+from normkit.ops.saving import Saving
+from normkit.reference.activation import activate
+from normkit.spec import checks
+from normkit.spec.families import Family
+from normkit.spec.operands import Operands, Results
+from normkit.spec.options import Options
+from normkit.spec.shapes import Wanted
 
 
-def _differentiate(
-    ctx: Any, needs: Needs, dy: Tensor, statistics: Tensor, tensors: Tensors, dh: Tensor | None = None
-) -> Tensors:
-    """`dh`, a gradient that reached the input directly, is added to dx. Kernels take it as their last tensor."""
-    family, backend, options, _, _ = call = ctx.call
-    operands = tensors if dh is None else (*tensors[:-1], dh)
-    if is_grad_enabled():
-        pass
-    elif not is_watched():
-        # A batch of gradients has no storage.
-        if type(dy) in PLAIN_TYPES and _has_storage(dy) and (dh is None or (type(dh) is Tensor and _has_storage(dh))):
-            # Hooks, `.data =` and sharding can replace what was saved. If its memory is the same, so is the plan.
-            is_same = dh is None and ctx.addresses == [
-                None if tensor is None else tensor.data_ptr() for tensor in operands
-            ]
-            plan = ctx.plan if is_same else plan_for(family, backend, options, operands)
-            return plan.backward(needs, dy, statistics.contiguous(), *operands)
-    elif not is_transformed() and not has_own_dispatch(dy):
-        operator = getattr(torch.ops.normkit, f"{family.name}_backward")
-        found = iter(operator(dy, statistics, operands[0], list(operands[1:]), list(needs), backend, *options))
-        return [next(found) if need else None for need in needs]
-    dx, *others = formula_gradients(call, needs, dy, tensors)
-    return dx if dh is None else dx + dh, *others  # type: ignore[operator]
+def _through_sum(operands: dict[str, Any], wanted: Wanted, dh: Tensor) -> Results:
+    """The gradients of what went into h."""
+    branch_scale = operands.get("branch_scale")
+    found = {"dresidual": dh, "dx": dh if branch_scale is None else dh * branch_scale}
+    if "branch_scale" in wanted:
+        wide = torch.promote_types(dh.dtype, torch.float32)
+        found["dbranch_scale"] = (dh.to(wide) * operands["x"]).sum_to_size(operands["branch_scale"].shape)
+    return found
 
 
-def save(ctx: Any, call: Call, tensors: Tensors, outputs: Outputs) -> None:
-    ctx.call = call
-    if call.returns_sum:
-        ctx.set_materialize_grads(False)
-        tensors = outputs[-1], *tensors[1:3], None
-    elif call.only_adds:
-        tensors = *tensors[:3], None, *tensors[4:]
-    ctx.save_for_backward(outputs[1], *tensors)
+def _by_formula(family: Family, options: Any, saved: Operands, wanted: Wanted) -> Results:
+    """From what the kernels would have been given, which is less than forward had."""
+    operands: dict[str, Any] = dict(saved)
+    dy, dh, h, statistics = (operands.pop(name, None) for name in ("dy", "dh", "h", "statistics"))
+    if getattr(options, "fixed", False):
+        operands["mean"], operands["variance"] = statistics[1, 0], statistics[2, 0]
+    if getattr(options, "x_is_output", False):
+        with torch.enable_grad():
+            y = operands["x"].view_as(operands["x"])
+            activated = activate(y, options.act, options.negative_slope)
+        (dy,) = torch.autograd.grad(activated, y, dy, create_graph=is_grad_enabled())
+        options = options._replace(act="identity")
+    # The value of an operand that was not kept does not matter.
+    stand_ins = [name for name in ("x", "skip") if operands.get(name) is None or operands[name] is saved["dy"]]
+    operands |= {name: torch.zeros(dy.shape, dtype=dy.dtype, device=dy.device) for name in stand_ins}
+    if h is None:
+        return formula_gradients(family, options, operands, wanted, dy)
+    others = tuple(name for name in wanted if family.table[name].widens != "h")
+    found = formula_gradients(family, options, operands | {"x": h, "branch_scale": None}, ("x", *others), dy)
+    return found | _through_sum(operands, wanted, found["dx"] if dh is None else found["dx"] + dh)
 
 
-def gradients(ctx: Any, dy: Tensor | None, dh: Tensor | None) -> Tensors:
-    """One for each tensor given to `save`."""
-    call, needs, saved = ctx.call, ctx.needs_input_grad[1:], ctx.saved_tensors
-    statistics, tensors = saved[0], saved[1:]
-    if dy is None:
-        return (dh, None, None, dh) if call.returns_sum else [None] * len(needs)
-    if call.returns_sum:
-        needs = needs[0] or needs[3], needs[1], needs[2], False
-        dx, dweight, dbias, _ = _differentiate(ctx, needs, dy, statistics, tensors, dh if needs[0] else None)
-        return dx, dweight, dbias, dx
-    if call.only_adds:
-        needs = *needs[:3], False, *needs[4:]
-        found = _differentiate(ctx, needs, dy, statistics, tensors) if any(needs) else [None] * len(needs)
-        return *found[:3], dy, *found[4:]
-    return _differentiate(ctx, needs, dy, statistics, tensors)
+def differentiate(backend: str, family: Family, options: Options, operands: Operands, wanted: Wanted) -> Results:
+    """Backward, wherever the kernels cannot simply be called."""
+    checks.call(family, options, operands)
+    if is_grad_enabled() or obstacle_to_kernels(family, options, operands) is not None:
+        return _by_formula(family, options, operands, wanted)
+    return (launch if are_plain(operands) else backward_operator)(backend, family, options, operands, wanted)
+
+
+def saved_operands(ctx: Any, dy: Tensor | None, dh: Tensor | None) -> dict[str, Any]:
+    operands = dict(zip(ctx.saving.saved_as, ctx.saved_tensors, strict=True))
+    operands["dy"] = dy
+    if dh is not None:
+        operands["dh"] = dh
+    if ctx.statistics is not None:
+        operands["statistics"] = ctx.statistics
+    if "x" not in operands:  # the kernels take the sizes from it
+        operands["x"] = operands.get("h", dy)
+    return operands
+
+
+def gradients(saving: Saving, operands: Operands, wanted: Wanted) -> Results:
+    family, backend, options = saving.family, saving.backend, saving.options
+    if not wanted:
+        return {}
+    if backend == "cpu" and not is_grad_enabled() and not is_watched():
+        results = BACKWARD["cpu"][family](options, operands, wanted)
+        if results is not None:
+            return results
+    return differentiate(backend, family, options, operands, wanted)
 
 
 class Fused(torch.autograd.Function):
-    """A plan, called directly. `prepared` holds the call, the plan, and the arguments that follow the tensors."""
+    """Attaches a derivative to results that the kernels have already computed. Its tensors are the wanted operands."""
 
     @staticmethod
-    def forward(ctx: Any, prepared: tuple[Call, Any, tuple[Any, ...]], *tensors: Tensor | None) -> Any:
-        call, plan, extra = prepared
-        outputs = plan.forward(True, *tensors, *extra)
-        save(ctx, call, tensors, outputs)
-        ctx.plan, ctx.addresses = plan, [None if tensor is None else tensor.data_ptr() for tensor in tensors]
-        return (outputs[0], outputs[-1]) if call.returns_sum else outputs[0]
+    def forward(ctx: Any, call: tuple[Saving, Operands, Results], *_: Tensor) -> Any:
+        ctx.saving, operands, results = call
+        # The statistics bypass saved-tensor hooks, which may round what they store or change its dtype.
+        ctx.statistics = results.get("statistics")
+        ctx.save_for_backward(*[operands[name] if name in operands else results[name] for name in ctx.saving.kept])
+        if "h" not in results:
+            return results["y"]
+        ctx.set_materialize_grads(False)
+        return results["y"], results["h"]
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor | None, dh: Tensor | None = None) -> Any:
-        return None, *gradients(ctx, dy, dh)
+        saving, operands = ctx.saving, saved_operands(ctx, dy, dh)
+        if dy is not None:
+            results = gradients(saving, operands, saving.computed)
+            results["dy"] = dy
+        else:
+            results = {} if dh is None else _through_sum(operands, saving.computed, dh)
+        if not is_watched() and not is_graph_retained():
+            ctx.statistics = None
+        return None, *map(results.get, saving.sources)
 
 
-# Function.apply spends microseconds preparing for torch.func, under which this function never runs.
-apply_fused = super(torch.autograd.Function, Fused).apply
-# Likewise the node looks up, on each call, which of `backward` and `vjp` is defined.
-Fused._backward_cls.apply = Fused.backward
+attach_derivative = internals.direct_apply(Fused)
 
 
 class FormulaBeyondFirstOrder(torch.autograd.Function):
@@ -103,14 +119,16 @@ class FormulaBeyondFirstOrder(torch.autograd.Function):
     """
 
     @staticmethod
-    def forward(ctx: Any, call: Call, y: Tensor, *tensors: Tensor | None) -> Tensor:
+    def forward(ctx: Any, call: tuple[Family, Options, tuple[str, ...]], y: Tensor, *tensors: Tensor) -> Tensor:
         ctx.call = call
         ctx.save_for_backward(*tensors)
         return y.detach()
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> Any:
-        needs = ctx.needs_input_grad[2:]
-        if is_grad_enabled():
-            return None, None, *formula_gradients(ctx.call, needs, dy, ctx.saved_tensors)
-        return None, dy, *[None] * len(needs)
+        family, options, names = ctx.call
+        if not is_grad_enabled():
+            return None, dy, *[None] * len(names)
+        wanted = tuple(name for name, need in zip(names, ctx.needs_input_grad[2:], strict=True) if need)
+        found = formula_gradients(family, options, dict(zip(names, ctx.saved_tensors, strict=True)), wanted, dy)
+        return None, None, *[found.get(f"d{name}") for name in names]

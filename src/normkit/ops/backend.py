@@ -1,31 +1,54 @@
-"""Which backend serves a call, and whether something is watching the operators that it runs."""
+"""Which backend serves a call."""
 
 import contextlib
 import importlib
+import os
 import threading
-from collections.abc import Iterator, Sequence
-from types import ModuleType
+from collections.abc import Callable, Iterator
 
 import torch
 from torch import Tensor
-from torch._C import _are_functorch_transforms_active, _is_tracing, _len_torch_dispatch_stack
-from torch._subclasses.fake_tensor import FakeTensor
-from torch._subclasses.functional_tensor import FunctionalTensor
-from torch.autograd import forward_ad
-from torch.compiler import is_dynamo_compiling
-from torch.utils import _python_dispatch
 
+from normkit import internals
 from normkit.errors import ArgumentError, BackendError
-from normkit.ops.checks import KERNEL_DTYPES
+from normkit.internals import behind_expansion, is_transformed, is_watched
+from normkit.spec.families import Family
+from normkit.spec.operands import KERNEL_DTYPES, PLAIN_TYPES, Operands, Results
+from normkit.spec.options import Options
+from normkit.spec.shapes import Wanted, input_of, output_dtype
 
 NAMES = ("auto", "cpu", "triton", "native", "reference")
-KERNEL_PACKAGES = {"cpu": "normkit.kernels.cpu", "triton": "normkit.kernels.gpu"}
 
 # The families that `auto` runs on Triton. One belongs here once `make gpu-check` has passed on a real GPU and
 # measured it faster than `native`. That has not happened yet.
 FASTER_ON_TRITON: tuple[str, ...] = ()
 
-PLAIN_TYPES = (Tensor, torch.nn.Parameter)
+IS_JIT_DISABLED = os.environ.get("NUMBA_DISABLE_JIT", "0") not in ("0", "")
+
+# None means that the call was refused, and that nothing has changed.
+Launcher = Callable[[Options, Operands, Wanted], Results | None]
+
+
+class _Launchers(dict[Family, Launcher]):
+    """Made on first use, which is when the kernels' packages are imported."""
+
+    def __init__(self, backend: str, module: str, is_backward: bool) -> None:
+        self.backend, self.module, self.is_backward = backend, module, is_backward
+
+    def __missing__(self, family: Family) -> Launcher:
+        try:
+            module = importlib.import_module(f"normkit.kernels.{self.module}")
+        except ModuleNotFoundError as error:
+            raise BackendError(f"the {self.backend} backend needs the package {error.name}") from error
+        return self.setdefault(family, module.make_launcher(family, self.is_backward))
+
+
+_MODULES = {"cpu": "cpu.call.builtin", "triton": "gpu.plans"}
+FORWARD, BACKWARD = (
+    {backend: _Launchers(backend, module, is_backward) for backend, module in _MODULES.items()}
+    for is_backward in (False, True)
+)
+KERNEL_BACKENDS = tuple(_MODULES)
 
 
 class _Choice(threading.local):
@@ -40,24 +63,25 @@ chosen = _Choice()
 def backend(name: str) -> Iterator[None]:
     """Run the calls that this thread makes inside the block on one backend.
 
-    `name` is "auto", "cpu", "triton", "native" (torch's operators) or "reference" (the formulas). A backend that
-    cannot serve a call raises `BackendError`. Enter the block outside compiled code; with activation checkpointing,
-    let it enclose backward too.
+    Enter the block outside compiled code. With activation checkpointing, let it enclose backward too.
+
+    Args:
+        name: "auto", "cpu", "triton", "native" (torch's operators) or "reference" (the formulas). A backend that
+            cannot serve a call raises `BackendError`.
+
+    Example:
+        >>> with normkit.backend("reference"):
+        ...     y = normkit.LayerNorm(8)(torch.randn(2, 8))
     """
     if name not in NAMES:
         raise ArgumentError(f"unknown backend {name!r}; choose from {', '.join(NAMES)}")
     previous, chosen.name = chosen.name, name
     try:
         # On a GPU, backward would otherwise recompute checkpoints on another thread, which has its own choice.
-        with torch.autograd.set_multithreading_enabled(name == "auto" and torch._C._is_multithreading_enabled()):
+        with torch.autograd.set_multithreading_enabled(name == "auto" and internals.is_multithreading_enabled()):
             yield
     finally:
         chosen.name = previous
-
-
-def is_transformed() -> bool:
-    """Inside torch.func or forward-mode AD, where a custom autograd function gives wrong nested derivatives."""
-    return bool(_are_functorch_transforms_active()) or forward_ad._current_level >= 0
 
 
 def is_exported() -> bool:
@@ -65,70 +89,65 @@ def is_exported() -> bool:
     return torch.compiler.is_exporting() or torch.jit.is_tracing()
 
 
-def is_watched() -> bool:
-    """Whether anything records or transforms operators. It would not see a kernel write through a pointer."""
-    return (
-        is_dynamo_compiling()
-        or _len_torch_dispatch_stack() > 0
-        or _python_dispatch._is_in_torch_dispatch_mode
-        or _is_tracing()
-        or _are_functorch_transforms_active()
-        or forward_ad._current_level >= 0
-    )
-
-
 def is_graphed() -> bool:
     """Whether a compiler, an exporter or a transform is turning the running code into a graph."""
-    return torch.compiler.is_compiling() or _is_tracing() or is_transformed()
+    return torch.compiler.is_compiling() or internals.tracing_state() is not None or is_transformed()
 
 
 def runs_on_kernels(x: object) -> bool:
     """Whether a norm of `x` would go to a backend that is either fused or forced."""
     if type(x) is not Tensor or x.dtype not in KERNEL_DTYPES:
         return False
-    return x.is_cpu or chosen.name != "auto" or (x.is_cuda and len(FASTER_ON_TRITON) > 0)
+    return (x.is_cpu and not IS_JIT_DISABLED) or chosen.name != "auto" or (x.is_cuda and len(FASTER_ON_TRITON) > 0)
 
 
 def has_own_dispatch(tensor: Tensor) -> bool:
     """DTensor and its like, which know torch's operators but not ours."""
     kind = type(tensor)
-    if kind in PLAIN_TYPES or kind in (FakeTensor, FunctionalTensor):
+    if kind in PLAIN_TYPES or kind in internals.STAND_INS:
         return False
-    return kind.__torch_dispatch__ is not Tensor.__torch_dispatch__
+    return kind.__torch_dispatch__ is not Tensor.__torch_dispatch__ or behind_expansion(tensor) is not tensor
 
 
-def choose(family: str, dtype: torch.dtype, tensors: Sequence[Tensor | None]) -> str:
-    """The backend for checked tensors, of which the first is the input, and which promote to `dtype`."""
-    present = [tensor for tensor in tensors if tensor is not None]
-    x, forced = present[0], chosen.name
+def are_plain(operands: Operands) -> bool:
+    """Whether the kernels can be called on them directly, as far as their kinds go."""
+    present = [tensor for tensor in operands.values() if tensor is not None]
+    return not is_watched() and all(type(t) in PLAIN_TYPES and not t.is_nested for t in present)
+
+
+def obstacle_to_kernels(family: Family, options: Options, operands: Operands) -> tuple[str, str] | None:
+    """What keeps checked operands from any kernel, and the backend that serves them instead."""
+    x, present = input_of(operands), {name: tensor for name, tensor in operands.items() if tensor is not None}
+    if is_transformed():
+        return "torch.func transforms and forward-mode derivatives", "reference"
+    if is_exported():
+        return "export and tracing", "native"
+    if x.is_nested or any(has_own_dispatch(tensor) for tensor in present.values()):
+        return "sharded, nested and other special tensors", "native"
+    if not is_watched() and not all(internals.has_storage(tensor) for tensor in present.values()):
+        return "batched gradients", "reference"
+    streamed = [t.dtype for name, t in present.items() if name in family.streamed and t.dim() > 0]
+    if torch.float64 in (output_dtype(family, options, operands), *streamed):
+        return "float64", "reference"
+    return None
+
+
+def choose(family: Family, options: Options, operands: Operands) -> str:
+    """The backend for checked operands."""
+    x, forced = input_of(operands), chosen.name
     if forced in ("native", "reference"):
         return forced
-
-    if is_transformed():
-        obstacle, fallback = "torch.func transforms and forward-mode derivatives", "reference"
-    elif is_exported():
-        obstacle, fallback = "export and tracing", "native"
-    elif x.is_nested or any(has_own_dispatch(tensor) for tensor in present):
-        obstacle, fallback = "sharded, nested and other special tensors", "native"
-    elif dtype not in KERNEL_DTYPES:
-        obstacle, fallback = "float64", "reference"
-    elif forced == "triton" or (forced == "auto" and x.is_cuda and family in FASTER_ON_TRITON):
+    found = obstacle_to_kernels(family, options, operands)
+    if found is not None:
+        obstacle, fallback = found
+    elif forced == "triton" or (forced == "auto" and x.is_cuda and family.name in FASTER_ON_TRITON):
         return "triton"
-    elif x.device.type == "cpu":
-        return "cpu"
-    else:
+    elif x.device.type != "cpu":
         obstacle, fallback = f"tensors on {x.device}", "native"
-
+    elif IS_JIT_DISABLED:
+        obstacle, fallback = "a process with NUMBA_DISABLE_JIT set", "native"
+    else:
+        return "cpu"
     if forced != "auto":
         raise BackendError(f"the {forced} backend cannot serve {obstacle}; leave the backend on 'auto'")
     return fallback
-
-
-def kernels(backend: str, module: str) -> ModuleType:
-    """A file of the backend's kernels. Numba and Triton are first imported here."""
-    name = f"{KERNEL_PACKAGES[backend]}.{module}"
-    try:
-        return importlib.import_module(name)
-    except ModuleNotFoundError as error:
-        missing = f"has no {module} kernel" if error.name == name else f"needs the package {error.name}"
-        raise BackendError(f"the {backend} backend {missing}") from error

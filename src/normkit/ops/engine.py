@@ -3,86 +3,102 @@
 from typing import Any
 
 import torch
-from torch import Tensor, is_grad_enabled
+from torch import Tensor, float64, is_grad_enabled
 
-from normkit.ops import checks
-from normkit.ops.autograd import FormulaBeyondFirstOrder, apply_fused
-from normkit.ops.backend import KERNEL_PACKAGES, PLAIN_TYPES, choose, chosen, is_watched
-from normkit.ops.family import Call, Family, Outputs, Tensors
-from normkit.ops.plans import Cache, plan_for, require_memory, signature
-from normkit.ops.running import is_recomputing, suits_kernels, update
-from normkit.reference.running import Running
+from normkit.internals import is_watched
+from normkit.ops import native, running
+from normkit.ops.autograd import FormulaBeyondFirstOrder
+from normkit.ops.backend import FORWARD, IS_JIT_DISABLED, KERNEL_BACKENDS, are_plain, choose, chosen
+from normkit.ops.formulas import FORMULAS
+from normkit.ops.launch import forward_operator
+from normkit.ops.library import ATTACH
+from normkit.ops.modulation import fitted, unfused
+from normkit.ops.saving import decide_once
+from normkit.spec import checks
+from normkit.spec.families import CHANNEL_NORM, CHANNELWISE, ROWWISE, Family
+from normkit.spec.operands import PLAIN_TYPES, Operands, Results
+from normkit.spec.options import Options
+from normkit.spec.shapes import input_of
+from normkit.spec.signature import Cache, signature
 
-_prepared = Cache()  # signature → the call, and its plan if the kernels can be called directly
+_ON_CPU = () if IS_JIT_DISABLED else ("auto", "cpu")
+
+_backends = Cache()  # for the signatures that have passed the checks
 
 
-def run(family: Family, options: Any, tensors: Tensors, running: Running | None = None) -> Any:
-    """y, or y and the residual sum. A small call spends most of its time here, so the common path calls little."""
-    prepared = key = None
+def run(family: Family, options: Options, operands: Operands) -> Results:
+    """On the CPU, compiled code makes the checks, and Python repeats them only for a call that it refuses."""
+    x: Any = operands["x"]
+    if not is_watched() and type(x) is Tensor and x.is_cpu and x.dtype is not float64 and chosen.name in _ON_CPU:
+        results = _run_directly("cpu", family, options, operands)
+        if results is not None:
+            return results
+    return _run_checked(family, options, operands)
+
+
+def _run_directly(backend: str, family: Family, options: Options, operands: Operands) -> Results | None:
+    if "running_mean" in operands and running.is_recomputing():
+        operands, _ = running.separated(options, operands)
+    if not is_grad_enabled():
+        return FORWARD[backend][family](options, operands, ())
+    present, wanted, tensors = [], [], []
+    for name, tensor in operands.items():
+        if type(tensor) in PLAIN_TYPES:
+            present.append(name)
+            if tensor.requires_grad:  # type: ignore[union-attr]
+                wanted.append(name)
+                tensors.append(tensor)
+    names = tuple(wanted)
+    results = FORWARD[backend][family](options, operands, names)
+    if names and results is not None:
+        ATTACH[family]((decide_once(family, backend, options, tuple(present), names), operands, results), *tensors)
+    return results
+
+
+def _checked_backend(family: Family, options: Options, operands: Operands) -> str:
+    key = None
     if not is_watched():
         try:
-            if running is None:
-                key = signature(family, chosen.name, options, tensors)
-            else:
-                key = signature(family, chosen.name, (options, running.momentum), (*tensors, *running[:4]))
-            prepared = _prepared.get(key)
+            key = signature(operands, family, options, *map(type, options), chosen.name)
+            if key in _backends and not input_of(operands).is_cpu:
+                return _backends[key]
         except (AttributeError, TypeError, RuntimeError):  # a bad argument or an exotic tensor: the checks tell which
             key = None
-    if key is None:
-        return _run_operators(_checked_call(family, options, tensors, running), tensors, running)
-    call, plan = prepared or _prepared.add(key, _prepare(family, options, tensors, running))
-    if plan is None:
-        return _run_operators(call, tensors, running)
-
-    extra = () if running is None or is_recomputing() else (running,)
-    if is_grad_enabled():
-        for tensor in tensors:
-            if tensor is not None and tensor.requires_grad:
-                return apply_fused((call, plan, extra), *tensors)
-    outputs = plan.forward(False, *tensors, *extra)
-    return (outputs[0], outputs[-1]) if call.returns_sum else outputs[0]
-
-
-def _checked_call(family: Family, options: Any, tensors: Tensors, running: Running | None) -> Call:
-    family.check(options, *tensors)
-    if running is not None:
-        checks.running(running, tensors[0])
-    backend = choose(family.name, family.dtype(options, *tensors), tensors)
-    if not torch.jit.is_tracing() and tensors[0].numel() == 0 and not family.is_collective(options):
+    checks.call(family, options, operands)
+    backend = choose(family, options, operands)
+    if not torch.jit.is_tracing() and input_of(operands).numel() == 0:
         backend = "reference"  # nothing to compute, only shapes to get right
-    return family.call(backend, options, tensors)
+    return backend if key is None else _backends.add(key, backend)
 
 
-def _prepare(family: Family, options: Any, tensors: Tensors, running: Running | None) -> tuple[Call, Any]:
-    call = _checked_call(family, options, tensors, running)
-    is_direct = call.backend in KERNEL_PACKAGES and _all_plain(tensors) and (running is None or suits_kernels(running))
-    if is_direct and running is not None:
-        require_memory(running)
-    return call, plan_for(*call[:3], tensors) if is_direct else None
+def _run_checked(family: Family, options: Options, operands: Operands) -> Results:
+    backend = _checked_backend(family, options, operands)
+    if not is_watched():
+        options = checks.with_plain_numbers(family, options)
+    if backend in KERNEL_BACKENDS:
+        fused = fitted(family, options, operands)
+        if fused is None:
+            return unfused(family, options, operands, run)
+        options, operands = fused
+        results = _run_directly(backend, family, options, operands) if are_plain(operands) else None
+        if results is not None:
+            return results
 
-
-def _all_plain(tensors: Tensors) -> bool:
-    return all(tensor is None or (type(tensor) in PLAIN_TYPES and not tensor.is_nested) for tensor in tensors)
-
-
-def _run_operators(call: Call, tensors: Tensors, running: Running | None) -> Any:
-    """Run the call through the dispatcher alone, where every tool can follow it."""
-    family, backend, options, returns_sum, _ = call
+    operands, to_update = running.separated(options, operands)
     if backend == "reference":
-        outputs = family.reference(options, *tensors)
+        results = FORMULAS[family.name](options, operands)
     elif backend == "native":
-        outputs = _run_native(call, tensors)
-    else:
-        outputs = getattr(torch.ops.normkit, family.name)(tensors[0], list(tensors[1:]), backend, *options)
-    if running is not None:
-        update(backend, running, outputs[-1])
-    return (outputs[0], outputs[-1]) if returns_sum else outputs[0]
+        results = _run_native(family, options, operands)
+    else:  # through the dispatcher, where every tool can follow it
+        results = forward_operator(backend, family, options, operands)
+    if to_update is not None:
+        running.update(backend, to_update, results.get("statistics"))
+    return results
 
 
-def _run_native(call: Call, tensors: Tensors) -> Outputs:
-    family, options = call.family, call.options
-    outputs = family.native(options, *tensors)
-    y: Tensor = outputs[0]
-    if y.requires_grad and not is_watched() and _all_plain(tensors) and not family.is_collective(options):
-        y = FormulaBeyondFirstOrder.apply(call, y, *tensors)
-    return y, *outputs[1:]
+def _run_native(family: Family, options: Options, operands: Operands) -> Results:
+    results = native.normalize(family, options, operands)
+    if family in (ROWWISE, CHANNEL_NORM, CHANNELWISE) and are_plain(operands) and results["y"].requires_grad:
+        present = {name: tensor for name, tensor in operands.items() if tensor is not None}
+        results["y"] = FormulaBeyondFirstOrder.apply((family, options, tuple(present)), results["y"], *present.values())
+    return results

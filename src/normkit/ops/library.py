@@ -1,112 +1,107 @@
-"""The kernels as torch.library operators, for compilers and dispatch modes. Plain eager calls go round these."""
+"""The kernels as torch.library operators, for compilers and dispatch modes. Plain eager calls go round these.
+
+An operator takes its family's operands, the backend, the release, and then the options.
+"""
 
 import functools
-import typing
+import sys
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from normkit.ops.autograd import gradients, save
-from normkit.ops.family import Call, Family, Tensors
-from normkit.ops.plans import plan_for
-from normkit.ops.running import update_now
+from normkit import internals
+from normkit.ops.autograd import attach_derivative
+from normkit.ops.launch import WITH_STATISTICS, forward_operator, launch
+from normkit.ops.passes import attach_to_affine, attach_to_moments
+from normkit.ops.saving import decide
+from normkit.spec import shapes
+from normkit.spec.families import FAMILIES, PLANE_AFFINE, PLANE_MOMENTS, UPDATE, Family
+from normkit.spec.operands import Operand
 
 _library = torch.library.Library("normkit", "DEF")
 
 _SCHEMA_TYPES = {
-    bool: "bool",
-    int: "SymInt",
-    float: "float",
-    str: "str",
-    tuple[int, ...]: "SymInt[]",
-    tuple[float, ...]: "float[]",
-    torch.dtype | None: "ScalarType?",
+    "real": "float",
+    "integer": "SymInt",
+    "shape": "SymInt[]",
+    "flag": "bool",
+    "dtype": "ScalarType?",
+    "choice": "str",
 }
 
+ATTACH = dict.fromkeys(FAMILIES, attach_derivative) | {PLANE_MOMENTS: attach_to_moments, PLANE_AFFINE: attach_to_affine}
 
-def define(name: str, schema: str, kernel: Any, fake: Any) -> None:
+
+def define(name: str, schema: str, kernel: Callable[..., Any], fake: Callable[..., Any]) -> None:
     _library.define(name + schema, tags=(torch.Tag.pt2_compliant_tag, torch.Tag.needs_exact_strides))
     _library.impl(name, kernel, "CompositeExplicitAutograd")
     _library.impl(name, fake, "Meta")
 
 
-define(
-    "update_running",
-    "(Tensor moments, Tensor(a!) mean, Tensor(b!) variance, Tensor(c!)? batches, Tensor(d!)? skipped,"
-    " float? momentum, str backend) -> ()",
-    update_now,
-    lambda *_: None,
-)
+def _schema(family: Family, rows: Sequence[Operand], *strings: str) -> str:
+    arguments = [f"Tensor{'?' * (row.name != 'x')} {row.name}" for row in rows]
+    arguments += [f"str {name}" for name in (*strings, "backend", "release")]
+    arguments += [f"{_SCHEMA_TYPES[field.kind]}{'?' * field.may_be_none} {field.name}" for field in family.fields]
+    return f"({', '.join(arguments)}) -> Tensor[]"
 
 
-def register(family: Family) -> None:
-    """Define `normkit::<name>` and `normkit::<name>_backward`. Both end with the fields of the family's options."""
-    fields = typing.get_type_hints(family.options_type).items()
-    options = "".join(f", {_SCHEMA_TYPES[kind]} {name}" for name, kind in fields)
-    define(
-        family.name,
-        f"(Tensor x, Tensor?[] others, str backend{options}) -> Tensor[]",
-        functools.partial(_forward, family),
-        functools.partial(_fake_forward, family),
+def _parsed(family: Family, rows: Sequence[Operand], arguments: Sequence[Any]) -> tuple[Any, ...]:
+    """The strings but for the release, the options, and the operands that are present."""
+    operands = {row.name: tensor for row, tensor in zip(rows, arguments, strict=False) if tensor is not None}
+    *strings, _release = arguments[len(rows) : -len(family.fields)]
+    fields = [tuple(value) if isinstance(value, list) else value for value in arguments[-len(family.fields) :]]
+    return *strings, family.options_type(*fields), operands
+
+
+def _forward(family: Family, *arguments: Any) -> list[Tensor]:
+    backend, options, operands = _parsed(family, family.operator_inputs, arguments)
+    results = launch(backend, family, options, operands, WITH_STATISTICS)
+    return [results[row.name] for row in family.outputs if row.name in results]
+
+
+def _fake_forward(family: Family, *arguments: Any) -> list[Tensor]:
+    _, options, operands = _parsed(family, family.operator_inputs, arguments)
+    return list(shapes.allocate(family, options, operands, shapes.outputs(family, options, operands)).values())
+
+
+def _differentiable_forward(family: Family, *arguments: Any) -> list[Tensor]:
+    backend, options, operands = _parsed(family, family.operator_inputs, arguments)
+    with internals.below_autograd():
+        results = forward_operator(backend, family, options, operands)
+    wanted = tuple(name for name, tensor in operands.items() if tensor.requires_grad and torch.is_grad_enabled())
+    if wanted:
+        saving = decide(family, backend, options, tuple(operands), wanted)
+        attached = ATTACH[family]((saving, operands, results), *map(operands.get, wanted))
+        results |= zip(("y", "h"), attached, strict=True) if "h" in results else {family.outputs[0].name: attached}
+    return list(results.values())
+
+
+def _backward(family: Family, *arguments: Any) -> list[Tensor]:
+    names, backend, options, operands = _parsed(family, family.backward_inputs, arguments)
+    wanted = tuple(map(sys.intern, names.split(",")))
+    results = launch(backend, family, options, operands, wanted)
+    return [results[family.gradients[name].name] for name in wanted]
+
+
+def _fake_backward(family: Family, *arguments: Any) -> list[Tensor]:
+    names, _, options, operands = _parsed(family, family.backward_inputs, arguments)
+    dtypes = shapes.gradients(family, operands, tuple(names.split(",")))
+    return list(shapes.allocate(family, options, operands, dtypes).values())
+
+
+def _register(family: Family) -> None:
+    forward, fake, differentiable, backward, fake_backward = (
+        functools.partial(function, family)
+        for function in (_forward, _fake_forward, _differentiable_forward, _backward, _fake_backward)
     )
-    define(
-        f"{family.name}_backward",
-        f"(Tensor dy, Tensor statistics, Tensor x, Tensor?[] others, bool[] needs, str backend{options}) -> Tensor[]",
-        functools.partial(_backward, family),
-        functools.partial(_fake_backward, family),
-    )
-    _library.impl(family.name, functools.partial(_differentiable_forward, family), "Autograd")
+    define(family.name, _schema(family, family.operator_inputs), forward, fake)
+    _library.impl(family.name, differentiable, "Autograd")
+    if family is not PLANE_MOMENTS:
+        define(f"{family.name}_backward", _schema(family, family.backward_inputs, "wanted"), backward, fake_backward)
 
 
-def _options(family: Family, fields: tuple[Any, ...]) -> Any:
-    return family.options_type(*[tuple(field) if isinstance(field, list) else field for field in fields])
-
-
-def _forward(family: Family, x: Tensor, others: Tensors, backend: str, *fields: Any) -> list[Tensor]:
-    plan = plan_for(family, backend, _options(family, fields), (x, *others))
-    return list(plan.forward(True, x, *others))
-
-
-def _fake_forward(family: Family, x: Tensor, others: Tensors, backend: str, *fields: Any) -> list[Tensor]:
-    return list(family.allocate(_options(family, fields), x, *others))
-
-
-def _backward(
-    family: Family, dy: Tensor, statistics: Tensor, x: Tensor, others: Tensors, needs: Any, backend: str, *fields: Any
-) -> list[Tensor]:
-    options = _options(family, fields)
-    found = plan_for(family, backend, options, (x, *others)).backward(
-        tuple(needs), dy, statistics.contiguous(), x, *others
-    )
-    return [gradient for gradient, need in zip(found, needs, strict=True) if need]
-
-
-def _fake_backward(
-    family: Family, dy: Tensor, statistics: Tensor, x: Tensor, others: Tensors, needs: Any, backend: str, *fields: Any
-) -> list[Tensor]:
-    found = family.allocate_gradients(x, *others)
-    return [gradient for gradient, need in zip(found, needs, strict=True) if need]
-
-
-class _Recorded(torch.autograd.Function):
-    """torch.library.register_autograd would do, but that it loses the gradients of a list that holds None."""
-
-    @staticmethod
-    def forward(ctx: Any, call: Call, *tensors: Any) -> tuple[Tensor, ...]:
-        family, backend, options, returns_sum, _ = call
-        with torch._C._AutoDispatchBelowAutograd():
-            outputs = getattr(torch.ops.normkit, family.name)(tensors[0], list(tensors[1:]), backend, *options)
-        ctx.set_materialize_grads(False)
-        ctx.mark_non_differentiable(*outputs[1 : 2 if returns_sum else None])
-        save(ctx, call, tensors, outputs)
-        ctx.addresses = None  # backward finds its own plan
-        return tuple(outputs)
-
-    @staticmethod
-    def backward(ctx: Any, dy: Tensor | None, *others: Tensor | None) -> Any:
-        return None, *gradients(ctx, dy, others[-1] if ctx.call.returns_sum else None)
-
-
-def _differentiable_forward(family: Family, x: Tensor, others: Tensors, backend: str, *fields: Any) -> list[Tensor]:
-    return list(_Recorded.apply(family.call(backend, _options(family, fields), (x, *others)), x, *others))
+for _family in FAMILIES:
+    if _family is not UPDATE:
+        _register(_family)

@@ -1,188 +1,229 @@
-"""Channelwise norms whose pooling is a rule in plain torch. The tensors are x, skip, mask and those of the rule."""
+"""Channelwise norms whose pooling is a rule in plain torch, between two passes over the data."""
 
+import contextlib
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, Unpack
 
 import torch
 from torch import Tensor
 
-from normkit.kernels.shapes import ChannelShape, contiguous
-from normkit.ops import checks
-from normkit.ops.backend import kernels
+from normkit.errors import ArgumentError
+from normkit.internals import behind_expansion, is_watched
+from normkit.ops import running as statistics
+from normkit.ops.backend import KERNEL_BACKENDS, choose
 from normkit.ops.engine import run
-from normkit.ops.family import Family, Outputs, Tensors
-from normkit.ops.library import register
-from normkit.reference import pooled as reference
-from normkit.reference.activation import Act, parse
-from normkit.reference.channelwise import Channelwise, output_dtype
-from normkit.reference.moments import Moments
-from normkit.reference.pooled import Planes, Pooled, Pooling, pool
-from normkit.reference.ranks import pool_over_ranks, sum_over_ranks
+from normkit.ops.keywords import CHANNELWISE_KEYWORDS, ChannelwiseKeywords, Modulation, fuse
+from normkit.ops.modulation import aligned_shape, is_per_plane, varies_by_sample
+from normkit.ops.privacy import MIXES_SAMPLES, collects_per_sample_gradients
+from normkit.ops.snapshot import Snapshot
+from normkit.ops.tracing import traceable
+from normkit.reference.fusion import epilogue
+from normkit.reference.moments import Moments, widened
+from normkit.reference.pooled import Pooling
 from normkit.reference.running import Running
+from normkit.spec import checks
+from normkit.spec.activations import Act
+from normkit.spec.families import CHANNELWISE, PLANE_AFFINE, PLANE_MOMENTS
+from normkit.spec.options import Channelwise
+from normkit.spec.shapes import output_dtype
+
+Decide = Callable[[Moments], Pooling]
 
 
-class _NoData:
-    """The passes over an empty input, whose rank must still join the collectives."""
+@traceable
+def plane_moments(input: Tensor, mask: Tensor | None = None) -> Moments:
+    """The count, mean and biased variance of each (sample, channel) plane, differentiably.
 
-    def __init__(self, x: Tensor, skip: Tensor | None) -> None:
-        self.shape, self.y_dtype = ChannelShape(x), output_dtype(x, skip)
+    Args:
+        input: (N, C, *).
+        mask: (N, *), True where a position counts.
 
-    def moments(self, x: Tensor, mask: Any) -> Tensor:
-        return x.new_zeros((3, 1, x.shape[1]), dtype=torch.float64)
+    Returns:
+        Three (N, C) tensors: float64 from the kernels, and otherwise at least float32.
 
-    def apply(self, x: Tensor, *_: Any) -> Tensor:
-        return self.shape.fresh(x, self.y_dtype)
-
-    def gradient_sums(self, dy: Tensor, x: Tensor, *_: Any) -> Tensor:
-        return self.moments(x, None)[:2]
-
-    def input_gradient(self, dy: Tensor, x: Tensor, skip: Any, *_: Any) -> Tensors:
-        return self.shape.fresh_gradients((x, skip), like_input=(0, 1))
+    Example:
+        >>> count, mean, variance = normkit.extend.plane_moments(torch.randn(2, 3, 8, 8))
+    """
+    return Moments(*_moments(input, mask, per_sample=True).unbind())
 
 
-def _stacked(pooling: Pooling, statistics: Tensor) -> Tensor:
-    return torch.stack([table.expand(statistics.shape[1:]) for table in pooling[:3]])
+def _moments(x: Tensor, mask: Tensor | None, per_sample: bool) -> Tensor:
+    return run(PLANE_MOMENTS, Channelwise(per_sample), {"x": x, "mask": mask})["statistics"]
 
 
-class PooledPlan:
-    """Kernels take the moments and apply the result. The rule between them runs in float64 torch operators."""
+def checked_call(
+    x: Tensor, keywords: Any, running: Running | None = None, out_dtype: torch.dtype | None = None
+) -> tuple[Channelwise, dict[str, Any]]:
+    """The options and operands of what is fused with a norm of x, checked together with the running statistics."""
+    operands: dict[str, Any] = {"x": x}
+    fused = fuse(keywords, CHANNELWISE_KEYWORDS, operands)
+    options = Channelwise(True, fixed=True, out_dtype=out_dtype, **fused)
+    if running is None:
+        checks.call(CHANNELWISE, options, operands)
+    else:
+        checks.call(CHANNELWISE, options._replace(momentum=running.momentum), operands | running.operands())
+    return options._replace(fixed=False), operands
 
-    def __init__(self, backend: str, options: Pooled, x: Tensor, skip: Any, mask: Any) -> None:
-        self.options, self.shape = options, ChannelShape(x)
-        passes = Channelwise(bool(options.process_group), 0, 0.0, options.act, options.slope)
-        self.passes = (
-            kernels(backend, "channelwise").PlanesPlan(passes, x, skip, mask) if x.numel() else _NoData(x, skip)
+
+def _may_change(tensor: Tensor) -> bool:
+    """Whether it could be a buffer, which a later call may update before this one's backward."""
+    return not torch.jit.is_tracing() and torch.is_grad_enabled() and not tensor.requires_grad
+
+
+def _table(name: str, value: Any, neutral: float, like: Tensor, shape: Sequence[int]) -> Tensor | None:
+    if not isinstance(value, Tensor):
+        checks.number(f"a rule's {name}", value, -torch.inf)
+        return None if value == neutral else like.new_full(shape, value)
+    if value.dim() > 2 or (
+        not torch.jit.is_tracing()
+        and any(own != 1 and own != size for own, size in zip(value.shape[::-1], shape[::-1], strict=False))
+    ):
+        raise ArgumentError(f"a rule's {name} must broadcast to {tuple(shape)}, got shape {tuple(value.shape)}")
+    table = value.to(like.dtype, copy=_may_change(value))
+    return table if not is_watched() and table.shape == shape else table.expand(shape)
+
+
+def _apply(options: Channelwise, operands: dict[str, Any], pooling: Pooling, like: Tensor, moments: Any) -> Tensor:
+    """The second pass. `like` has the dtype for the tables."""
+    x, scale, shift = operands["x"], operands.get("scale"), operands.get("shift")
+    given = [tensor for tensor in (scale, shift) if tensor is not None]
+    if not all(is_per_plane(tensor, x) for tensor in given):
+        alone = Channelwise(options.per_sample, out_dtype=torch.promote_types(x.dtype, torch.float32))
+        normalized = _apply(alone, {"x": x, "mask": operands.get("mask")}, pooling, like, moments)
+        return epilogue(CHANNELWISE, options, operands, normalized)
+    if given:
+        options = options._replace(out_dtype=output_dtype(CHANNELWISE, options, operands))
+        pooling = pooling.affine(*[t if t is None else t.reshape(aligned_shape(t, x)[:2]) for t in (scale, shift)])  # type: ignore[index]
+    shape = x.shape[0] if options.per_sample else 1, x.shape[1]
+    tables = {
+        name: _table(name, value, neutral, like, shape)
+        for name, value, neutral in zip(("centre", "scale", "shift"), pooling, (0, 1, 0), strict=False)
+    }
+    return run(PLANE_AFFINE, options, operands | tables | {"moments": moments})["y"]
+
+
+@traceable
+def apply_pooling(
+    input: Tensor, pooling: Pooling, *, out_dtype: torch.dtype | None = None, **keywords: Unpack[ChannelwiseKeywords]
+) -> Tensor:
+    """(input − centre)·scale + shift for each plane, in one pass with what the keywords fuse.
+
+    Args:
+        input: (N, C, *).
+        pooling: The centre, scale and shift. Gradients flow into them.
+        out_dtype: That of the result, if not the input's.
+        **keywords: `scale`, `shift`, `skip`, `act` and `mask`, as every channelwise norm takes them.
+
+    Example:
+        >>> x = torch.randn(2, 3, 8, 8)
+        >>> centred = normkit.extend.apply_pooling(x, Pooling(normkit.extend.plane_moments(x).mean, 1.0))
+    """
+    options, operands = checked_call(input, keywords, out_dtype=out_dtype)
+    is_wide = any(getattr(table, "dtype", None) == torch.float64 for table in (input, *pooling[:3]))
+    return _apply(
+        options, operands, pooling, input.new_empty(0, dtype=torch.float64 if is_wide else torch.float32), None
+    )
+
+
+def pool_and_apply(
+    decide: Decide,
+    x: Tensor,
+    keywords: Any,
+    running: Running | None = None,
+    by_batch: bool = False,
+    out_dtype: torch.dtype | None = None,
+) -> Tensor:
+    """Both passes. With `by_batch`, `decide` gets the (1, C) moments of the whole batch."""
+    options, operands = checked_call(x, keywords, running, out_dtype)
+    per_sample = not by_batch or any(varies_by_sample(operands.get(name), x) for name in ("scale", "shift"))
+    backend = choose(CHANNELWISE, options, operands)
+    if backend not in KERNEL_BACKENDS:  # widened once for both passes, so that its gradient is rounded once
+        options = options._replace(out_dtype=output_dtype(CHANNELWISE, options, operands))
+        x = operands["x"] = widened(x)
+    moments = _moments(x, operands.get("mask"), per_sample)
+    planes = Moments(*moments.unbind())
+    pooling = decide(planes.pool(0) if by_batch and per_sample else planes)
+    if not isinstance(pooling, Pooling):
+        raise ArgumentError(f"a rule must return a Pooling, got {type(pooling).__name__}")
+    tracked = pooling.tracked
+    if running is not None and (
+        tracked is None or any(part.dim() != 2 or part.shape[1] != x.shape[1] for part in tracked)
+    ):
+        raise ArgumentError("with running statistics, a rule must return the (1, C) moments to track as `tracked`")
+    y = _apply(options._replace(per_sample=per_sample), operands, pooling, moments, moments)
+    if running is not None and tracked is not None:
+        statistics.update(backend, running, torch.stack([part.detach() for part in torch.broadcast_tensors(*tracked)]))
+    return y
+
+
+def with_arguments(rule: Callable[..., Pooling], tensors: Sequence[Tensor | None], constants: Sequence[Any]) -> Decide:
+    """The rule gets the tensors in the dtype of the moments."""
+
+    def decide(planes: Moments) -> Pooling:
+        if any(behind_expansion(tensor) is not tensor for tensor in tensors):
+            raise ArgumentError("a pooling rule cannot take ExpandedWeights; use Opacus's hooks, or torch.func")
+        cast = [t if t is None else t.to(planes.mean.dtype, copy=_may_change(t)) for t in tensors]
+        pooling = rule(planes, *cast, *constants)
+        if collects_per_sample_gradients(tensors) and _mixes_samples(rule, planes, [*cast, *constants]):
+            raise ArgumentError(MIXES_SAMPLES)
+        return pooling
+
+    return decide
+
+
+def _mixes_samples(rule: Callable[..., Pooling], planes: Moments, arguments: Sequence[Any]) -> bool:
+    """Whether a change in the other samples' moments changes what the rule decides for the first."""
+    if len(planes.mean) < 2 or is_watched():
+        return False
+    change = (torch.arange(len(planes.mean), device=planes.mean.device) > 0).unsqueeze(1)
+    with torch.no_grad():
+        first, second = (
+            rule(Moments(planes.count, planes.mean + by, planes.variance + by), *arguments) for by in (0, change)
         )
-        self.update = kernels(backend, "running").update
-
-    def forward(self, for_backward: bool, x: Tensor, skip: Any, mask: Any, *tensors: Any) -> Outputs:
-        """`tensors` may end with the running statistics."""
-        running = tensors[-1] if tensors and isinstance(tensors[-1], Running) else None
-        x, skip, (mask,) = self.shape.dense(x), self.shape.dense(skip), contiguous(mask)
-        statistics = self.passes.moments(x, mask)
-        if self.options.process_group:
-            statistics = torch.stack(pool_over_ranks(Moments(*statistics), self.options.process_group))
-        pooling = pool(self.options, Moments(*statistics), tensors if running is None else tensors[:-1])
-        y = self.passes.apply(x, skip, mask, _stacked(pooling, statistics))
-        tracked = statistics.new_zeros(3, 1, x.shape[1]) if pooling.tracked is None else torch.stack(pooling.tracked)
-        if running is not None:
-            self.update(running, tracked)
-        return y, statistics, tracked
-
-    def backward(
-        self, needs: Sequence[bool], dy: Tensor, statistics: Tensor, x: Tensor, skip: Any, mask: Any, *tensors: Any
-    ) -> Tensors:
-        x, skip, dy, (mask,) = self.shape.dense(x), self.shape.dense(skip), self.shape.dense(dy), contiguous(mask)
-        # Leaving inference mode also switches autograd back on inside an operator.
-        with torch.inference_mode(False), torch.enable_grad():
-            count, moments = statistics[0], statistics[1:].detach().requires_grad_()
-            leaves = [t if t is None else t.detach().requires_grad_(n) for t, n in zip(tensors, needs[3:], strict=True)]
-            differentiable = _stacked(pool(self.options, Moments(count, *moments), tuple(leaves)), statistics)
-            affine = differentiable.detach()
-            gradient, product = self.passes.gradient_sums(dy, x, skip, mask, affine)
-            wanted: list[Any] = [moments, *[leaf for leaf, need in zip(leaves, needs[3:], strict=True) if need]]
-            daffine = torch.stack([-affine[1] * gradient, product, gradient])
-            dmoments, *found = torch.autograd.grad(differentiable, wanted, daffine, materialize_grads=True)
-
-        dx = dskip = None
-        if needs[0] or needs[1]:
-            if self.options.process_group:
-                dmoments = sum_over_ranks(dmoments, self.options.process_group)
-            dmean, dvariance = dmoments / count.clamp_min(1)
-            slope = 2 * dvariance
-            slopes = torch.stack([slope, dmean + slope * (affine[0] - statistics[1])])
-            dx, dskip = self.passes.input_gradient(dy, x, skip, mask, affine, slopes)
-        return dx, dskip, None, *[found.pop(0).contiguous() if need else None for need in needs[3:]]
-
-
-class _Pooled(Family):
-    name = "pooled"
-    options_type = Pooled
-
-    def check(self, options: Pooled, x: Any, skip: Any, mask: Any, *tensors: Any) -> None:
-        """The shapes of the rule's tensors are the caller's to check. No kernel reads them."""
-        checks.channels_first("input", x)
-        checks.addend("skip", skip, x)
-        checks.mask(mask, x)
-
-    def reference(self, options: Pooled, *tensors: Any) -> Outputs:
-        return reference.normalize(options, *tensors)
-
-    def plan(self, backend: str, options: Pooled, x: Tensor, skip: Any, mask: Any, *_: Any) -> PooledPlan:
-        return PooledPlan(backend, options, x, skip, mask)
-
-    def allocate(self, options: Pooled, x: Tensor, skip: Any, *_: Any) -> Outputs:
-        sets = 1 if options.process_group else x.shape[0]
-        statistics, tracked = (x.new_empty((3, rows, x.shape[1]), dtype=torch.float64) for rows in (sets, 1))
-        return ChannelShape(x).fresh(x, output_dtype(x, skip)), statistics, tracked
-
-    def allocate_gradients(self, *tensors: Any) -> Tensors:
-        return ChannelShape(tensors[0]).fresh_gradients(tensors, like_input=(0, 1))
-
-    def dtype(self, options: Pooled, x: Tensor, skip: Any, *_: Any) -> torch.dtype:
-        return output_dtype(x, skip)
-
-    def is_collective(self, options: Pooled) -> bool:
-        return options.process_group != ""
-
-
-class PlaneMomentsPlan:
-    def __init__(self, backend: str, x: Tensor, mask: Any) -> None:
-        self.shape = ChannelShape(x)
-        self.passes = kernels(backend, "channelwise").PlanesPlan(
-            Channelwise(False, 0, 0.0, "identity", 0.0), x, None, mask
-        )
-
-    def forward(self, for_backward: bool, x: Tensor, mask: Any) -> Outputs:
-        moments = self.passes.moments(self.shape.dense(x), *contiguous(mask))
-        return moments, moments.clone()
-
-    def backward(self, needs: Sequence[bool], dmoments: Tensor, moments: Tensor, x: Tensor, mask: Any) -> Tensors:
-        """dx is affine in x − mean, so the forward pass's kernel computes it."""
-        _, dmean, dvariance = dmoments / moments[0].clamp_min(1)
-        affine = torch.stack([moments[1], 2 * dvariance, dmean])
-        return self.passes.apply(self.shape.dense(x), None, *contiguous(mask), affine), None
-
-
-class _PlaneMoments(Family):
-    """The count, mean and variance of each plane of x, differentiably. The tensors are x and mask."""
-
-    name = "plane_moments"
-    options_type = Planes
-
-    def check(self, options: Planes, x: Any, mask: Any) -> None:
-        checks.channels_first("input", x)
-        checks.mask(mask, x)
-
-    def reference(self, options: Planes, *tensors: Any) -> Outputs:
-        return reference.plane_moments(options, *tensors)
-
-    def plan(self, backend: str, options: Planes, x: Tensor, mask: Any) -> PlaneMomentsPlan:
-        return PlaneMomentsPlan(backend, x, mask)
-
-    def allocate(self, options: Planes, x: Tensor, mask: Any) -> Outputs:
-        return tuple(x.new_empty((3, *x.shape[:2]), dtype=torch.float64) for _ in range(2))
-
-    def allocate_gradients(self, *tensors: Any) -> Tensors:
-        return ChannelShape(tensors[0]).fresh_gradients(tensors, like_input=(0,))
-
-
-POOLED, PLANE_MOMENTS = _Pooled(), _PlaneMoments()
-register(POOLED)
-register(PLANE_MOMENTS)
+    rows = [[torch.as_tensor(part).expand_as(planes.mean)[0] for part in pooling[:3]] for pooling in (first, second)]
+    return not all(torch.allclose(old, new, equal_nan=True) for old, new in zip(*rows, strict=True))
 
 
 def run_rule(
     rule: Callable[..., Pooling],
     x: Tensor,
-    tensors: Sequence[Tensor | None],
-    constants: Sequence[float],
-    act: Act,
-    skip: Tensor | None,
-    mask: Tensor | None,
+    tensors: Sequence[Tensor | None] = (),
+    constants: Sequence[Any] = (),
+    act: Act = None,
+    skip: Tensor | None = None,
+    mask: Tensor | None = None,
     running: Running | None = None,
-    process_group: str = "",
+    *,
+    out_dtype: torch.dtype | None = None,
+    **modulation: Unpack[Modulation],
 ) -> Tensor:
-    """Normalize `x` by `rule(planes, *tensors, *constants)`, a function marked with `@pooling_rule`."""
-    options = Pooled(rule.__name__, tuple([float(constant) for constant in constants]), *parse(act), process_group)
-    return run(POOLED, options, (x, skip, mask, *tensors), running)
+    """Normalize `x` as `rule(planes, *tensors, *constants)` decides.
+
+    Args:
+        rule: A differentiable function in plain torch, from the (N, C) `Moments` of the planes to a `Pooling`.
+        x: (N, C, *).
+        tensors: For the rule, which gets them in the dtype of the moments. Gradients flow into them.
+        constants: For the rule, unchanged.
+        act: The activation to fuse.
+        skip: What to add before it.
+        mask: (N, *), True where a position counts.
+        running: Statistics to move towards the rule's `tracked` moments. The rule sees them as they were before.
+        out_dtype: That of the result, if not the input's.
+        **modulation: The `scale` and `shift` to fuse.
+
+    Example:
+        >>> def centre_only(planes):
+        ...     return Pooling(centre=planes.mean, scale=1.0)
+        >>> y = normkit.extend.run_rule(centre_only, torch.randn(2, 3, 8, 8), act="relu")
+    """
+
+    def decide(planes: Moments) -> Pooling:
+        if running is None:
+            return with_arguments(rule, tensors, constants)(planes)
+        before = Snapshot(running)
+        is_given = any(tensor is running.mean or tensor is running.variance for tensor in tensors)
+        with contextlib.nullcontext() if is_given else before:
+            return with_arguments(rule, [before.of(tensor) for tensor in tensors], constants)(planes)
+
+    keywords = {"act": act, "skip": skip, "mask": mask, **modulation}
+    return pool_and_apply(decide, x, keywords, running, out_dtype=out_dtype)

@@ -1,60 +1,67 @@
 """Applying the update of running statistics exactly once, whoever records or repeats the forward pass."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
 from normkit.errors import ArgumentError
-from normkit.ops.backend import KERNEL_PACKAGES, has_own_dispatch, is_exported, is_transformed, is_watched, kernels
-from normkit.ops.checks import KERNEL_DTYPES
+from normkit.internals import current_backward_pass, is_transformed, is_watched
+from normkit.ops.backend import FORWARD, KERNEL_BACKENDS, has_own_dispatch, is_exported
+from normkit.ops.library import define
 from normkit.reference import running as reference
 from normkit.reference.moments import Moments
 from normkit.reference.running import Running
+from normkit.spec.families import UPDATE
+from normkit.spec.operands import RUNNING, Operands
+from normkit.spec.options import Channelwise
 
-
-def split_buffers(
-    mean: Tensor | None,
-    variance: Tensor | None,
-    training: bool,
-    momentum: float | None,
-    batches: Tensor | None,
-    skipped: Tensor | None,
-) -> tuple[tuple[Tensor | None, Tensor | None], Running | None]:
-    """The statistics to normalize with in place of the batch's, and those to update. At most one is present."""
-    if mean is not None and variance is not None:
-        return (
-            ((None, None), Running(mean, variance, batches, skipped, momentum))
-            if training
-            else ((mean, variance), None)
-        )
-    if mean is not None or variance is not None:
-        raise ArgumentError("running_mean and running_var must be given together")
-    if not training:
-        raise ArgumentError("running_mean and running_var must be given outside training")
-    return (None, None), None
+_NAMES = [row.name for row in RUNNING]
 
 
 def is_recomputing() -> bool:
     """A forward pass that runs during backward is a repeat, made by activation checkpointing or its like."""
-    return torch._C._current_graph_task_id() != -1
+    return current_backward_pass() != -1
 
 
-def suits_kernels(running: Running) -> bool:
-    buffers = [buffer for buffer in running[:4] if isinstance(buffer, Tensor)]
-    return running.mean.dtype in KERNEL_DTYPES and all(buffer.is_contiguous() for buffer in buffers)
+def momentum_of(momentum: Any, batches: Tensor | None) -> float | None:
+    """As a number. A schedule may give a tensor, as torch's layers allow."""
+    if isinstance(momentum, Tensor) and momentum.dim() == 0:
+        return float(momentum)
+    if momentum is None and batches is None:
+        raise ArgumentError("momentum=None averages over all batches, so it needs num_batches_tracked=")
+    return momentum
 
 
-def update(backend: str, running: Running, moments: Tensor | Moments) -> None:
-    """`moments` may be stacked, as the kernels give them."""
+def has_buffers(mean: Tensor | None, variance: Tensor | None, training: bool) -> bool:
+    if (mean is None) != (variance is None):
+        raise ArgumentError("running_mean and running_var must be given together")
+    if mean is None and not training:
+        raise ArgumentError("running_mean and running_var must be given outside training")
+    return mean is not None
+
+
+def separated(options: Any, operands: Operands) -> tuple[Operands, Running | None]:
+    """The operands that are only read, and those to update."""
+    if operands.get("running_mean") is None:
+        return operands, None
+    fields: Any = [*[operands.get(name) for name in _NAMES], options.momentum]
+    return {name: t for name, t in operands.items() if name not in _NAMES}, Running(*fields)
+
+
+def update(backend: str, running: Running, moments: Tensor | None) -> None:
+    """`moments` is (3, sets, C)."""
+    if moments is None:
+        raise ArgumentError("running statistics cannot be tracked together with per-sample gradients")
     if is_exported() or is_transformed() or has_own_dispatch(running.mean):
         # The count of skipped updates is no buffer, so it cannot be part of such a graph.
-        reference.update(Running(*running[:3], None, running.momentum), Moments(*moments))
-        return
-    stacked = moments if isinstance(moments, Tensor) else torch.stack(list(moments))
-    # Whether this is a repeat can only be asked while the graph runs, so a recorded update is an operator of its own.
-    (torch.ops.normkit.update_running if is_watched() else update_now)(stacked.detach(), *running, backend)
+        reference.update(running._replace(skipped=None), Moments(*moments))
+    else:
+        # Whether this is a repeat can only be asked while the graph runs, so a recorded update is an operator.
+        (torch.ops.normkit.update_running if is_watched() else _update_now)(moments.detach(), *running, backend)
 
 
-def update_now(
+def _update_now(
     moments: Tensor,
     mean: Tensor,
     variance: Tensor,
@@ -63,11 +70,21 @@ def update_now(
     momentum: float | None,
     backend: str,
 ) -> None:
-    running = Running(mean, variance, batches, skipped, momentum)
     if is_recomputing():
         return
-    fits = moments.dtype == torch.float64 and moments.shape[::2] == (3, *mean.shape) == (3, *variance.shape)
-    if backend in KERNEL_PACKAGES and fits and suits_kernels(running):
-        kernels(backend, "running").update(running, moments.contiguous())
-    else:
-        reference.update(running, Moments(*moments))
+    running = Running(mean, variance, batches, skipped, momentum)
+    operands = running.operands()
+    if backend in KERNEL_BACKENDS and moments.dtype == torch.float64:
+        options = Channelwise(per_sample=False, momentum=momentum)
+        if FORWARD[backend][UPDATE](options, {"x": moments.flatten(0, 1), **operands}, ()) is not None:
+            return
+    reference.update(running, Moments(*moments))
+
+
+define(
+    "update_running",
+    "(Tensor moments, Tensor(a!) mean, Tensor(b!) variance, Tensor(c!)? batches, Tensor(d!)? skipped,"
+    " float? momentum, str backend) -> ()",
+    _update_now,
+    lambda *_: None,
+)

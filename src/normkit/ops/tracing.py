@@ -6,10 +6,18 @@ from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
 import torch
-from torch._C import _get_tracing_state
 from torch.fx import Proxy
 
+from normkit.internals import tracing_state
+
 Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+def quietly(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """torch.jit.trace warns of every comparison of sizes, though no result depends on ours."""
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", torch.jit.TracerWarning)
+        return function(*args, **kwargs)
 
 
 def traceable(function: Function) -> Function:
@@ -17,10 +25,8 @@ def traceable(function: Function) -> Function:
     def recorded(input: Any, *args: Any, **kwargs: Any) -> Any:
         if isinstance(input, Proxy):  # checks and the choice of backend need real tensors, so the call is one node
             return input.tracer.create_proxy("call_function", recorded, (input, *args), kwargs)
-        if _get_tracing_state() is None:
-            return function(input, *args, **kwargs)
-        with warnings.catch_warnings():  # of every comparison of sizes, though no result depends on ours
-            warnings.simplefilter("ignore", torch.jit.TracerWarning)
-            return function(input, *args, **kwargs)
+        return (
+            function(input, *args, **kwargs) if tracing_state() is None else quietly(function, input, *args, **kwargs)
+        )
 
     return cast(Function, recorded)

@@ -1,70 +1,58 @@
-"""Batch, Instance and Group Norm: statistics over space and more, with a weight for each channel."""
+"""Batch, Instance and Group Norm, and the two passes around a pooling rule."""
 
 import math
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from normkit.reference.activation import FORMULAS
-from normkit.reference.layout import in_layout, is_interleaved, per_channel
+from normkit.reference.fusion import epilogue
 from normkit.reference.moments import Moments, centre, inverse_root, widened
+from normkit.spec.families import CHANNELWISE, PLANE_AFFINE
+from normkit.spec.layout import per_channel
+from normkit.spec.operands import Operands, Results
+from normkit.spec.options import Channelwise
+from normkit.spec.shapes import input_of
 
 
-class Channelwise(NamedTuple):
-    across_samples: bool
-    groups: int  # 0: each channel on its own
-    eps: float
-    act: str
-    slope: float
-
-
-def normalize(
-    options: Channelwise,
-    x: Tensor,
-    weight: Tensor | None,
-    bias: Tensor | None,
-    skip: Tensor | None,
-    mask: Tensor | None,
-    mean: Tensor | None,
-    variance: Tensor | None,
-) -> tuple[Tensor, Moments | None]:
-    """The output, and the moments of `x` unless `mean` and `variance` are given to be used in their place."""
+def normalize(options: Channelwise, operands: Operands) -> Results:
+    x, results = input_of(operands), {}
+    weight, bias, mask, mean, variance = map(operands.get, ("weight", "bias", "mask", "mean", "variance"))
     if mean is not None and variance is not None:
-        moments = None
-        scale = inverse_root(widened(variance.detach()), options.eps)
-        y = (unpadded(x, mask) - per_channel(mean.detach(), x)) * per_channel(scale, x)
+        inverse_spread = inverse_root(widened(variance.detach()), options.eps)
+        y = (unpadded(x, mask) - per_channel(mean.detach(), x)) * per_channel(inverse_spread, x)
     else:
-        centred, moments = centre_groups(x, mask, options.across_samples, options.groups)
+        centred, moments = _centre_groups(options, x, mask)
         y = (centred * moments.inverse_spread(options.eps)[:, :, None, None]).reshape(x.shape)
+        results["statistics"] = torch.stack(moments)
     if weight is not None:
         y = y * per_channel(weight, x)
     if bias is not None:
         y = y + per_channel(bias, x)
-    return finish(y, x, skip, mask, options.act, options.slope), moments
+    return {"y": epilogue(CHANNELWISE, options, operands, y), **results}
 
 
-def centre_groups(x: Tensor, mask: Tensor | None, across_samples: bool, groups: int = 0) -> tuple[Tensor, Moments]:
+def plane_moments(options: Channelwise, operands: Operands) -> Results:
+    return {"statistics": torch.stack(_centre_groups(options, input_of(operands), operands.get("mask"))[1])}
+
+
+def plane_affine(options: Channelwise, operands: Operands) -> Results:
+    x = input_of(operands)
+    values = unpadded(x, operands.get("mask"))
+    centre, scale, shift = (
+        None if table is None else per_channel(table, x) for table in map(operands.get, ("centre", "scale", "shift"))
+    )
+    centred = values if centre is None else values - centre
+    return {"y": epilogue(PLANE_AFFINE, options, {**operands, "scale": scale, "shift": shift}, centred)}
+
+
+def _centre_groups(options: Channelwise, x: Tensor, mask: Tensor | None) -> tuple[Tensor, Moments]:
     """`x` centred, as (N, groups, channels of a group, positions), and its moments, as (N or 1, groups)."""
-    samples, channels, positions = x.shape[0], x.shape[1], math.prod(x.shape[2:])
+    samples, channels, positions, groups = x.shape[0], x.shape[1], math.prod(x.shape[2:]), options.groups
     grouped = x.reshape(samples, groups or channels, channels // groups if groups else 1, positions)
     valid = None if mask is None else mask.reshape(samples, 1, 1, positions)
-    centred, moments = centre(grouped, [0, 2, 3] if across_samples else [2, 3], valid)
+    centred, moments = centre(grouped, [2, 3] if options.per_sample else [0, 2, 3], valid)
     return centred, Moments(*[moment[:, :, 0, 0] for moment in moments])
 
 
 def unpadded(x: Tensor, mask: Tensor | None) -> Tensor:
     return widened(x) if mask is None else torch.where(mask.unsqueeze(1), widened(x), 0.0)
-
-
-def output_dtype(x: Tensor, addend: Tensor | None) -> torch.dtype:
-    return x.dtype if addend is None else torch.promote_types(x.dtype, addend.dtype)
-
-
-def finish(y: Tensor, x: Tensor, skip: Tensor | None, mask: Tensor | None, act: str, slope: float) -> Tensor:
-    """`act(y + skip)`, zero outside the mask, in the layout of `x`."""
-    if skip is not None:
-        y = y + skip
-    if mask is not None:
-        y = torch.where(mask.unsqueeze(1), y, 0.0)  # every activation maps 0 to 0
-    return in_layout(FORMULAS[act](y, slope).to(output_dtype(x, skip)), is_interleaved(x))

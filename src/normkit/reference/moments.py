@@ -16,14 +16,13 @@ class Moments(NamedTuple):
     def pool(self, dim: int) -> "Moments":
         """The moments of the union of the sets along `dim`, which is kept with size 1."""
         count = self.count.sum(dim, keepdim=True)
-        total = count.clamp_min(1)
+        shares = self.count / count.clamp_min(1)
 
         def average(values: Tensor) -> Tensor:
-            return (self.count * values).sum(dim, keepdim=True) / total
+            return (shares * values).sum(dim, keepdim=True)
 
-        mean = average(self.mean)
-        if mean.dtype != torch.float64:  # in two parts, as in `centre`
-            mean = mean.detach() + average(self.mean - mean.detach())
+        pivot = average(self.mean.detach())  # in two parts, as in `centre`
+        mean = pivot + average(self.mean - pivot)
         offsets = self.mean - mean
         return Moments(count, mean, average(torch.addcmul(self.variance, offsets, offsets)))
 
@@ -54,7 +53,7 @@ def centre(x: Tensor, dims: list[int], valid: Tensor | None = None) -> tuple[Ten
 
     x = kept(widened(x))
     count = kept(torch.ones_like(x)).sum(dims, keepdim=True)
-    pivot = average(x).detach()
+    pivot = (x.detach() / count.clamp_min(1)).sum(dims, keepdim=True)  # the plain sum could overflow
     offsets = kept(x - pivot)
     remainder = average(offsets)
     centred = kept(offsets - remainder)

@@ -1,47 +1,45 @@
-"""LayerNorm and RMSNorm: statistics over the trailing axes, with a weight for each element."""
-
-from typing import NamedTuple
+"""LayerNorm, RMSNorm and L2Norm: statistics over the trailing axes, with a weight for each element."""
 
 import torch
 from torch import Tensor
 
+from normkit.reference.fusion import epilogue, prologue
 from normkit.reference.moments import centre, inverse_root, widened
+from normkit.spec.families import ROWWISE
+from normkit.spec.operands import Operands, Results
+from normkit.spec.options import Rowwise
 
 
-class Rowwise(NamedTuple):
-    """The last three options reproduce the variants that model libraries define for themselves."""
-
-    shape: tuple[int, ...]
-    eps: float
-    centred: bool
-    unit_offset: bool = False  # multiply by 1 + weight
-    round_to: torch.dtype | None = None  # round the normalized values to this before the weight
-    out_dtype: torch.dtype | None = None  # None: that of the input
-
-
-def normalize(
-    options: Rowwise, x: Tensor, weight: Tensor | None, bias: Tensor | None, residual: Tensor | None
-) -> tuple[Tensor, Tensor]:
-    """The output, and the tensor that was normalized: `x + residual`."""
-    if residual is not None:
-        x = x + residual
-    dims = list(range(-len(options.shape), 0))
-    if options.centred:
-        values, moments = centre(x, dims)
-        scale = moments.inverse_spread(options.eps)
+def normalize(options: Rowwise, operands: Operands) -> Results:
+    source, h = prologue(options, operands)
+    rank = len(options.normalized_shape)
+    if options.groups == 1:
+        normalized = divided(options, source, list(range(-rank, 0)))
     else:
-        values = widened(x)
-        scale = inverse_root(values.square().mean(dims, keepdim=True), options.eps)
-    return scale_and_shift(options, values * scale, weight, bias, x.dtype), x
+        normalized = divided(options, source.flatten(-rank).unflatten(-1, (options.groups, -1)), [-1])
+        normalized = normalized.reshape(source.shape)
+    weighted = with_parameters(options, normalized, operands.get("weight"), operands.get("bias"))
+    return {"y": epilogue(ROWWISE, options, operands, weighted), "h": h}
 
 
-def scale_and_shift(
-    options: Rowwise, y: Tensor, weight: Tensor | None, bias: Tensor | None, dtype: torch.dtype
-) -> Tensor:
-    if options.round_to is not None:
-        y = widened(y.to(options.round_to))
+def divided(options: Rowwise, x: Tensor, dims: list[int]) -> Tensor:
+    if options.divisor == "std":
+        centred, moments = centre(x, dims)
+        return centred * moments.inverse_spread(options.eps)
+    values = widened(x)
+    if options.divisor == "rms":
+        return values * inverse_root(values.square().mean(dims, keepdim=True), options.eps)
+    squares = values.square().sum(dims, keepdim=True)
+    if options.divisor == "length":
+        return values * inverse_root(squares, options.eps)
+    is_short = squares.sqrt() < options.eps  # the root's derivative at 0 must stay out of the result
+    return values * torch.where(
+        is_short, 1 / (options.eps or 1.0), inverse_root(torch.where(is_short, 1.0, squares), 0)
+    )
+
+
+def with_parameters(options: Rowwise, normalized: Tensor, weight: Tensor | None, bias: Tensor | None) -> Tensor:
+    y = normalized if options.round_to is None else widened(normalized.to(options.round_to))
     if weight is not None:
         y = y * (1 + widened(weight) if options.unit_offset else weight)
-    if bias is not None:
-        y = y + bias
-    return y.to(options.out_dtype or dtype)
+    return y if bias is None else y + bias

@@ -10,14 +10,7 @@ from normkit.reference.pooled import Pooling, pooling_rule
 @pooling_rule
 def standardize(planes: Moments, weight: Tensor | None, bias: Tensor | None, eps: float) -> Pooling:
     """Zero mean and unit variance. The weight and bias may differ between samples."""
-    scale = planes.inverse_spread(eps)
-    return Pooling(planes.mean, scale, torch.zeros_like(scale)).affine(weight, bias)
-
-
-@pooling_rule
-def synchronized(batch: Moments, weight: Tensor | None, bias: Tensor | None, eps: float) -> Pooling:
-    centre, scale, shift, _ = standardize(batch, weight, bias, eps)
-    return Pooling(centre, scale, shift, batch)
+    return Pooling(planes.mean, planes.inverse_spread(eps), tracked=planes).affine(weight, bias)
 
 
 @pooling_rule
@@ -56,8 +49,8 @@ def switchable(
     running_mean: Tensor | None,
     running_var: Tensor | None,
     eps: float,
-    correction: float,
-    has_planes: float,
+    correction: int,
+    has_planes: bool,
 ) -> Pooling:
     """The gates are ordered instance, layer, batch. Two gates leave out the batch; (N, C) input, the instance."""
     if correction and has_planes:
@@ -79,4 +72,4 @@ def switchable(
         centre = torch.addcmul(centre, mean_shares[term], means[term] - means[0])  # exact where the means agree
         variance = torch.addcmul(variance, var_shares[term], variances[term])
     scale = inverse_root(torch.where(planes.count > 0, variance, 1.0), eps)
-    return Pooling(centre, scale, torch.zeros_like(scale), batch).affine(weight, bias)
+    return Pooling(centre, scale, tracked=batch).affine(weight, bias)

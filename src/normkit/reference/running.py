@@ -17,6 +17,14 @@ class Running(NamedTuple):
     skipped: Tensor | None  # updates skipped: in all, and since the last one that was made
     momentum: float | None  # None: the cumulative average, which needs `batches`
 
+    def operands(self) -> dict[str, Tensor | None]:
+        return {
+            "running_mean": self.mean,
+            "running_var": self.variance,
+            "num_batches_tracked": self.batches,
+            "skipped_updates": self.skipped,
+        }
+
 
 @torch.no_grad()
 def update(running: Running, moments: Moments) -> None:

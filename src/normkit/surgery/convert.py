@@ -6,7 +6,7 @@ from torch import Tensor, nn
 from torch.nn.utils import parametrize
 
 from normkit.layers.base import ChannelwiseLayer, is_unobserved
-from normkit.reference.activation import identify
+from normkit.spec.activations import identify
 from normkit.surgery.freeze import Frozen
 from normkit.surgery.recognize import Found, Norm
 from normkit.surgery.traits import Trait, become, original_class
@@ -67,6 +67,9 @@ def convert(module: nn.Module, norm: Norm, template: nn.Module, kept: dict[str, 
         for name in vars(module)[table]:
             vars(module).pop(name, None)
     vars(module).update({name: value for name, value in vars(template).items() if name not in _PLAIN_MODULE})
+    for name in ("has_bias", "dimensions"):  # those of the old class, which the new one takes from its class
+        if name not in vars(template):
+            vars(module).pop(name, None)
     traits: list[type[Trait]] = [Frozen] if isinstance(module, Frozen) else []
     if tail:
         vars(module)["tail_names"] = tail

@@ -11,6 +11,7 @@ from torch.nn.utils import parametrize
 from torch.nn.utils.spectral_norm import SpectralNorm as HookedSpectralNorm
 from torch.nn.utils.weight_norm import WeightNorm as HookedWeightNorm
 
+from normkit.registry import METHODS
 from normkit.state import LINEAR_LAYERS, Example, untouched
 from normkit.surgery.accelerate import decelerate
 from normkit.surgery.convert import ensure_bias, obstacle_to_converting, remove
@@ -18,6 +19,8 @@ from normkit.surgery.dataflow import Dataflow
 from normkit.surgery.recognize import Found, Norm, find_norms
 from normkit.surgery.rewrite import Report, all_or_nothing, outputs_of, verify
 from normkit.weights.parametrization import Units
+
+_FOLDABLE = [name for name, method in METHODS.items() if method.is_affine_in_eval]
 
 
 def fold(model: nn.Module, example_inputs: Any = None, *, kwargs: Mapping[str, Any] | None = None) -> Report:
@@ -69,7 +72,7 @@ def _has_hooks(module: nn.Module) -> bool:
 
 def _obstacle_in_norm(found: Found) -> str | None:
     norm = found.norm
-    if norm is not None and (norm.method not in ("batch", "instance") or norm.running_mean is None):
+    if norm is not None and (norm.method not in _FOLDABLE or norm.running_mean is None):
         return "it takes its statistics from its input"
     if (obstacle := obstacle_to_converting(found)) is not None or norm is None:
         return obstacle

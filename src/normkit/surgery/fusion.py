@@ -6,9 +6,10 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.modules.conv import _ConvNd
 
-from normkit.reference.activation import FORMULAS, parse
+from normkit.internals import ConvolutionBase
+from normkit.reference.activation import activate
+from normkit.spec.activations import parse
 from normkit.state import LINEAR_LAYERS
 from normkit.surgery.graph import Graph, Step, Value, leaves
 from normkit.surgery.sites import ROWWISE, Site, activation_of
@@ -38,9 +39,9 @@ class _NormThen:
         is_apart = self.skip_may_change and torch.is_grad_enabled()
         y = self.site.fused(x, *operands, act=None if is_apart else self.act, skip=skip) if can_fuse else None
         if y is not None:
-            return FORMULAS[self.name](y, self.slope) if is_apart else y
+            return activate(y, self.name, self.slope) if is_apart else y
         y = self.site(x, *operands)
-        return FORMULAS[self.name](y if self.add is None else self.add(y, skip), self.slope)
+        return activate(y if self.add is None else self.add(y, skip), self.name, self.slope)
 
 
 class _AddThenNorm:
@@ -71,7 +72,7 @@ def _calls(step: Step | None, *kinds: type[nn.Module]) -> bool:
 def _may_change(graph: Graph, value: Value, user: Step, until: Step) -> bool:
     """Whether a model that trains could change the value in place after the step `until`."""
     earlier = graph.steps[: graph.steps.index(until)]
-    if any(_calls(step, _ConvNd) and value.code_ in step.operands() for step in earlier):
+    if any(_calls(step, ConvolutionBase) and value.code_ in step.operands() for step in earlier):
         return False  # the convolution has saved it for backward already
     source = graph.producer(value)
     if source is None or graph.sole_user(value) is not user:

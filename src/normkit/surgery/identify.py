@@ -14,16 +14,15 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import _disable_current_modes
 
 from normkit import functional
 from normkit.errors import ArgumentError
-from normkit.ops import autocast
+from normkit.internals import is_any_autocast_enabled, unwatched, version_of
 from normkit.ops.backend import backend
-from normkit.ops.checks import KERNEL_DTYPES
 from normkit.ops.engine import run
-from normkit.ops.rowwise import ROWWISE
-from normkit.reference.rowwise import Rowwise
+from normkit.spec.families import ROWWISE
+from normkit.spec.operands import KERNEL_DTYPES
+from normkit.spec.options import Rowwise
 from normkit.surgery.graph import Graph, Step, Symbol, Value, leaves, map_leaves
 from normkit.surgery.sites import Site, spared
 from normkit.surgery.tracer import TensorKind, Tracer
@@ -47,7 +46,7 @@ class Formula(NamedTuple):
     order: tuple[int, ...] | None = None  # of the output's dimensions, if it is not contiguous
 
     def normalize(self, x: Tensor, weight: Any, bias: Any, mean: Any, variance: Any, **fusion: Any) -> Any:
-        if not x.is_cpu and autocast.is_any_enabled():
+        if not x.is_cpu and is_any_autocast_enabled():
             raise ArgumentError("autocast changes what the original's operators compute")
         if self.method != "rms" or x.dtype is not torch.float32:  # a formula then saves x centred or widened, if at all
             x = spared(x, weight, bias, residual=fusion.get("residual"))
@@ -56,12 +55,16 @@ class Formula(NamedTuple):
             if self.method == "channel":
                 return functional.channel_norm(x, weight, bias, self.eps)
             return functional.batch_norm(x, mean, variance, weight, bias, eps=self.eps, **fusion)
-        options = Rowwise(tuple(x.shape[-self.dims :]), self.eps, self.method == "layer", *self[3:6])
+        divisor: Any = "std" if self.method == "layer" else "rms"
+        dtypes = {"round_to": self.round_to, "out_dtype": self.out_dtype}
+        options = Rowwise(tuple(x.shape[-self.dims :]), self.eps, divisor, unit_offset=self.unit_offset, **dtypes)  # type: ignore[arg-type]
+        operands = {"x": x, "weight": weight, "bias": bias}
         if self.order is None:
-            return run(ROWWISE, options, (x, weight, bias, fusion.get("residual")))
+            results = run(ROWWISE, options, operands | fusion)
+            return (results["y"], results["h"]) if fusion else results["y"]
         if fusion:
             raise ArgumentError("the sum would not have the original's layout")
-        y = run(ROWWISE, options, (x.permute(self.order), weight, bias, None))
+        y = run(ROWWISE, options, operands | {"x": x.permute(self.order)})["y"]
         return y.permute([self.order.index(dim) for dim in range(x.dim())])
 
 
@@ -136,8 +139,7 @@ _proofs: dict[Any, tuple[Formula, Roles] | None] = {}
 def _undisturbed() -> Iterator[None]:
     """A proof can be due in the middle of the user's forward pass, under whatever modes that has set."""
     with (
-        _disable_current_modes(),
-        torch._C.DisableTorchFunction(),
+        unwatched(),
         torch.inference_mode(False),
         torch.no_grad(),
         torch.autocast("cpu", enabled=False),
@@ -180,11 +182,11 @@ def _observe(original: Any, kind: TensorKind, metadata: Any, eps: float, is_roww
                 ((torch.rand(size, generator=generator, device="cpu") + 0.5) * spread).to(dtype)
                 for size, dtype in metadata
             ]
-            versions = [tensor._version for tensor in (x, *tensors)]
+            versions = [version_of(tensor) for tensor in (x, *tensors)]
             y = original(x, *tensors)
         except Exception:  # a shape that this graph is not meant for
             return []
-        if not isinstance(y, Tensor) or versions != [tensor._version for tensor in (x, *tensors)]:
+        if not isinstance(y, Tensor) or versions != [version_of(tensor) for tensor in (x, *tensors)]:
             return []
         samples.append((x, tensors, y))
     return samples

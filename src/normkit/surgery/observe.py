@@ -9,10 +9,9 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from normkit.ops.engine import run
-from normkit.ops.pooled import PLANE_MOMENTS
+from normkit.internals import InstanceNormBase, unbatched_rank
+from normkit.ops.pooled import plane_moments
 from normkit.reference.moments import Moments
-from normkit.reference.pooled import Planes
 from normkit.surgery.recognize import Found
 
 Observer = Callable[
@@ -24,7 +23,7 @@ def batch_moments(x: Tensor, mask: Tensor | None, per_instance: bool) -> Moments
     """The (N, C) moments of the planes, or their (1, C) pool, in float64 on the CPU."""
     if x.dim() == 2:  # one long plane for each channel is cheaper than many of one value
         x, mask = x.t().unsqueeze(0), None if mask is None else mask.unsqueeze(0)
-    planes = Moments(*run(PLANE_MOMENTS, Planes(), (x.detach(), mask)).cpu().double())
+    planes = Moments(*[moment.cpu().double() for moment in plane_moments(x.detach(), mask)])
     return planes if per_instance else planes.pool(0)
 
 
@@ -45,8 +44,8 @@ class _Calls(TorchFunctionMode):
 
 def _from_hook(found: Found, observe: Observer, module: Any, args: Any, kwargs: Any) -> None:
     x, mask = args[0] if args else kwargs["input"], kwargs.get("mask")
-    per_instance = isinstance(module, nn.modules.instancenorm._InstanceNorm)
-    if per_instance and x.dim() == module._get_no_batch_dim():
+    per_instance = isinstance(module, InstanceNormBase)
+    if per_instance and x.dim() == unbatched_rank(module):
         x, mask = x.unsqueeze(0), None if mask is None else mask.unsqueeze(0)
     observe(found, x, mask, per_instance)
 

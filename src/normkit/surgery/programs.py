@@ -10,7 +10,8 @@ from torch import Tensor, nn
 
 from normkit.layers.base import ChannelwiseLayer, is_unobserved
 from normkit.layers.rowwise import RowwiseLayer
-from normkit.ops.backend import PLAIN_TYPES, is_graphed
+from normkit.ops.backend import is_graphed
+from normkit.spec.operands import PLAIN_TYPES
 from normkit.surgery.fusion import fuse
 from normkit.surgery.graph import Graph, Step
 from normkit.surgery.recognize import mark_norms, recognize

@@ -7,9 +7,9 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
-from torch.utils._pytree import tree_map_only
 
 from normkit.errors import ArgumentError
+from normkit.internals import tree_map_only
 from normkit.reference.moments import Moments
 from normkit.state import Example, untouched, unwrapped
 from normkit.surgery.accelerate import decelerate

@@ -9,12 +9,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from normkit.layers.across import ChannelNorm, LocalResponseNorm
+from normkit.layers.across import LocalResponseNorm
 from normkit.layers.base import ChannelwiseLayer
-from normkit.layers.batch_instance_norm import _BatchInstanceNorm
-from normkit.layers.instance_norm import AdaptiveInstanceNorm
-from normkit.layers.rowwise import RowwiseLayer
-from normkit.layers.switchable_norm import _SwitchableNorm
+from normkit.layers.rowwise import RMSNorm
+from normkit.registry import METHODS, method_of
 from normkit.state import LINEAR_LAYERS
 from normkit.surgery.graph import Graph, Step, Symbol
 from normkit.surgery.identify import mark_formula
@@ -22,20 +20,8 @@ from normkit.surgery.sites import TORCH_LAYERS, Site, activation_of, mark_functi
 from normkit.surgery.tracer import Signature, StandIn, TensorKind, Tracer
 from normkit.surgery.traits import original_forward
 
-_OUR_FORWARDS = [
-    kind.forward for kind in (ChannelwiseLayer, RowwiseLayer, ChannelNorm, LocalResponseNorm, AdaptiveInstanceNorm)
-]
-_METHODS = {
-    _SwitchableNorm: "switchable",
-    _BatchInstanceNorm: "batch-instance",
-    nn.modules.batchnorm._BatchNorm: "batch",
-    nn.modules.instancenorm._InstanceNorm: "instance",
-    nn.GroupNorm: "group",
-    nn.LayerNorm: "layer",
-    nn.RMSNorm: "rms",
-    nn.LocalResponseNorm: "lrn",
-    ChannelNorm: "channel",
-    AdaptiveInstanceNorm: "adain",
+_OUR_FORWARDS = {ChannelwiseLayer.forward, LocalResponseNorm.forward} | {
+    kind.forward for method in METHODS.values() for kind in method.classes if kind.__module__.startswith("normkit.")
 }
 _REJECTS = "it rejects the inputs that were tried"
 _FIELDS = ("weight", "bias", "running_mean", "running_var", "eps", "num_groups", "normalized_shape")
@@ -43,7 +29,7 @@ _FIELDS = ("weight", "bias", "running_mean", "running_var", "eps", "num_groups",
 
 @dataclasses.dataclass(frozen=True)
 class Norm:
-    method: str  # one of the values of _METHODS; "layer" is over the trailing axes
+    method: str  # a name in the registry; "layer" is over the trailing axes
     is_ours: bool = False
     # What follows the norm of the input: children by name, and activations. None if the forward does anything else.
     tail: tuple[str | nn.Module, ...] | None = ()
@@ -73,7 +59,7 @@ def find_norms(model: nn.Module) -> Iterator[Found]:
         is_named_so = "norm" in type(module).__name__.lower() and not _has_stateful_children(module)
         if (
             norm is not None
-            or isinstance(module, tuple(_METHODS))
+            or method_of(module) is not None
             or (is_named_so and ".parametrizations." not in f".{name}")
         ):
             yield Found(name, type(module).__name__, module, norm, reason)
@@ -94,11 +80,13 @@ def recognize(module: nn.Module) -> tuple[Norm | None, str]:
         return None, "its forward is scripted or was replaced on the instance"
     forward = original_forward(module)
     if forward in _OUR_FORWARDS or forward in TORCH_LAYERS or forward is nn.SyncBatchNorm.forward:
-        method = next((method for kind, method in _METHODS.items() if isinstance(module, kind)), None)
+        method = method_of(module)
         if method is None and forward is not ChannelwiseLayer.forward:
             return None, "it borrows the forward of another class"
         tail = getattr(module, "tail_names", ())
-        return Norm(method or "custom", forward in _OUR_FORWARDS, tail, **_fields_of(module)), ""
+        if isinstance(module, RMSNorm) and (module.unit_offset or module.groups != 1):
+            tail = None  # no other layer could take over its weight as it is
+        return Norm(method.name if method else "custom", forward in _OUR_FORWARDS, tail, **_fields_of(module)), ""
     if _has_stateful_children(module):
         return None, "it is a block with layers of its own"
     if forward.__module__.startswith("torch.nn.") or isinstance(module, LINEAR_LAYERS):

@@ -7,16 +7,14 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch._prims_common import suggest_memory_format
 
 from normkit import functional
 from normkit.errors import ArgumentError
-from normkit.layers.base import affine_of, parameter
-from normkit.layers.batch_norm import batch_norm
+from normkit.internals import affine_of, parameter, suggested_memory_format
 from normkit.layers.instance_norm import instance_norm
-from normkit.layers.running import skipped_updates
+from normkit.layers.running import batch_norm, skipped_updates
 from normkit.ops.backend import runs_on_kernels
-from normkit.ops.rowwise import run_rowwise
+from normkit.ops.calls import normalize_rows
 from normkit.surgery.graph import Graph, Step, Symbol, Value, is_constant
 
 ROWWISE = ("layer", "rms")
@@ -48,19 +46,19 @@ def _in_torchs_layout(x: Tensor) -> Tensor:
     """normkit returns the layout it is given, so it is given the one that torch's BatchNorm returns."""
     if x.is_contiguous() or (x.dim() == 4 and x.is_contiguous(memory_format=torch.channels_last)):
         return x
-    return x.contiguous(memory_format=suggest_memory_format(x))
+    return x.contiguous(memory_format=suggested_memory_format(x))
 
 
-def _batch_norm_layer(x: Tensor, layer: Any, act: Any = None, skip: Any = None) -> Tensor:
+def _batch_norm_layer(x: Tensor, layer: Any, **fusion: Any) -> Tensor:
     layer._check_input_dim(x)
-    return batch_norm(layer, _in_torchs_layout(x), act, skip, None)
+    return batch_norm(layer, _in_torchs_layout(x), fusion)
 
 
-def _instance_norm_layer(x: Tensor, layer: Any, act: Any = None, skip: Any = None) -> Tensor:
+def _instance_norm_layer(x: Tensor, layer: Any, **fusion: Any) -> Tensor:
     layer._check_input_dim(x)
     if layer.track_running_stats and layer.momentum is None:
         raise ArgumentError("torch never updates these statistics")
-    return instance_norm(layer, x.contiguous(), act, skip, None)
+    return instance_norm(layer, x.contiguous(), fusion)
 
 
 def _group_norm(x: Tensor, *operands: Any, **fusion: Any) -> Tensor:
@@ -71,9 +69,9 @@ def _group_norm_layer(x: Tensor, layer: Any, **fusion: Any) -> Tensor:
     return _group_norm(x, layer.num_groups, *affine_of(layer), layer.eps, **fusion)
 
 
-def _layer_norm_layer(x: Tensor, layer: Any, residual: Any = None) -> Any:
+def _layer_norm_layer(x: Tensor, layer: Any, **fusion: Any) -> Any:
     weight, bias = affine_of(layer)
-    return run_rowwise(True, x, layer.normalized_shape, weight, bias, layer.eps, residual)
+    return normalize_rows("std", x, layer.normalized_shape, weight, bias, layer.eps, fusion)
 
 
 def spared(x: Tensor, *parameters: Any, residual: Any = None) -> Tensor:

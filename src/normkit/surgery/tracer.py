@@ -16,6 +16,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from normkit.internals import assertion
 from normkit.layers.base import is_unobserved
 from normkit.surgery.bytecode import refuse_untestable_step, vetting
 from normkit.surgery.graph import Graph, Symbol, Untraceable, Value, is_constant, leaves
@@ -197,8 +198,8 @@ class Tracer:
             return real(*args, **kwargs)
         if inspect.isfunction(real) and real in TORCH_LAYERS:
             return self._run(real, *args, **kwargs)
-        if real is torch._assert and type(args[0]) is bool:
-            return torch._assert(args[0], "")
+        if real is assertion and type(args[0]) is bool:
+            return assertion(args[0], "")
         if inspect.isfunction(real) and real.__module__.split(".")[0] not in ("torch", "normkit"):
             inlined = self._attempt(real, args, kwargs, lambda steps: True)
             if inlined is not _MISSING:

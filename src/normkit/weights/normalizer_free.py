@@ -7,8 +7,9 @@ import torch
 from torch import Tensor, nn
 
 from normkit.errors import ArgumentError
-from normkit.ops import checks
-from normkit.reference.activation import FORMULAS, parse
+from normkit.reference.activation import activate
+from normkit.spec import checks
+from normkit.spec.activations import parse
 
 
 class NFBlock(nn.Module):
@@ -47,8 +48,7 @@ class NFBlock(nn.Module):
         if isinstance(self.act, nn.Module):  # an in-place one must not change the shortcut
             activated = self.act(input.clone() if getattr(self.act, "inplace", False) else input)
         else:
-            name, slope = parse(self.act)
-            activated = FORMULAS[name](input, slope)
+            activated = activate(input, *parse(self.act))
         hidden = activated * self.input_variance**-0.5
         shortcut = input if self.projection is None else self.projection(hidden)
         gain = self.alpha if self.skip_gain is None else self.alpha * self.skip_gain

@@ -6,11 +6,11 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
-from torch.nn.modules.conv import _ConvTransposeNd
 from torch.nn.utils import parametrize
 
 from normkit.errors import ArgumentError
-from normkit.ops import checks
+from normkit.internals import TransposedConvolutionBase
+from normkit.spec import checks
 
 
 class Units(NamedTuple):
@@ -20,7 +20,7 @@ class Units(NamedTuple):
 
     @staticmethod
     def of(module: nn.Module, name: str = "weight") -> "Units":
-        return Units(module.groups if isinstance(module, _ConvTransposeNd) and name == "weight" else 0)
+        return Units(module.groups if isinstance(module, TransposedConvolutionBase) and name == "weight" else 0)
 
     def rows(self, weight: Tensor) -> Tensor:
         if self.transposed_groups:

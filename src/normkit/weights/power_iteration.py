@@ -4,9 +4,9 @@ import torch
 from torch import Tensor
 
 from normkit.ops.library import define
+from normkit.ops.replay import ReplayError, identity_of, recall, record
 from normkit.ops.running import is_recomputing
 from normkit.reference.moments import widened
-from normkit.weights.replay import recall, record
 
 
 def as_matrix(weight: Tensor, dim: int) -> Tensor:
@@ -31,14 +31,17 @@ def iterate(weight: Tensor, u: Tensor, v: Tensor, dim: int, steps: int) -> tuple
     return left.to(u.dtype), right.to(v.dtype)
 
 
-def iterate_once(weight: Tensor, u: Tensor, v: Tensor, dim: int, steps: int, marker: Tensor | None) -> list[Tensor]:
+def iterate_once(
+    weight: Tensor, u: Tensor, v: Tensor, dim: int, steps: int, marker: Tensor | None, _release: str
+) -> list[Tensor]:
     """The two vectors to use, then the two to store. They differ when this call is a repeat."""
     # A layer is known by its weight's memory. The vectors would not do: a compiled graph may work on copies. A weight
     # that an earlier parametrization derives is a new tensor at each call, so the marker stands in for it.
-    owner = weight if marker is None else marker
-    layer = owner.untyped_storage(), owner.storage_offset()
+    layer = identity_of(weight if marker is None else marker)
     if is_recomputing():
-        used, stored = recall(layer) or (u, v), (u, v)
+        used, stored = recall(layer, "spectral norm"), (u, v)
+        if used is None:
+            raise ReplayError("spectral norm")
     else:
         used = stored = iterate(weight, u, v, dim, steps)
     record(layer, used)
@@ -47,7 +50,7 @@ def iterate_once(weight: Tensor, u: Tensor, v: Tensor, dim: int, steps: int, mar
 
 define(
     "power_iteration",
-    "(Tensor weight, Tensor u, Tensor v, int dim, int steps, Tensor? marker) -> Tensor[]",
+    "(Tensor weight, Tensor u, Tensor v, int dim, int steps, Tensor? marker, str release) -> Tensor[]",
     iterate_once,
     lambda weight, u, v, *_: [torch.empty_like(vector) for vector in (u, v, u, v)],
 )

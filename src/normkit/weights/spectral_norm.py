@@ -8,9 +8,11 @@ from torch import Tensor, nn
 from torch.nn.utils import parametrize
 
 from normkit.errors import ArgumentError
-from normkit.ops import checks
-from normkit.ops.backend import has_own_dispatch, is_exported, is_transformed
+from normkit.internals import is_transformed
+from normkit.ops.backend import has_own_dispatch, is_exported
+from normkit.ops.launch import RELEASE
 from normkit.reference.moments import widened
+from normkit.spec import checks
 from normkit.weights.parametrization import Units, attach, rename, weight_of
 from normkit.weights.power_iteration import as_matrix, iterate
 
@@ -46,7 +48,7 @@ class SpectralNorm(nn.Module):
         if is_exported() or is_transformed() or has_own_dispatch(weight):
             u, v = iterate(*arguments)
             return self._u.copy_(u).clone(), self._v.copy_(v).clone()
-        u, v, stored_u, stored_v = torch.ops.normkit.power_iteration(*arguments, self.marker)
+        u, v, stored_u, stored_v = torch.ops.normkit.power_iteration(*arguments, self.marker, RELEASE)
         # Through `data`, since a compiled graph may have saved the buffers for a repeat, which will ignore them.
         self._u.data.copy_(stored_u)
         self._v.data.copy_(stored_v)

@@ -8,8 +8,8 @@ from torch import Tensor, nn
 
 from normkit import functional
 from normkit.errors import ArgumentError
-from normkit.ops import checks
 from normkit.reference.moments import widened
+from normkit.spec import checks
 from normkit.weights.parametrization import Units, attach, rename, weight_of
 
 Module = TypeVar("Module", bound=nn.Module)

@@ -9,8 +9,8 @@ from torch import Tensor, nn
 from torch.nn.utils import parametrize
 
 from normkit.errors import ArgumentError
-from normkit.ops import checks
 from normkit.reference.moments import centre, widened
+from normkit.spec import checks
 from normkit.state import LINEAR_LAYERS, Example, require_module, scratch_buffers
 from normkit.weights.parametrization import Units, attach, rename, weight_of
 

@@ -2,12 +2,11 @@
 
 import math
 
-from normkit.kernels.cpu.elementary import LOG2_E, exp2
-from normkit.kernels.cpu.helpers import helper, one_of
-from normkit.kernels.cpu.vector import Vector, absolute, at_least, at_most, where
-from normkit.reference.activation import FORMULAS
-
-CODES = {name: code for code, name in enumerate(FORMULAS)}
+from normkit.kernels.cpu.call.records import CODES
+from normkit.kernels.cpu.simd.elementary import LOG2_E, exp2
+from normkit.kernels.cpu.simd.functions import helper, one_of
+from normkit.kernels.cpu.simd.vector import Vector, absolute, at_least, at_most, where
+from normkit.spec.activations import ACTIVATIONS
 
 # gelu_tanh(z) = z·sigmoid(z·(LINEAR + CUBIC·z²))
 LINEAR = 2 * math.sqrt(2 / math.pi)
@@ -27,43 +26,50 @@ def normal_distribution(z: Vector) -> tuple[Vector, Vector]:
 # Each function gives the activation of z, and dy times its derivative. LLVM drops the half that is not used.
 
 
-def identity(z: Vector, dy: Vector, slope: float) -> tuple[Vector, Vector]:
+def identity(z: Vector, dy: Vector, negative_slope: Vector) -> tuple[Vector, Vector]:
     return z, dy
 
 
-def relu(z: Vector, dy: Vector, slope: float) -> tuple[Vector, Vector]:
+def relu(z: Vector, dy: Vector, negative_slope: Vector) -> tuple[Vector, Vector]:
     return at_least(z, 0.0), where(z <= 0.0, 0.0, dy)
 
 
-def relu6(z: Vector, dy: Vector, slope: float) -> tuple[Vector, Vector]:
+def relu6(z: Vector, dy: Vector, negative_slope: Vector) -> tuple[Vector, Vector]:
     return at_most(at_least(z, 0.0), 6.0), where(z <= 0.0, 0.0, where(z >= 6.0, 0.0, dy))
 
 
-def leaky_relu(z: Vector, dy: Vector, slope: float) -> tuple[Vector, Vector]:
-    return where(z > 0.0, z, z * slope), where(z > 0.0, dy, dy * slope)
+def leaky_relu(z: Vector, dy: Vector, negative_slope: Vector) -> tuple[Vector, Vector]:
+    return where(z > 0.0, z, z * negative_slope), where(z > 0.0, dy, dy * negative_slope)
 
 
-def silu(z: Vector, dy: Vector, slope: float) -> tuple[Vector, Vector]:
+def silu(z: Vector, dy: Vector, negative_slope: Vector) -> tuple[Vector, Vector]:
     divisor = 1.0 + exp2(z * -LOG2_E)
     gate = 1.0 / divisor
     return z / divisor, dy * gate * (1.0 + (z - z * gate))
 
 
-def gelu(z: Vector, dy: Vector, slope: float) -> tuple[Vector, Vector]:
+def gelu(z: Vector, dy: Vector, negative_slope: Vector) -> tuple[Vector, Vector]:
     gate, density = normal_distribution(z)
     return z * gate, dy * (gate + z * density)
 
 
-def gelu_tanh(z: Vector, dy: Vector, slope: float) -> tuple[Vector, Vector]:
+def gelu_tanh(z: Vector, dy: Vector, negative_slope: Vector) -> tuple[Vector, Vector]:
     square = z * z
     divisor = 1.0 + exp2(z * (-LOG2_E * LINEAR - LOG2_E * CUBIC * square))
     gate = 1.0 / divisor
     return z / divisor, dy * (gate + gate * (z - z * gate) * (LINEAR + 3 * CUBIC * square))
 
 
-def hardswish(z: Vector, dy: Vector, slope: float) -> tuple[Vector, Vector]:
+def hardswish(z: Vector, dy: Vector, negative_slope: Vector) -> tuple[Vector, Vector]:
     y = z * at_most(at_least((z + 3.0) * (1 / 6), 0.0), 1.0)
     return y, where(z <= -3.0, 0.0, where(z >= 3.0, dy, dy * (z * (1 / 3) + 0.5)))
 
 
-activate = one_of([globals()[name] for name in FORMULAS])  # (code, z, dy, slope)
+def sigmoid(z: Vector, dy: Vector, negative_slope: Vector) -> tuple[Vector, Vector]:
+    # From the smaller of y and 1 − y, which keeps the precision of both tails.
+    decay = exp2(absolute(z) * -LOG2_E)
+    larger = 1.0 / (1.0 + decay)
+    return where(z < 0.0, decay * larger, larger), dy * decay * larger * larger
+
+
+activate = one_of({CODES[name]: globals()[name] for name in ACTIVATIONS})  # (code, z, dy, negative_slope)

@@ -9,16 +9,20 @@ import math
 
 import numpy as np
 
-from normkit.kernels.cpu.helpers import each_vector, helper
-from normkit.kernels.cpu.memory import Pointer, advance, load, prefetch, read, valid_lanes
-from normkit.kernels.cpu.tuning import PREFETCH_AHEAD, SHORT_SUM
-from normkit.kernels.cpu.vector import LANES, Vector, count_lanes, like, narrow, total, where, wide
+from normkit.kernels.cpu.simd.functions import each_vector, helper
+from normkit.kernels.cpu.simd.memory import Pointer, advance, load, prefetch, read, valid_lanes
+from normkit.kernels.cpu.simd.vector import LANES, Vector, count_lanes, like, narrow, total, where, wide
+from normkit.kernels.cpu.tuning import SHORT_SUM
 
 SHORT_RUN = SHORT_SUM * LANES
-_LEAST_SQUARE = 1e-30  # a mean square below this has lost digits to underflow
+LEAST_SQUARE = 1e-30  # a mean square below this has lost digits to underflow
 
 Sums = tuple[Vector, Vector]
 Totals = tuple[float, float]
+# The length of each, their number, the steps between them in x and in the mask, and how far ahead to prefetch.
+Runs = tuple[int, int, int, int, int]
+
+WIDE_ATTEMPTS = 2  # the first has no pivot if float32 overflowed
 
 
 @helper
@@ -34,7 +38,7 @@ def count_valid(mask: Pointer, start: int, length: int) -> int:
 @helper
 def is_in_range(pivot: float, first: float, second: float, count: int) -> bool:
     """Whether float32 could hold the squares. Data that is all zero, as padding is, needs no second look."""
-    return count * _LEAST_SQUARE <= second < math.inf or pivot == first == second == 0
+    return count * LEAST_SQUARE <= second < math.inf or pivot == first == second == 0
 
 
 @helper
@@ -63,47 +67,62 @@ def flush_if_due(totals: Totals, sums: Sums, pending: int, length: int) -> tuple
 
 
 @each_vector
-def add_deviations(index: int, lanes: int, sums: Sums, x: Pointer, mask: Pointer, pivot: Vector) -> Sums:
-    prefetch(x, index + PREFETCH_AHEAD)
+def add_deviations(index: int, lanes: int, sums: Sums, x: Pointer, mask: Pointer, pivot: Vector, ahead: int) -> Sums:
+    prefetch(x, index + ahead)
     deviation = where(valid_lanes(mask, index, lanes), load(x, index, lanes) - pivot, 0.0)
     first, second = sums
     return first + deviation, second + deviation * deviation
 
 
 @helper
-def deviations(
-    x: Pointer, mask: Pointer, pivot: Vector, length: int, runs: int, stride: int, mask_stride: int
-) -> Totals:
-    """Σ(x − pivot) and Σ(x − pivot)² over `runs` runs of `length` elements, in the precision of `pivot`."""
+def deviations(x: Pointer, mask: Pointer, pivot: Vector, runs: Runs) -> Totals:
+    """Σ(x − pivot) and Σ(x − pivot)², in the precision of `pivot`."""
+    length, count, stride, mask_stride, ahead = runs
     totals, sums, pending = (0.0, 0.0), (like(pivot, 0.0), like(pivot, 0.0)), 0
-    for run in range(runs):
+    for run in range(count):
+        values, valid = advance(x, run * stride), advance(mask, run * mask_stride)
         for begin in range(0, length, SHORT_RUN):
             end = min(length, begin + SHORT_RUN)
-            sums = add_deviations(begin, end, sums, advance(x, run * stride), advance(mask, run * mask_stride), pivot)
+            sums = add_deviations(begin, end, sums, values, valid, pivot, ahead)
             totals, sums, pending = flush_if_due(totals, sums, pending, end - begin)
     return flushed(totals, sums)
 
 
 @helper
-def measure(
-    x: Pointer, mask: Pointer, count: int, length: int, runs: int, stride: int, mask_stride: int
-) -> tuple[float, float]:
+def next_pivot(mean: float) -> float:
+    """In float32, like the data, so that constant data ends with deviations of exactly zero."""
+    return np.float64(np.float32(mean)) if math.isfinite(mean) else 0.0
+
+
+@helper
+def measure(x: Pointer, mask: Pointer, count: int, runs: Runs) -> tuple[float, float]:
     """The mean and the centred sum of squares of the `count` valid elements in the runs."""
+    length, _, _, _, _ = runs
     sampled = min(length, LANES)
-    sample, _ = add_deviations(0, sampled, (narrow(0.0), narrow(0.0)), x, mask, narrow(0.0))
-    pivot = np.float32(total(sample) * np.float32(1 / max(1, count_valid(mask, 0, sampled))))
-    first, second = deviations(x, mask, narrow(pivot), length, runs, stride, mask_stride)
-    mean, squares, accurate = from_sums(np.float64(pivot), first, second, count)
-    if not accurate:
-        better = mean if math.isfinite(mean) else 0.0
-        first, second = deviations(x, mask, wide(better), length, runs, stride, mask_stride)
-        mean, squares, accurate = from_sums(better, first, second, count)
+    sample, _ = add_deviations(0, sampled, (narrow(0.0), narrow(0.0)), x, mask, narrow(0.0), 0)
+    pivot: float = np.float64(total(sample) * np.float32(1 / max(1, count_valid(mask, 0, sampled))))
+    first, second = deviations(x, mask, narrow(pivot), runs)
+    mean, squares, accurate = from_sums(pivot, first, second, count)
+    for _ in range(WIDE_ATTEMPTS):
+        if accurate:
+            break
+        pivot = next_pivot(mean)
+        first, second = deviations(x, mask, wide(pivot), runs)
+        mean, squares, _ = from_sums(pivot, first, second, count)
+        accurate = is_settled(pivot, mean, second, squares)
     return mean, squares
 
 
 @helper
-def sum_of_squares(x: Pointer, length: int) -> float:
-    _, second = deviations(x, None, narrow(0.0), length, 1, 0, 0)
+def is_settled(pivot: float, mean: float, second: float, squares: float) -> bool:
+    """After a pass in float64: whether its sums have digits to spare, or no better pivot exists."""
+    return second <= 1024 * squares or next_pivot(mean) == pivot
+
+
+@helper
+def sum_of_squares(x: Pointer, runs: Runs) -> float:
+    length, _, _, _, _ = runs
+    _, second = deviations(x, None, narrow(0.0), runs)
     if not is_in_range(read(x, 0, 0.0), 0.0, second, length):  # one element stands in for the unused first sum
-        _, second = deviations(x, None, wide(0.0), length, 1, 0, 0)
+        _, second = deviations(x, None, wide(0.0), runs)
     return second

@@ -3,12 +3,8 @@
 A constant without a figure was not measured.
 """
 
-from normkit.kernels.cpu.vector import HAS_AVX512
-
-CACHE_LINE = 64
-
 # The time for a tail, in whole vectors. Counting it made three channels four times as fast in bfloat16 on AVX2.
-TAIL_COST = 1 if HAS_AVX512 else 3
+MASKED_TAIL_COST, PIECEWISE_TAIL_COST = 1, 3
 
 # The least work that is worth waking another thread for.
 ELEMENTS_PER_WORKER = 16384
@@ -20,7 +16,7 @@ SHORT_SUM = 32
 # Four times as many made no difference.
 TILE_ELEMENTS = 16384
 
-# Interleaved layout: rows handled per visit to a column, whose sums or coefficients stay in registers meanwhile.
+# Channels-last: rows handled per visit to a column, whose sums or coefficients stay in registers meanwhile.
 # Half as many was 3% and 5% slower; twice the MAP_ROWS, 2% slower.
 SUM_ROWS = 32
 MAP_ROWS = 8
@@ -28,7 +24,7 @@ MAP_ROWS = 8
 # How many elements ahead the planar and rowwise kernels prefetch. Without prefetching they were 13% slower.
 PREFETCH_AHEAD = 512
 
-# The share of idle lanes at which interleaved rows are folded together (up to 17% faster at 24 channels), and of idle
+# The share of idle lanes at which channels-last rows are folded together (up to 17% faster at 24 channels), and of idle
 # workers at which units are split.
 TOLERATED_WASTE = 0.08
 
@@ -41,7 +37,7 @@ MOST_BLOCK_ROWS = 16  # divides SHORT_SUM
 # It saves a third or more at 4 rows a worker, and is level at about 30.
 FEW_ROWS = 24
 
-# Interleaved layout: positions sampled for a channel's pivot.
+# Channels-last: positions sampled for a channel's pivot.
 PIVOT_ROWS = 16
 
 # Norms across channels: elements in a tile, which with its tables should fit in L2 several times over.

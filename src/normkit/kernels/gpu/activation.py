@@ -7,14 +7,14 @@ from normkit.kernels.gpu.memory import Block
 
 
 @triton.jit
-def activate(z: Block, dy: Block, slope: float, ACT: tl.constexpr) -> tuple[Block, Block]:
+def activate(z: Block, dy: Block, negative_slope: Block, ACT: tl.constexpr) -> tuple[Block, Block]:
     """The activation of z, and dy times its derivative. The compiler drops the half that is not used."""
     if ACT == "relu":
         y, dz = tl.where(z < 0, 0.0, z), tl.where(z <= 0, 0.0, dy)
     elif ACT == "relu6":
         y, dz = tl.where(z < 0, 0.0, tl.where(z > 6, 6.0, z)), tl.where((z <= 0) | (z >= 6), 0.0, dy)
     elif ACT == "leaky_relu":
-        factor = tl.where(z > 0, 1.0, tl.cast(slope, tl.float32))
+        factor = tl.where(z > 0, 1.0, tl.cast(negative_slope, tl.float32))
         y, dz = z * factor, dy * factor
     elif ACT == "silu":
         gate = tl.sigmoid(z)
@@ -28,6 +28,9 @@ def activate(z: Block, dy: Block, slope: float, ACT: tl.constexpr) -> tuple[Bloc
     elif ACT == "hardswish":
         y = z * tl.where(z <= -3, 0.0, tl.where(z >= 3, 1.0, (z + 3) * (1 / 6)))
         dz = tl.where(z <= -3, 0.0, tl.where(z >= 3, dy, dy * (z * (1 / 3) + 0.5)))
+    elif ACT == "sigmoid":
+        y = tl.sigmoid(z)
+        dz = dy * y * tl.sigmoid(-z)
     else:
         y, dz = z, dy
     return y, dz

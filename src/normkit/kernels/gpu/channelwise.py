@@ -1,6 +1,7 @@
-"""Plans for the channelwise norms: three launches forward, and three backward."""
+"""The plan of a channelwise norm, or of a pass around a pooling rule. A norm takes three launches each way."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -9,22 +10,24 @@ from triton import cdiv
 
 from normkit.kernels.gpu import pooling, sweeps
 from normkit.kernels.gpu.launch import Device, power_of_two, warps_for
-from normkit.kernels.gpu.running import arguments
+from normkit.kernels.gpu.operands import ByName, terms_of
 from normkit.kernels.gpu.tuning import CHANNELWISE_PROGRAMS, MOST_STEPS, TABLE_TILE, TILE, TILE_CHANNELS
-from normkit.kernels.shapes import ChannelShape, contiguous
-from normkit.reference.channelwise import Channelwise, output_dtype
-from normkit.reference.running import Running
+from normkit.spec.families import PLANE_AFFINE, PLANE_MOMENTS, Family
+from normkit.spec.layout import is_channels_last
+from normkit.spec.operands import Extent
+from normkit.spec.options import Channelwise
+
+_FOR_EACH_PLANE = "dcentre", "dscale", "dshift", "dprelu"
 
 
-class _Launches:
-    """What both kinds of plan share. `operands` are x, skip, mask, statistics, weight and bias."""
-
-    def __init__(self, options: Channelwise, x: Tensor, skip: Tensor | None, parameter_stride: int) -> None:
-        self.shape = shape = ChannelShape(x)
-        self.device, self.y_dtype = Device(x.device), output_dtype(x, skip)
-        self.sets = 1 if options.across_samples else shape.samples
-        samples, channels, positions = shape.samples // self.sets, shape.channels, shape.positions
-        if shape.interleaved:
+class ChannelwisePlan:
+    def __init__(self, family: Family, options: Channelwise, tensors: Mapping[str, Tensor]) -> None:
+        x = tensors["x"]
+        self.family, self.options, self.device = family, options, Device(x.device)
+        self.sets = x.shape[0] if options.per_sample else 1
+        samples, channels, positions = x.shape[0] // self.sets, x.shape[1], math.prod(x.shape[2:])
+        channels_last = is_channels_last(x) or positions == 1
+        if channels_last:
             samples, positions = 1, samples * positions
             tile_channels = power_of_two(channels, max(TILE_CHANNELS, TILE // power_of_two(positions, TILE)))
             tile_positions = power_of_two(positions, TILE // tile_channels)
@@ -38,9 +41,17 @@ class _Launches:
         self.parts, self.groups = cdiv(all_steps, steps), options.groups or channels
         self.programs, group_size = units * self.parts, channels // self.groups
         self.sizes = samples, self.sets, channels, positions, group_size, self.parts, steps
-        self.scalars = self.sizes, parameter_stride, float(options.eps), options.slope, options.act
-        self.tile = {"INTERLEAVED": shape.interleaved, "CHANNELS": tile_channels, "POSITIONS": tile_positions}
+        self.tile = {"CHANNELS_LAST": channels_last, "CHANNELS": tile_channels, "POSITIONS": tile_positions}
         self.tile["num_warps"] = warps_for(tile_channels * tile_positions)
+
+        inner_ranks = {Extent.PLANES: 1, Extent.BROADCAST: x.dim() - 1}
+        terms = {
+            name: terms_of(tensor, (self.sets,), inner_ranks[family.table[name].extent])
+            for name, tensor in tensors.items()
+            if family.table[name].extent in inner_ranks
+        }
+        self.terms = ByName(**dict.fromkeys(("dx_factor", "dx_offset"), ((1, self.groups),)) | terms)
+        self.scalars = self.terms, self.sizes, float(options.eps), float(options.negative_slope), options.act
 
         entries = power_of_two(self.parts * group_size, TABLE_TILE)
         self.table_sizes = self.sets, self.groups, group_size, self.parts
@@ -50,103 +61,51 @@ class _Launches:
     def _table(self, x: Tensor, *shape: int) -> Tensor:
         return x.new_empty(shape, dtype=torch.float64)
 
-    def moments(self, x: Tensor, mask: Tensor | None) -> Tensor:
-        partial, statistics = (
-            self._table(x, 3, self.sets, self.parts, x.shape[1]),
-            self._table(x, 3, self.sets, self.groups),
-        )
-        self.device.launch(sweeps.moments, self.programs, x, mask, partial, self.sizes, **self.tile)
-        self.device.launch(
-            pooling.merge_moments, self.table_programs, partial, statistics, *self.table_sizes, **self.table_tile
-        )
-        return statistics
-
-    def _adopted(self, mean: Tensor, variance: Tensor | None) -> Tensor:
-        statistics, cells = self._table(mean, 3, self.sets, self.groups), mean.numel()
-        self.device.launch(
-            pooling.adopt_moments, cdiv(cells, TABLE_TILE), mean, variance, statistics, cells, TABLE_TILE
-        )
-        return statistics
-
-    def _apply(self, operands: Sequence[Any], running: Running | None) -> Tensor:
-        y = self.shape.empty(operands[0], self.y_dtype)
-        self.device.launch(sweeps.apply, self.programs, *operands, y, *arguments(running), *self.scalars, **self.tile)
-        return y
-
-    def _partial_sums(self, operands: Sequence[Any], dy: Tensor) -> Tensor:
-        partial = self._table(dy, 2, self.sets, self.parts, dy.shape[1])
-        self.device.launch(sweeps.gradient_sums, self.programs, *operands, dy, partial, *self.scalars, **self.tile)
-        return partial
-
-    def _input_gradient(self, operands: Sequence[Any], dy: Tensor, slopes: Tensor | None, needs: Sequence[bool]) -> Any:
-        x = operands[0]
-        gradients = [self.shape.empty(x, t.dtype) if need else None for t, need in zip(operands, needs, strict=False)]
-        if any(needs):
-            self.device.launch(
-                sweeps.input_gradient, self.programs, *operands, dy, slopes, *gradients, *self.scalars, **self.tile
+    def forward(self, tensors: Mapping[str, Tensor]) -> None:
+        x, launch, statistics = tensors["x"], self.device.launch, tensors.get("statistics")
+        if self.options.fixed:
+            cells = self.sets * self.groups
+            given = tensors["mean"], tensors["variance"], statistics, cells, self.groups
+            launch(pooling.adopt_moments, cdiv(cells, TABLE_TILE), *given, TABLE_TILE)
+        elif self.family is not PLANE_AFFINE:
+            partial = self._table(x, 3, self.sets, self.parts, x.shape[1])
+            launch(sweeps.moments, self.programs, x, tensors.get("mask"), partial, self.sizes, **self.tile)
+            launch(
+                pooling.merge_moments, self.table_programs, partial, statistics, *self.table_sizes, **self.table_tile
             )
-        return gradients
+        if self.family is not PLANE_MOMENTS:
+            momentum = None if self.options.momentum is None else float(self.options.momentum)
+            launch(sweeps.apply, self.programs, ByName(**tensors), momentum, *self.scalars, **self.tile)
 
+    def backward(self, tensors: Mapping[str, Tensor]) -> None:
+        x, launch, eps = tensors["x"], self.device.launch, float(self.options.eps)
+        through_moments = "dx" in tensors and self.family is not PLANE_AFFINE and not self.options.fixed
+        has_parameters = "dweight" in tensors or "dbias" in tensors
+        has_planes = any(name in tensors for name in _FOR_EACH_PLANE)
+        if through_moments:
+            tensors = {
+                **tensors,
+                **{name: self._table(x, self.sets, self.groups) for name in ("dx_factor", "dx_offset")},
+            }
+        at: Any = ByName(**tensors)
+        sweep = *self.scalars, self.options.x_is_output
 
-class ChannelwisePlan(_Launches):
-    """Batch, Instance and Group Norm, with the pooling in a kernel."""
-
-    def __init__(self, options: Channelwise, x: Tensor, weight: Any, bias: Any, skip: Any, *_: Any) -> None:
-        super().__init__(options, x, skip, parameter_stride=0)
-
-    def forward(
-        self,
-        for_backward: bool,
-        x: Tensor,
-        weight: Tensor | None,
-        bias: Tensor | None,
-        skip: Tensor | None,
-        mask: Tensor | None,
-        mean: Tensor | None,
-        variance: Tensor | None,
-        running: Running | None = None,
-    ) -> tuple[Tensor, Tensor]:
-        x, skip = self.shape.dense(x), self.shape.dense(skip)
-        weight, bias, mask, mean, variance = contiguous(weight, bias, mask, mean, variance)
-        statistics = self.moments(x, mask) if mean is None else self._adopted(mean, variance)
-        return self._apply((x, skip, mask, statistics, weight, bias), running), statistics
-
-    def backward(
-        self, needs: Sequence[bool], dy: Tensor, statistics: Tensor, x: Tensor, *others: Any
-    ) -> tuple[Tensor | None, ...]:
-        weight, bias, skip, mask, mean, _ = others
-        x, skip, dy = self.shape.dense(x), self.shape.dense(skip), self.shape.dense(dy)
-        weight, bias, mask = contiguous(weight, bias, mask)
-        operands, slopes = (x, skip, mask, statistics, weight, bias), self._table(x, 2, self.sets, self.groups)
-        dweight, dbias = (t.new_empty(t.shape) if need else None for t, need in ((weight, needs[1]), (bias, needs[2])))
-        if mean is None or needs[1] or needs[2]:
+        if through_moments or has_parameters or has_planes:
+            partial = self._table(x, 2 + ("dprelu" in tensors), self.sets, self.parts, x.shape[1])
+            launch(sweeps.gradient_sums, self.programs, at, partial, *sweep, **self.tile)
+            tables = at, self.terms, partial, *self.table_sizes, eps
+        if through_moments or has_parameters:
             rows = power_of_two(self.sets * self.parts, 64)
             programs = self.table_programs + cdiv(x.shape[1], TABLE_TILE // rows)
-            tensors = self._partial_sums(operands, dy), statistics, weight, slopes, dweight, dbias
-            tiles = {**self.table_tile, "CHANNELS": TABLE_TILE // rows, "ROWS": rows}
-            self.device.launch(
-                pooling.differentiate_pooling, programs, *tensors, *self.table_sizes, self.scalars[2], **tiles
+            launch(
+                pooling.differentiate_pooling,
+                programs,
+                *tables,
+                **self.table_tile,
+                CHANNELS=TABLE_TILE // rows,
+                ROWS=rows,
             )
-        dx, dskip = self._input_gradient(operands, dy, slopes if mean is None else None, (needs[0], needs[3]))
-        return dx, dweight, dbias, dskip, None, None, None
-
-
-class PlanesPlan(_Launches):
-    """The passes one at a time, for a pooling rule. See the CPU backend's class of this name."""
-
-    def __init__(self, options: Channelwise, x: Tensor, skip: Tensor | None, mask: Tensor | None) -> None:
-        super().__init__(options._replace(eps=0.0), x, skip, parameter_stride=x.shape[1])
-
-    def _operands(self, x: Tensor, skip: Tensor | None, mask: Tensor | None, affine: Tensor) -> tuple[Any, ...]:
-        return x, skip, mask, self._adopted(affine[0], None), affine[1], affine[2]
-
-    def apply(self, x: Tensor, skip: Tensor | None, mask: Tensor | None, affine: Tensor) -> Tensor:
-        return self._apply(self._operands(x, skip, mask, affine), None)
-
-    def gradient_sums(self, dy: Tensor, x: Tensor, skip: Tensor | None, mask: Tensor | None, affine: Tensor) -> Tensor:
-        return self._partial_sums(self._operands(x, skip, mask, affine), dy).sum(2)
-
-    def input_gradient(
-        self, dy: Tensor, x: Tensor, skip: Tensor | None, mask: Tensor | None, affine: Tensor, slopes: Tensor
-    ) -> Any:
-        return self._input_gradient(self._operands(x, skip, mask, affine), dy, slopes, (True, skip is not None))
+        if has_planes:
+            launch(pooling.plane_gradients, self.sets * cdiv(x.shape[1], TABLE_TILE), *tables, TABLE_TILE)
+        if "dx" in tensors or "dskip" in tensors:
+            launch(sweeps.input_gradient, self.programs, at, *sweep, **self.tile)

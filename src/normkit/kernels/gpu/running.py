@@ -1,6 +1,6 @@
 """The update of running statistics, by the rules of `normkit.reference.running`. One program does it all."""
 
-from typing import Any
+from collections.abc import Mapping
 
 import triton
 import triton.language as tl
@@ -8,7 +8,9 @@ from torch import Tensor
 
 from normkit.kernels.gpu.launch import Device
 from normkit.kernels.gpu.memory import Block, Pointer, Size, is_finite, load_wide, rounded_for, store
-from normkit.reference.running import Running
+from normkit.spec.families import Family
+from normkit.spec.operands import RUNNING
+from normkit.spec.options import Channelwise
 
 CHANNELS = tl.constexpr(256)
 
@@ -61,11 +63,13 @@ def move_statistics(
         tl.store(skipped + 1, tl.where(accepted, 0, tl.load(skipped + 1) + 1))
 
 
-def arguments(running: Running | None) -> tuple[Any, ...]:
-    if running is None:
-        return (None,) * 5
-    return (*running[:4], None if running.momentum is None else float(running.momentum))
+class UpdatePlan:
+    """The update alone, with the moments as x."""
 
+    def __init__(self, family: Family, options: Channelwise, tensors: Mapping[str, Tensor]) -> None:
+        self.device, self.momentum = Device(tensors["x"].device), options.momentum
 
-def update(running: Running, statistics: Tensor) -> None:
-    Device(statistics.device).launch(move_statistics, 1, statistics, *arguments(running), *statistics.shape[1:])
+    def forward(self, tensors: Mapping[str, Tensor]) -> None:
+        moments, buffers = tensors["x"], [tensors.get(row.name) for row in RUNNING]
+        momentum = None if self.momentum is None else float(self.momentum)
+        self.device.launch(move_statistics, 1, moments, *buffers, momentum, len(moments) // 3, moments.shape[1])

@@ -2,14 +2,16 @@
 
 A program owns one set, a block of channels and one *part*: a run of steps, each a block of positions of one sample.
 Its tile is channels × positions, and the layout only decides which of the two is adjacent in memory. `sizes` is
-(samples in a set, sets, channels, positions, group size, parts, steps in a part).
+(samples in a set, sets, channels, positions, group size, parts, steps in a part). `at` holds the operands' pointers,
+and `terms` the offsets of those with values for each set.
 """
 
 import triton
 import triton.language as tl
 
-from normkit.kernels.gpu.activation import activate
+from normkit.kernels.gpu.epilogue import differentiated, finished
 from normkit.kernels.gpu.memory import Block, Pointer, Size, load, load_wide, store
+from normkit.kernels.gpu.operands import at_row
 from normkit.kernels.gpu.pooling import group_statistics
 from normkit.kernels.gpu.running import move_statistics
 
@@ -29,7 +31,7 @@ def _place(sizes: tl.tuple, CHANNELS: tl.constexpr) -> tuple[Block, Block, Block
 @triton.jit
 def _tile(
     mask: Pointer, sizes: tl.tuple, index: Block, part: Block, channel: Block, step: Size,
-    INTERLEAVED: tl.constexpr, POSITIONS: tl.constexpr,
+    CHANNELS_LAST: tl.constexpr, POSITIONS: tl.constexpr,
 ) -> tuple[Block, Block, Block]:  # fmt: skip
     """The offsets of one step's elements, which of them exist, and which of its positions are valid."""
     samples, _, channels, positions, _, _, steps = sizes
@@ -40,7 +42,7 @@ def _tile(
     valid = exists
     if mask is not None:
         valid = tl.load(mask + sample * positions + position, exists, other=0) != 0
-    if INTERLEAVED:
+    if CHANNELS_LAST:
         offsets = (sample * positions + position) * channels + channel
     else:
         offsets = (sample * channels + channel) * positions + position
@@ -57,22 +59,20 @@ def _cell(sizes: tl.tuple, index: Block, channel: Block) -> tuple[Block, Block, 
 
 @triton.jit
 def _coefficients(
-    statistics: Pointer, weight: Pointer, bias: Pointer, sizes: tl.tuple, index: Block, channel: Block,
-    parameter_stride: Size, eps: float,
-) -> tuple[Block, Block, Block, Block, Block]:  # fmt: skip
-    """z = (x − centre)·scale + shift. Then what rounding the mean to the centre added, and 1/√(variance + eps)."""
+    at: tl.tuple, terms: tl.tuple, sizes: tl.tuple, index: Block, channel: Block, eps: float, negative_slope: float
+) -> tuple[Block, Block, Block, Block, Block, Block]:
+    """z = (x − centre)·gain + offset. Then centre − mean, 1/√(variance + eps) or else 1, and the negative slope."""
     cell, exists, table = _cell(sizes, index, channel)
-    _, mean, inverse_root = group_statistics(statistics, cell, exists, table, eps)
-    scale = load(weight, index * parameter_stride + channel, exists, 1.0) * inverse_root
-    centre = mean.to(tl.float32)
+    if at.statistics is None:
+        mean, unit = load_wide(at_row(at.centre, terms.centre, index), channel, exists), 1.0
+    else:
+        _, mean, unit = group_statistics(at.statistics, cell, exists, table, eps)
+    scale = load(at_row(at.scale, terms.scale, index), channel, exists, 1.0)
+    gain, centre = load(at.weight, channel, exists, 1.0) * scale * unit, mean.to(tl.float32)
     rounding = (centre.to(tl.float64) - mean).to(tl.float32)
-    return (
-        centre,
-        scale,
-        load(bias, index * parameter_stride + channel, exists) + rounding * scale,
-        rounding,
-        inverse_root,
-    )
+    offset = load(at.bias, channel, exists) * scale + load(at_row(at.shift, terms.shift, index), channel, exists)
+    slope = negative_slope if at.prelu is None else load(at_row(at.prelu, terms.prelu, index), channel, exists)
+    return centre, gain, offset + rounding * gain, rounding, unit, slope
 
 
 @triton.jit
@@ -86,7 +86,7 @@ def _store_partial(
 @triton.jit
 def moments(
     x: Pointer, mask: Pointer, partial: Pointer, sizes: tl.tuple,
-    INTERLEAVED: tl.constexpr, CHANNELS: tl.constexpr, POSITIONS: tl.constexpr,
+    CHANNELS_LAST: tl.constexpr, CHANNELS: tl.constexpr, POSITIONS: tl.constexpr,
 ) -> None:  # fmt: skip
     """Each lane runs Welford's recurrence on the distance from its own first value. Lanes merge once, in float64."""
     index, part, channel = _place(sizes, CHANNELS)
@@ -94,7 +94,7 @@ def moments(
     pivot = tl.zeros((CHANNELS, POSITIONS), tl.float32)
     mean, squares = tl.zeros_like(pivot), tl.zeros_like(pivot)
     for step in range(sizes[6]):
-        offsets, inside, valid = _tile(mask, sizes, index, part, channel, step, INTERLEAVED, POSITIONS)
+        offsets, inside, valid = _tile(mask, sizes, index, part, channel, step, CHANNELS_LAST, POSITIONS)
         values = load(x, offsets, inside)
         pivot = tl.where(valid & (count == 0), values, pivot)
         count += tl.where(valid, 1.0, 0.0)
@@ -115,70 +115,81 @@ def moments(
 
 @triton.jit
 def apply(
-    x: Pointer, skip: Pointer, mask: Pointer, statistics: Pointer, weight: Pointer, bias: Pointer, y: Pointer,
-    running_mean: Pointer, running_variance: Pointer, batches: Pointer, skipped: Pointer, momentum: Block,
-    sizes: tl.tuple, parameter_stride: Size, eps: float, slope: float,
-    ACT: tl.constexpr, INTERLEAVED: tl.constexpr, CHANNELS: tl.constexpr, POSITIONS: tl.constexpr,
+    at: tl.tuple, momentum: Block, terms: tl.tuple, sizes: tl.tuple, eps: float, negative_slope: float,
+    ACT: tl.constexpr, CHANNELS_LAST: tl.constexpr, CHANNELS: tl.constexpr, POSITIONS: tl.constexpr,
 ) -> None:  # fmt: skip
     """The first program also updates the running statistics, which saves a launch."""
-    if running_mean is not None:  # noqa: SIM102 (the first test is resolved at compile time)
+    if at.running_mean is not None:  # noqa: SIM102 (the first test is resolved at compile time)
         if tl.program_id(0) == 0:
-            move_statistics(statistics, running_mean, running_variance, batches, skipped, momentum, sizes[1], sizes[2])
+            buffers = at.running_mean, at.running_var, at.num_batches_tracked, at.skipped_updates
+            move_statistics(at.statistics, buffers[0], buffers[1], buffers[2], buffers[3], momentum, sizes[1], sizes[2])
     index, part, channel = _place(sizes, CHANNELS)
-    centre, scale, shift, _, _ = _coefficients(statistics, weight, bias, sizes, index, channel, parameter_stride, eps)
+    centre, gain, offset, _, _, slope = _coefficients(at, terms, sizes, index, channel, eps, negative_slope)
     for step in range(sizes[6]):
-        offsets, inside, valid = _tile(mask, sizes, index, part, channel, step, INTERLEAVED, POSITIONS)
-        z = (load(x, offsets, inside) - centre) * scale + shift + load(skip, offsets, inside)
-        store(y, offsets, inside, tl.where(valid, activate(z, z, slope, ACT)[0], 0.0))
+        offsets, inside, valid = _tile(at.mask, sizes, index, part, channel, step, CHANNELS_LAST, POSITIONS)
+        z = (load(at.x, offsets, inside) - centre) * gain + offset + load(at.skip, offsets, inside)
+        store(at.y, offsets, inside, tl.where(valid, finished(z, z, slope, ACT, None), 0.0))
+
+
+@triton.jit
+def _gradients(
+    at: tl.tuple, offsets: Block, inside: Block, valid: Block, coefficients: tl.tuple,
+    ACT: tl.constexpr, X_IS_OUTPUT: tl.constexpr,
+) -> tuple[Block, Block, Block]:  # fmt: skip
+    """x − centre, and the gradients of z and of the negative slope. All are zero outside the mask."""
+    centre, gain, offset, _, _, slope = coefficients
+    x = load(at.x, offsets, inside)
+    deviation = tl.where(valid, x - centre, 0.0)
+    z = x if X_IS_OUTPUT else deviation * gain + offset + load(at.skip, offsets, inside)
+    dz, _, dprelu = differentiated(z, z, load(at.dy, offsets, inside), slope, ACT, None)
+    return deviation, tl.where(valid, dz, 0.0), tl.where(valid, dprelu, 0.0)
 
 
 @triton.jit
 def gradient_sums(
-    x: Pointer, skip: Pointer, mask: Pointer, statistics: Pointer, weight: Pointer, bias: Pointer, dy: Pointer,
-    partial: Pointer, sizes: tl.tuple, parameter_stride: Size, eps: float, slope: float,
-    ACT: tl.constexpr, INTERLEAVED: tl.constexpr, CHANNELS: tl.constexpr, POSITIONS: tl.constexpr,
+    at: tl.tuple, partial: Pointer, terms: tl.tuple, sizes: tl.tuple, eps: float, negative_slope: float,
+    ACT: tl.constexpr, X_IS_OUTPUT: tl.constexpr,
+    CHANNELS_LAST: tl.constexpr, CHANNELS: tl.constexpr, POSITIONS: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Σ dz and Σ dz·(x − mean)."""
+    """Σ dz, Σ dz·(x − mean) and, if it is wanted, the PReLU's gradient."""
     index, part, channel = _place(sizes, CHANNELS)
-    centre, scale, shift, rounding, _ = _coefficients(
-        statistics, weight, bias, sizes, index, channel, parameter_stride, eps
-    )
-    gradients, products = tl.zeros((CHANNELS, POSITIONS), tl.float32), tl.zeros((CHANNELS, POSITIONS), tl.float32)
+    coefficients = _coefficients(at, terms, sizes, index, channel, eps, negative_slope)
+    gradients = tl.zeros((CHANNELS, POSITIONS), tl.float32)
+    products, slopes = tl.zeros_like(gradients), tl.zeros_like(gradients)
     for step in range(sizes[6]):
-        offsets, inside, valid = _tile(mask, sizes, index, part, channel, step, INTERLEAVED, POSITIONS)
-        deviation = tl.where(valid, load(x, offsets, inside) - centre, 0.0)
-        z = deviation * scale + shift + load(skip, offsets, inside)
-        dz = tl.where(valid, activate(z, load(dy, offsets, inside), slope, ACT)[1], 0.0)
+        offsets, inside, valid = _tile(at.mask, sizes, index, part, channel, step, CHANNELS_LAST, POSITIONS)
+        deviation, dz, dprelu = _gradients(at, offsets, inside, valid, coefficients, ACT, X_IS_OUTPUT)
         gradients += dz
         products += dz * deviation
+        slopes += dprelu
     gradient = tl.sum(gradients, 1, keep_dims=True).to(tl.float64)
     _store_partial(partial, sizes, index, part, channel, 0, gradient)
-    _store_partial(partial, sizes, index, part, channel, 1, tl.sum(products, 1, keep_dims=True) + rounding * gradient)
+    product = tl.sum(products, 1, keep_dims=True) + coefficients[3] * gradient
+    _store_partial(partial, sizes, index, part, channel, 1, product)
+    if at.dprelu is not None:
+        _store_partial(partial, sizes, index, part, channel, 2, tl.sum(slopes, 1, keep_dims=True).to(tl.float64))
 
 
 @triton.jit
 def input_gradient(
-    x: Pointer, skip: Pointer, mask: Pointer, statistics: Pointer, weight: Pointer, bias: Pointer, dy: Pointer,
-    slopes: Pointer, dx: Pointer, dskip: Pointer, sizes: tl.tuple, parameter_stride: Size, eps: float, slope: float,
-    ACT: tl.constexpr, INTERLEAVED: tl.constexpr, CHANNELS: tl.constexpr, POSITIONS: tl.constexpr,
+    at: tl.tuple, terms: tl.tuple, sizes: tl.tuple, eps: float, negative_slope: float,
+    ACT: tl.constexpr, X_IS_OUTPUT: tl.constexpr,
+    CHANNELS_LAST: tl.constexpr, CHANNELS: tl.constexpr, POSITIONS: tl.constexpr,
 ) -> None:  # fmt: skip
-    """dx = dz·scale + (x − mean)·slope + offset. Without `slopes`, the statistics did not come from x."""
+    """dx = dz·gain + (x − mean)·dx_factor + dx_offset. Without the last two, the statistics did not come from x."""
     index, part, channel = _place(sizes, CHANNELS)
-    centre, scale, shift, rounding, unit = _coefficients(
-        statistics, weight, bias, sizes, index, channel, parameter_stride, eps
-    )
-    cell, exists, table = _cell(sizes, index, channel)
-    steepness = load_wide(slopes, cell, exists)
-    offset = (load_wide(slopes, table + cell, exists) + rounding * steepness).to(tl.float32)
-    # The slope as unit·rest, because for large x it is itself too small for float32.
-    rest = (steepness * tl.where(unit == 0, 0.0, 1 / unit)).to(tl.float32)
+    coefficients = _coefficients(at, terms, sizes, index, channel, eps, negative_slope)
+    gain, rounding, unit = coefficients[1], coefficients[3], coefficients[4]
+    group, exists = channel // sizes[4], channel < sizes[2]
+    factor = load_wide(at_row(at.dx_factor, terms.dx_factor, index), group, exists)
+    offset = (load_wide(at_row(at.dx_offset, terms.dx_offset, index), group, exists) + rounding * factor).to(tl.float32)
+    # The factor as unit·rest, because for large x it is itself too small for float32.
+    rest = (factor * tl.where(unit == 0, 0.0, 1 / unit)).to(tl.float32)
     for step in range(sizes[6]):
-        offsets, inside, valid = _tile(mask, sizes, index, part, channel, step, INTERLEAVED, POSITIONS)
-        deviation = load(x, offsets, inside) - centre
-        z = deviation * scale + shift + load(skip, offsets, inside)
-        dz = activate(z, load(dy, offsets, inside), slope, ACT)[1]
-        gradient = dz * scale
-        if slopes is not None:
+        offsets, inside, valid = _tile(at.mask, sizes, index, part, channel, step, CHANNELS_LAST, POSITIONS)
+        deviation, dz, _ = _gradients(at, offsets, inside, valid, coefficients, ACT, X_IS_OUTPUT)
+        gradient = dz * gain
+        if at.dx_factor is not None:
             gradient += deviation * unit * rest + offset
-        store(dx, offsets, inside, tl.where(valid, gradient, 0.0))
-        store(dskip, offsets, inside, tl.where(valid, dz, 0.0))
+        store(at.dx, offsets, inside, tl.where(valid, gradient, 0.0))
+        store(at.dskip, offsets, inside, dz)

@@ -8,7 +8,7 @@ MOST_WARPS = 16
 # The longest row that stays on chip. At twice this, the backward kernel spills registers on sm_90.
 LONGEST_ROW_BYTES = 16384
 
-# Interleaved tiles: channels side by side. 64 two-byte values fill a 128-byte memory transaction.
+# Channels-last tiles: channels side by side. 64 two-byte values fill a 128-byte memory transaction.
 TILE_CHANNELS = 64
 
 # Reductions run on a fixed grid of about this many programs for each multiprocessor.

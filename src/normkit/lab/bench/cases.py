@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass
 
 from normkit.errors import ArgumentError
-from normkit.reference.activation import FORMULAS
+from normkit.spec.activations import NAMES
 
 ROWWISE = ("layer", "rms")
 CHANNELWISE = ("batch", "instance", "group", "switchable", "batch-instance", "adain")
@@ -28,7 +28,7 @@ class Case:
         method, digits = re.fullmatch(r"(.*?)(\d*)", head, re.DOTALL).groups()  # type: ignore[union-attr]
         if method not in ROWWISE + CHANNELWISE + ACROSS or (digits and method != "group"):
             raise ArgumentError(f"unknown layer {head!r}; choose from {', '.join(ROWWISE + CHANNELWISE + ACROSS)}")
-        acts = list(FORMULAS)[1:]
+        acts = list(NAMES)
         allowed = ["residual"] if method in ROWWISE else ["skip", "mask", *acts] if method in CHANNELWISE else []
         for part in fused:
             if part not in allowed:

@@ -14,7 +14,7 @@ from normkit.lab.bench.cases import ACROSS, ROWWISE, Case
 from normkit.lab.bench.peers import Contestant, with_normkit, with_torch
 from normkit.lab.bench.timing import hardware, median_times, pin_allocator
 from normkit.ops.backend import backend
-from normkit.reference.layout import in_layout
+from normkit.spec.layout import in_layout
 from normkit.table import Table, Tabular, progress
 
 # Root-mean-square difference from eager in float64, relative to the result's own size.
@@ -137,13 +137,13 @@ def _agree(ours: Any, exact: Any, tolerance: float) -> bool:
 
 
 def contestants(
-    case: Case, dtype: torch.dtype, interleaved: bool, backward: bool, device: torch.device, compiled: bool = False
+    case: Case, dtype: torch.dtype, channels_last: bool, backward: bool, device: torch.device, compiled: bool = False
 ) -> tuple[dict[str, Callable[[], Any]], Callable[[], Any]]:
     """The calls to time, and one that gives the exact results."""
     generator = torch.Generator(device).manual_seed(0)
 
     def draw() -> Tensor:
-        return in_layout(torch.randn(case.shape, generator=generator, device=device).to(dtype), interleaved)
+        return in_layout(torch.randn(case.shape, generator=generator, device=device).to(dtype), channels_last)
 
     mask = None
     if case.masked:  # each sample is padded from a length of its own
@@ -192,19 +192,19 @@ def bench_layers(
     where = torch.device(device)
     pin_allocator()
     runs = [
-        (name, case, dtype, interleaved, backward)
+        (name, case, dtype, channels_last, backward)
         for name, cases in sets.items()
         for case in cases
         for dtype in dtypes
-        for interleaved in ([False, True] if len(case.shape) > 3 and case.method not in ROWWISE else [False])
+        for channels_last in ([False, True] if len(case.shape) > 3 and case.method not in ROWWISE else [False])
         for backward in (False, True)
     ]
     timings = []
     with progress("bench", len(runs)) as begin:
-        for name, case, dtype, interleaved, backward in runs:
-            labels = str(dtype).removeprefix("torch."), "channels-last" if interleaved else "contiguous"
+        for name, case, dtype, channels_last, backward in runs:
+            labels = str(dtype).removeprefix("torch."), "channels-last" if channels_last else "contiguous"
             begin(f"{case.name} {case.shape} {' '.join(labels)} {'fwd+bwd' if backward else 'fwd'}")
-            calls, exact = contestants(case, dtype, interleaved, backward, where, compiled)
+            calls, exact = contestants(case, dtype, channels_last, backward, where, compiled)
             on_triton = where.type == "cuda" and case.method not in ACROSS
             with backend("triton" if on_triton else "auto"), torch.set_grad_enabled(backward):
                 agrees = _agree(calls["normkit"](), exact(), _TOLERANCE[dtype])

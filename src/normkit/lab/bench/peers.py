@@ -9,9 +9,10 @@ from torch import Tensor, nn
 
 import normkit
 from normkit.lab.bench.cases import CHANNELWISE, ROWWISE, Case
-from normkit.reference.activation import DEFAULT_SLOPE, FORMULAS
-from normkit.reference.layout import per_channel
+from normkit.reference.activation import activate
 from normkit.reference.moments import widened
+from normkit.spec.activations import parse
+from normkit.spec.layout import per_channel
 
 EPS = 1e-5
 
@@ -72,7 +73,7 @@ def with_torch(case: Case, dtype: torch.dtype, device: torch.device) -> tuple[Co
         if addend is not None:
             y = y + addend
         if case.act is not None:
-            y = FORMULAS[case.act](y, DEFAULT_SLOPE)
+            y = activate(y, *parse(case.act))
         return y if mask is None else y * mask.unsqueeze(1)
 
     return rowwise if case.method in ROWWISE else channelwise, list(layer.parameters())

@@ -19,7 +19,7 @@ from normkit.lab.compare.networks import Model, obstacle_to_running
 from normkit.lab.compare.report import Chance, Comparison
 from normkit.lab.compare.results import METHODS, Setting, Store
 from normkit.lab.compare.training import train
-from normkit.ops import checks
+from normkit.spec import checks
 from normkit.table import progress
 
 

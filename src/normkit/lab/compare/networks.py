@@ -71,7 +71,7 @@ def build(model: Model, data: Data, method: str, init_scale: float) -> nn.Module
     if method in ("none", "weight", "normalizer-free"):
         _without_norms(network, hidden)
     elif method != "batch":
-        normkit.swap(network, "batch", method, groups=8)
+        normkit.swap(network, "batch", method, groups=8, ghost_size=8)
     if method == "weight":
         for layer in hidden:
             normkit.weight_norm(layer)

@@ -175,8 +175,13 @@ class Comparison(Tabular):
                     for v, b in zip(values, best, strict=True)
                     if method in b
                 ]
+                index = METHODS.index(method)  # matplotlib has ten colours
                 panel.errorbar(
-                    *zip(*points, strict=True), fmt="o-", capsize=3, label=method, color=f"C{METHODS.index(method)}"
+                    *zip(*points, strict=True),
+                    fmt="o-" if index < 10 else "s--",
+                    capsize=3,
+                    label=method,
+                    color=f"C{index}",
                 )
             panel.set(
                 xscale="log",

@@ -8,6 +8,7 @@ from filelock import FileLock
 
 from normkit.errors import ArgumentError
 from normkit.lab.files import write_json
+from normkit.registry import names_with_weight_along
 
 FORMAT = 1
 REFERENCE_BATCH = 32  # learning rates are given for this batch size
@@ -15,7 +16,8 @@ REFERENCE_BATCH = 32  # learning rates are given for this batch size
 OUT_FOLDER, RESULTS_FILE, PLOT_FILE = "normkit-compare", "results.json", "errors.png"  # what the command writes
 PLOT_MARK = "Plotted by normkit compare"
 
-METHODS = ("batch", "layer", "instance", "group", "switchable", "batch-instance", "weight", "normalizer-free", "none")
+# Whatever can take Batch Norm's place, and three ways of doing without a norm.
+METHODS = (*names_with_weight_along("channels"), "layer", "weight", "normalizer-free", "none")
 
 
 class Setting(NamedTuple):

@@ -1,0 +1,206 @@
+"""Every private name of torch that normkit uses. Each has a test, which shows when a release of torch changes it.
+
+What only a rare feature needs is looked up inside a function, so that its loss cannot break `import normkit`.
+"""
+
+import contextlib
+import ctypes
+import inspect
+import sys
+import weakref
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch._C import _are_functorch_transforms_active, _is_tracing, _len_torch_dispatch_stack
+from torch._subclasses.fake_tensor import FakeTensor
+from torch._subclasses.functional_tensor import FunctionalTensor
+from torch.autograd import forward_ad
+from torch.compiler import is_dynamo_compiling
+from torch.nn.modules import module as every_module
+from torch.utils import _python_dispatch, _pytree
+
+# Layers
+
+BatchNormBase = nn.modules.batchnorm._BatchNorm
+ConvolutionBase = nn.modules.conv._ConvNd
+InstanceNormBase = nn.modules.instancenorm._InstanceNorm
+NormBase = nn.modules.batchnorm._NormBase
+TransposedConvolutionBase = nn.modules.conv._ConvTransposeNd
+
+tree_leaves, tree_map, tree_map_only = _pytree.tree_leaves, _pytree.tree_map, _pytree.tree_map_only
+
+
+def has_hooks(module: nn.Module) -> bool:
+    """Whether any hook, the module's own or a global one, sees its calls."""
+    return bool(
+        module._forward_hooks
+        or module._forward_pre_hooks
+        or module._backward_hooks
+        or module._backward_pre_hooks
+        or every_module._global_forward_hooks
+        or every_module._global_forward_pre_hooks
+        or every_module._global_backward_hooks
+        or every_module._global_backward_pre_hooks
+    )
+
+
+def hides_keywords_from_a_hook(module: nn.Module) -> bool:
+    """Whether one of the forward hooks is given only the positional arguments."""
+    return len(module._forward_hooks) > len(module._forward_hooks_with_kwargs) or len(
+        every_module._global_forward_hooks
+    ) > len(every_module._global_forward_hooks_with_kwargs)
+
+
+def unbatched_rank(instance_norm: Any) -> int:
+    """The rank of input that is one sample without a batch axis."""
+    return instance_norm._get_no_batch_dim()
+
+
+def is_compiled_in_place(module: nn.Module) -> bool:
+    return module._compiled_call_impl is not None
+
+
+def parameter(module: nn.Module, name: str) -> Any:
+    """`getattr(module, name)`, which takes a tenth of a small call's time when it goes through `nn.Module`."""
+    parameters = module._parameters
+    return parameters[name] if name in parameters else getattr(module, name)
+
+
+def affine_of(module: nn.Module) -> tuple[Any, Any]:
+    """Likewise for the weight and the bias."""
+    try:
+        return module._parameters["weight"], module._parameters["bias"]
+    except KeyError:  # a parametrization or a wrapper has moved one
+        return module.weight, module.bias
+
+
+def buffer(module: nn.Module, name: str) -> Any:
+    """Likewise for a buffer."""
+    buffers = module._buffers
+    return buffers[name] if name in buffers else getattr(module, name)
+
+
+# Who is watching
+
+tracing_state = torch._C._get_tracing_state  # None unless `torch.jit.is_tracing`, and cheaper
+
+
+def is_transformed() -> bool:
+    """Inside torch.func or forward-mode AD, where a custom autograd function gives wrong nested derivatives."""
+    return bool(_are_functorch_transforms_active()) or forward_ad._current_level >= 0
+
+
+def is_watched() -> bool:
+    """Whether anything records or transforms operators. It would not see a kernel write through a pointer."""
+    return (
+        is_dynamo_compiling()
+        or _len_torch_dispatch_stack() > 0
+        or _python_dispatch._is_in_torch_dispatch_mode
+        or _is_tracing()
+        or _are_functorch_transforms_active()
+        or forward_ad._current_level >= 0
+    )
+
+
+@contextlib.contextmanager
+def unwatched() -> Iterator[None]:
+    """Suspends dispatch modes and torch function modes."""
+    with _python_dispatch._disable_current_modes(), torch._C.DisableTorchFunction():
+        yield
+
+
+# Tensors
+
+STAND_INS = (FakeTensor, FunctionalTensor)  # what compilers trace with
+
+assertion = torch._assert  # what model libraries call in place of `assert`
+has_storage = torch._C._has_storage
+
+
+def is_lazy_zero(tensor: Tensor) -> bool:
+    """Autograd's zero gradients have a size but no memory."""
+    return tensor._is_zerotensor()
+
+
+def behind_expansion(tensor: Any) -> Any:
+    """The parameter for which one of torch's `ExpandedWeight`s collects per-sample gradients. Others are unchanged."""
+    return tensor.orig_weight if type(tensor).__name__ == "ExpandedWeight" else tensor
+
+
+def assert_when_run(condition: Tensor, message: str) -> None:
+    """A check of a value that can be part of a graph."""
+    if not is_transformed():
+        torch._assert_async(condition, message)
+
+
+def version_of(tensor: Tensor) -> int:
+    """The count of its changes in place."""
+    return tensor._version
+
+
+def suggested_memory_format(tensor: Tensor) -> torch.memory_format:
+    return torch._prims_common.suggest_memory_format(tensor)
+
+
+IMPLEMENTATION = "_cdata"  # the attribute with the address of a tensor's C++ object
+
+
+def c_library() -> ctypes.CDLL:
+    """Holds torch's stable C functions."""
+    # Windows finds it by name. Elsewhere a lookup in the extension module goes on to the libraries that it links.
+    return ctypes.CDLL("torch_cpu.dll" if sys.platform == "win32" else torch._C.__file__)
+
+
+# Autocast
+
+is_any_autocast_enabled = torch._C._is_any_autocast_enabled
+
+
+def has_autocast_rule(operator: str, device_type: str) -> bool:
+    return torch._C._dispatch_has_kernel_for_dispatch_key(f"aten::{operator}", f"Autocast{device_type.upper()}")
+
+
+# Autograd
+
+below_autograd = torch._C._AutoDispatchBelowAutograd
+current_backward_pass = torch._C._current_graph_task_id  # a number of its own for each, and −1 outside any
+is_graph_retained = torch._C._autograd._get_current_graph_task_keep_graph
+is_multithreading_enabled = torch._C._is_multithreading_enabled
+
+
+def will_run(node: Any) -> bool:
+    """Whether the current backward pass reaches this node."""
+    return current_backward_pass() != -1 and torch._C._will_engine_execute_node(node)
+
+
+def direct_apply(function: Any) -> Callable[..., Any]:
+    """`function.apply`, without the microseconds that it spends preparing for torch.func."""
+    function._backward_cls.apply = function.backward  # or the node looks up `backward` and `vjp` on each call
+    return super(torch.autograd.Function, function).apply
+
+
+# Activation checkpointing
+
+
+def open_checkpoints() -> list[Any]:
+    """From the inside out: each non-reentrant checkpoint's state, or a weak reference to it if it is being repeated."""
+    autograd, hooks = torch._C._autograd, []
+    while (pair := autograd._top_saved_tensors_default_hooks(True)) is not None:  # only the top can be read
+        hooks.append(pair)
+        autograd._pop_saved_tensors_default_hooks()
+    for pair in reversed(hooks):
+        autograd._push_saved_tensors_default_hooks(*pair)
+    functions = [inspect.unwrap(pack) for pack, _ in hooks if inspect.isfunction(pack)]
+    held = [value for function in functions for value in inspect.getclosurevars(function).nonlocals.values()]
+    state = getattr(sys.modules.get("torch.utils.checkpoint"), "_CheckpointFrame", ())
+    return [value for value in held if isinstance(value() if type(value) is weakref.ref else value, state)]
+
+
+def is_inside_autograd_function() -> bool:
+    return not torch._C._is_fwd_grad_enabled()
+
+
+def current_autograd_node() -> Any:
+    return torch._C._current_autograd_node()

@@ -1,0 +1,1 @@
+"""Norms across the channels of each position."""

@@ -1,0 +1,155 @@
+"""The Python side of `entry.py`: making its builtin for a family, and answering what it asks."""
+
+import ctypes
+import functools
+import os
+import struct
+import sys
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from normkit import internals
+from normkit.kernels.cpu.call import loader, records
+from normkit.kernels.cpu.call.records import CODES, role_of
+from normkit.kernels.cpu.call.variants import Kernel
+from normkit.kernels.cpu.plans import Plan, plan_for
+from normkit.kernels.readable import readable
+from normkit.spec import checks, shapes
+from normkit.spec.families import Family
+from normkit.spec.operands import Extent, Operand, Operands, Results
+from normkit.spec.options import Field, Options, Rowwise
+from normkit.spec.shapes import Wanted
+
+Builtin = Callable[[Options, Operands, Wanted], Results | None]
+
+_FASTCALL = 0x80
+_DLPACK_CODES = {torch.float16: 2, torch.float32: 2, torch.float64: 2, torch.bfloat16: 4}
+_KINDS = {"real": records.REAL, "integer": records.INTEGER, "shape": records.SHAPE}
+_LARGEST = {"real": sys.float_info.max, "integer": 2.0**53}
+
+_forever: list[object] = []  # whatever compiled code has the address of
+
+
+class _MethodDefinition(ctypes.Structure):
+    _fields_ = (("name", ctypes.c_char_p), ("code", ctypes.c_void_p), ("flags", ctypes.c_int), ("doc", ctypes.c_char_p))
+
+
+def _object(value: object) -> int:
+    _forever.append(value)
+    return id(value)
+
+
+def _words(values: Iterable[float]) -> int:
+    """The address of a copy."""
+    memory = ctypes.create_string_buffer(b"".join(struct.pack("d" if isinstance(v, float) else "q", v) for v in values))
+    _forever.append(memory)
+    return ctypes.addressof(memory)
+
+
+def _records(fields: Sequence[str], rows: Iterable[Mapping[str, float]]) -> int:
+    return _words(row[name] for row in rows for name in fields)
+
+
+def _option(field: Field) -> dict[str, float]:
+    largest = _LARGEST.get(field.kind, 0.0)
+    return {
+        "kind": _KINDS.get(field.kind, records.CONSTANT),
+        "word": records.CALL_START + records.CALL.index(field.name),
+        "lowest": float(max(field.range.lowest, -largest)),
+        "highest": float(min(field.range.highest, largest)),
+        "may_be_none": field.may_be_none,
+    }
+
+
+def _result(family: Family, row: Operand, dtype: torch.dtype) -> dict[str, float]:
+    owners = {gradient: name for name, gradient in family.gradients.items()}
+    return {
+        "name": _object(sys.intern(row.name)),
+        "role": role_of(row, is_gradient=row in owners),
+        "dtype": _object(dtype),
+        "format": _DLPACK_CODES[dtype] | 8 * dtype.itemsize << 8 | 1 << 16,
+        "model": records.OPERANDS.index("x" if row.extent is Extent.INPUT else owners.get(row, "x")),
+    }
+
+
+def _packed(family: Family, plan: Plan, results: dict[Operand, torch.dtype]) -> int:
+    last = [] if plan.last_step is None else [plan.last_step]
+    driver, *steps = loader.addresses([plan.driver, *[step.kernel for step in plan.steps], *last])
+    fields = {
+        "driver": driver,
+        "results": _records(records.RESULT, [_result(family, *item) for item in results.items()]),
+        "result_count": len(results),
+        "steps": _words(steps),
+        "step_count": len(plan.steps),
+        "sweeping_steps": sum(step.sweeps << index for index, step in enumerate(plan.steps)),
+        "last_step": steps[-1] if last else 0,
+        "least_values": plan.least_values,
+    }
+    return _records(records.PLAN, [fields])
+
+
+def _make_plan(
+    family: Family,
+    is_backward: bool,
+    plans: dict[bytes, int | None],
+    key: bytes,
+    options: Options,
+    operands: Operands,
+    wanted: Wanted,
+) -> int | None:
+    """None where no kernel has the dtypes."""
+    checks.call(family, options, operands)
+    if is_backward:
+        results = shapes.gradients(family, operands, wanted)
+    else:
+        results = shapes.outputs(family, options, operands)
+        if not wanted and len(results) > 1:  # no backward will follow
+            results = {row: dtype for row, dtype in results.items() if row.name != "statistics"}
+    if any(
+        family.table[name].is_updated and t is not None and t.dtype is torch.float64 for name, t in operands.items()
+    ):
+        return plans.setdefault(key, None)
+    dtypes = {family.table[name]: tensor.dtype for name, tensor in operands.items() if tensor is not None} | results
+    if any(dtype is torch.float64 and row.name in family.streamed for row, dtype in dtypes.items()):
+        return plans.setdefault(key, None)
+    (route,) = struct.unpack("q", key[-8:])
+    plan = plan_for(family, options, {row.name: dtype for row, dtype in dtypes.items()}, is_backward, bool(route))
+    return plans.setdefault(key, _packed(family, plan, results))
+
+
+def make_launcher(family: Family, is_backward: bool) -> Builtin:
+    inputs = family.backward_inputs if is_backward else family.inputs
+    plans: dict[bytes, int | None] = {}
+    objects = {
+        "none": None,
+        "tensor_type": Tensor,
+        "parameter_type": torch.nn.Parameter,
+        "float_type": float,
+        "int_type": int,
+        "empty_like": torch.empty_like,
+        "new_empty_strided": Tensor.new_empty_strided,
+        "dtype_keyword": ("dtype",),
+        "is_neg": Tensor.is_neg,
+        "implementation": internals.IMPLEMENTATION,
+        "roles": {sys.intern(row.name): role_of(row) for row in (*inputs, *family.inputs, *family.outputs)},
+        "codes": CODES,
+        "plans": plans,
+        "make_plan": functools.partial(_make_plan, family, is_backward, plans),
+        "make_readable": tuple(functools.partial(readable, layout) for layout in (False, True)),
+    }
+    fields = {name: _object(value) for name, value in objects.items()} | {
+        "by_rows": family.by_rows,
+        "has_row_statistics": family.options_type is Rowwise,
+        "advises_huge_pages": sys.platform == "linux" and os.environ.get("NORMKIT_MADVISE_HUGEPAGE") != "0",
+        "options": _records(records.OPTION, map(_option, family.fields)),
+        "option_count": len(family.fields),
+    }
+    (entry,) = loader.addresses([Kernel(loader.ENTRY, {})])
+    definition = _MethodDefinition(f"{family.name}{'_backward' * is_backward}".encode(), entry, _FASTCALL, None)
+    _forever.append(definition)
+    new_function: Any = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.py_object, ctypes.c_void_p)
+    context = _records(records.CONTEXT, [fields])
+    return new_function(("PyCFunction_NewEx", ctypes.pythonapi))(ctypes.addressof(definition), context, None)

@@ -1,0 +1,36 @@
+"""What a row is divided by, for scalars and for vectors. See `Divisor` in `spec/options.py`."""
+
+import numpy as np
+
+from normkit.kernels.cpu.call.arguments import Arguments
+from normkit.kernels.cpu.call.records import CODES
+from normkit.kernels.cpu.simd.functions import helper
+from normkit.kernels.cpu.simd.vector import Vector, square_root, where
+
+STD, RMS, CLAMPED_LENGTH = CODES["std"], CODES["rms"], CODES["clamped_length"]
+
+
+@helper
+def share_of_each(args: Arguments, width: int) -> float:
+    """What one square counts for under the root."""
+    return 1 / width if args.divisor == STD or args.divisor == RMS else 1.0
+
+
+@helper
+def inverse_spread_of(args: Arguments, squares: Vector, width: int) -> Vector:
+    if args.divisor == CLAMPED_LENGTH:
+        length = square_root(squares)
+        return 1.0 / where(length < args.eps, args.eps, length)
+    inverse = 1.0 / square_root(squares * share_of_each(args, width) + args.eps)
+    return where(args.divisor == STD and width == 1, 0.0, inverse)  # so that a lone element's gradient is exactly zero
+
+
+@helper
+def mean_terms(
+    args: Arguments, inverse_spread: Vector, gradients: Vector, products: Vector, width: int
+) -> tuple[Vector, Vector]:
+    """From Σ g and Σ g·normalized, the a and b of dx = (g − a − normalized·b)·inverse_spread."""
+    product = products * share_of_each(args, width)
+    if args.divisor == CLAMPED_LENGTH:  # a clamped length does not depend on x
+        product = where(inverse_spread >= np.float32(1 / args.eps), 0.0, product)
+    return where(args.divisor == STD, gradients * (1 / width), 0.0), product

@@ -1,0 +1,132 @@
+"""The forward pass. A block of rows goes through three loops: forming the input, its statistics, and the output."""
+
+import numpy as np
+
+from normkit.kernels.cpu.activation import activate
+from normkit.kernels.cpu.call.arguments import FLOATS, SLACK, Arguments, aligned, allocate, floats_at, free, share_of
+from normkit.kernels.cpu.call.records import DONE, OUT_OF_MEMORY
+from normkit.kernels.cpu.divisors import STD, inverse_spread_of
+from normkit.kernels.cpu.epilogue import Affine, applied, finished, weight_at
+from normkit.kernels.cpu.rowwise import cursor
+from normkit.kernels.cpu.rowwise.cursor import Row, arrange_blocks, on_line, row_at, rows_in_block
+from normkit.kernels.cpu.simd.functions import each_vector, helper, parallel
+from normkit.kernels.cpu.simd.memory import (
+    Pointer,
+    advance,
+    first_present,
+    is_null,
+    load,
+    load_factor,
+    prefetch,
+    rounded_for,
+    store,
+)
+from normkit.kernels.cpu.simd.record import on_stack
+from normkit.kernels.cpu.simd.vector import LANES, Vector, narrow
+from normkit.kernels.cpu.sums import measure, sum_of_squares
+from normkit.kernels.cpu.tuning import MOST_BLOCK_ROWS, PREFETCH_AHEAD
+
+SIGNATURE = cursor.SIGNATURE
+
+block_table = on_stack(FLOATS, 2 * MOST_BLOCK_ROWS)  # room for four numbers for each row of a block
+
+
+@helper
+def source_of(row: Row) -> Pointer:
+    """What is normalized."""
+    return first_present(row.staged, first_present(row.h, row.x))
+
+
+@helper
+def negative_slope_at(row: Row, column: int, lanes: int) -> Vector:
+    return load(row.prelu, column, lanes) if row.has_prelu else narrow(row.negative_slope)
+
+
+@helper
+def with_parameters(row: Row, column: int, lanes: int, normalized: Vector) -> Vector:
+    weight = weight_at(row.weight, row.unit_offset, column, lanes)
+    return rounded_for(row.rounded, normalized) * weight + load(row.bias, column, lanes)
+
+
+@helper
+def with_modulation(row: Row, column: int, lanes: int, weighted: Vector) -> Vector:
+    return weighted * load_factor(row.scale, column, lanes) + load(row.shift, column, lanes)
+
+
+@helper
+def affine_at(args: Arguments, statistics: Pointer, stride: int, line: int) -> Affine:
+    if args.divisor == STD:
+        return statistics[stride + line], statistics[line], statistics[2 * stride + line]
+    return np.float32(0.0), statistics[line], np.float32(-0.0)
+
+
+@each_vector
+def write_source(column: int, lanes: int, row: Row, later: Row) -> None:
+    prefetch(row.h, column + PREFETCH_AHEAD)
+    values = load(row.x, column, lanes) * load_factor(row.branch_scale, column, lanes)
+    values += load(row.residual, column, lanes)
+    store(row.h, column, lanes, values)
+    if row.gates_input:
+        prefetch(later.gate, column)
+        gate, _ = activate(row.gate_act, load(row.gate, column, lanes), values, values)
+        values = rounded_for(row.h, values) * gate
+    store(row.staged, column, LANES, values)
+
+
+@helper
+def standardize(args: Arguments, source: Pointer) -> Affine:
+    runs = args.width, 1, 0, 0, args.ahead
+    if args.divisor == STD:
+        mean, squares = measure(source, None, args.width, runs)
+    else:
+        mean, squares = 0.0, sum_of_squares(source, runs)
+    centre, inverse_spread = np.float32(mean), inverse_spread_of(args, squares, args.width)
+    return centre, inverse_spread, (centre - mean) * inverse_spread  # what rounding the mean to float32 lost
+
+
+@each_vector
+def write_output(column: int, lanes: int, row: Row, later: Row, affine: Affine) -> None:
+    prefetch(later.x, column)
+    prefetch(later.residual, column)
+    prefetch(later.skip, column)
+    if row.gates_output:
+        prefetch(later.gate, column)
+    prefetch(row.y, column + PREFETCH_AHEAD)
+    weighted = with_parameters(row, column, lanes, applied(load(source_of(row), column, lanes), affine))
+    z = with_modulation(row, column, lanes, weighted)
+    store(row.y, column, lanes, finished(row, column, lanes, z, negative_slope_at(row, column, lanes)))
+
+
+@parallel
+def normalize_rows(worker: int, args: Arguments) -> None:
+    (number, end), own = share_of(worker, args.workers, args.rows), block_table()
+    following = row_at(args, worker, number)
+    while number < end:
+        first, count = following, rows_in_block(args, following, number, end)
+        following = row_at(args, worker, number + count)
+        for group in range(args.groups):
+            begin, statistics, stride = group * args.width, own, MOST_BLOCK_ROWS
+            if not is_null(args.statistics):  # a backward pass will follow
+                statistics, stride = advance(args.statistics, group * args.rows + number), args.groups * args.rows
+            if args.has_h or args.has_staged:
+                for line in range(count):
+                    write_source(begin, begin + args.width, on_line(first, line), on_line(following, line))
+            for line in range(count):
+                centre, statistics[line], offset = standardize(args, advance(source_of(on_line(first, line)), begin))
+                if args.divisor == STD:
+                    statistics[stride + line], statistics[2 * stride + line] = centre, offset
+            for line in range(count):
+                affine = affine_at(args, statistics, stride, line)
+                write_output(begin, begin + args.width, on_line(first, line), on_line(following, line), affine)
+        number += count
+
+
+def run(args: Arguments) -> int:
+    size = arrange_blocks(args, 1)
+    memory = allocate(size + SLACK) if args.has_staged else 0
+    if args.has_staged and memory == 0:
+        return OUT_OF_MEMORY
+    args.scratch = floats_at(aligned(memory))
+    normalize_rows(args.workers, args)
+    free(memory)
+    return DONE

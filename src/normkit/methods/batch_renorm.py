@@ -1,0 +1,95 @@
+"""Batch Renormalization."""
+
+from typing import Unpack
+
+import torch
+from torch import Tensor
+from torch.types import Device
+
+from normkit import extend
+from normkit.extend import Act, Modulation, Moments, Pooling
+
+
+@extend.pooling_rule
+def renormalize(
+    planes: Moments,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    mean: Tensor,
+    variance: Tensor,
+    batches: Tensor,
+    momentum: float | None,
+    eps: float,
+    r_max: float,
+    d_max: float,
+) -> Pooling:
+    batch = planes.pool(0)
+    count, batch_mean, batch_variance = (moment.detach() for moment in batch)
+    spread, running_spread = (batch_variance + eps).sqrt(), (variance + eps).sqrt()
+    r = (spread / running_spread).clamp(1 / r_max, r_max)
+    d = ((batch_mean - mean) / running_spread).clamp(-d_max, d_max)
+    # The method averages standard deviations. Averaging this in place of the unbiased variance comes to the same.
+    share = 1 / (batches + 1) if momentum is None else momentum
+    target = batch_variance - (1 - share) * (spread - running_spread).square()
+    tracked = Moments(count, batch_mean, target * (count - 1) / count.clamp_min(1))
+    return Pooling(batch.mean, r * batch.inverse_spread(eps), d, tracked).affine(weight, bias)
+
+
+class BatchRenorm(extend.TrackingLayer):
+    """Batch Norm that is corrected towards its running statistics, for small or correlated batches. Ioffe, 2017.
+
+    In training, y = weight·(r·(x − μ_B)/s_B + d) + bias, with r = s_B/s and d = (μ_B − μ)/s. Both are clipped, and get
+    no gradient. In eval mode it is Batch Norm, whose state dict it has: `running_var` holds s² − eps.
+
+    Args:
+        num_features: C, for input of shape (N, C, *).
+        r_max: r is clipped to [1/r_max, r_max]. A schedule may set this attribute, starting from 1.
+        d_max: d is clipped to [−d_max, d_max]. Likewise, starting from 0.
+
+    The other arguments are those of `BatchNorm2d`.
+
+    Example:
+        >>> norm = normkit.BatchRenorm(16, r_max=1, d_max=0)  # Batch Norm, at first
+        >>> norm.r_max, norm.d_max = 3, 5
+        >>> y = norm(torch.randn(2, 16, 12, 12), act="relu")
+    """
+
+    def __init__(
+        self,
+        num_features: int,
+        r_max: float = 3.0,
+        d_max: float = 5.0,
+        *,
+        eps: float = 1e-5,
+        momentum: float | None = 0.1,
+        affine: bool = True,
+        device: Device = None,
+        dtype: torch.dtype | None = None,
+        bias: bool = True,
+    ) -> None:
+        super().__init__(num_features, eps, momentum, affine, True, device, dtype, bias=bias)
+        self.r_max, self.d_max = r_max, d_max
+        self._limits()
+
+    def _limits(self) -> tuple[float, float]:
+        r_max, d_max = (float(limit) if isinstance(limit, Tensor) else limit for limit in (self.r_max, self.d_max))
+        extend.check_number("r_max", r_max, 1)
+        extend.check_number("d_max", d_max)
+        return r_max, d_max
+
+    def normalize(
+        self, input: Tensor, act: Act, skip: Tensor | None, mask: Tensor | None, **modulation: Unpack[Modulation]
+    ) -> Tensor:
+        running = self.running()
+        if running is None:
+            return super().normalize(input, act, skip, mask, **modulation)
+        extend.check_channels(input, self.num_features)
+        extend.check_number("eps", self.eps)
+        if mask is None:
+            extend.check_spread(input, per_sample=False)
+        tensors = self.weight, self.bias, running.mean, running.variance, running.batches
+        constants = running.momentum, self.eps, *self._limits()
+        return extend.run_rule(renormalize, input, tensors, constants, act, skip, mask, running, **modulation)
+
+    def extra_repr(self) -> str:
+        return f"{super().extra_repr()}, r_max={self.r_max}, d_max={self.d_max}"

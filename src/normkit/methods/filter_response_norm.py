@@ -1,0 +1,72 @@
+"""Filter Response Norm."""
+
+from typing import Unpack
+
+import torch
+from torch import Tensor, nn
+from torch.types import Device
+
+from normkit import extend
+from normkit.extend import Act, Modulation, Moments, Pooling
+
+
+@extend.pooling_rule
+def filter_response(planes: Moments, weight: Tensor, bias: Tensor, tau: Tensor | None, eps: float) -> Pooling:
+    """Less the threshold, so that a ReLU finds it."""
+    mean_square = torch.addcmul(planes.variance, planes.mean, planes.mean)
+    return Pooling(0.0, weight * extend.inverse_root(mean_square, eps), bias if tau is None else bias - tau)
+
+
+class FilterResponseNorm(extend.ChannelwiseLayer):
+    """y = max(weight·x/√(mean(x²) + eps) + bias, tau), with the mean over each plane. Singh and Krishnan, 2020.
+
+    It takes the place of a norm and its ReLU, does not depend on the batch, and loads timm's checkpoints.
+
+    Args:
+        num_features: C, for input of shape (N, C, *).
+        eps: Added to the mean square. The paper has 1e-6, and timm this.
+        threshold: False leaves out the learned threshold `tau`.
+        device: That of the parameters.
+        dtype: Likewise.
+
+    Example:
+        >>> y = normkit.FilterResponseNorm(16)(torch.randn(2, 16, 12, 12))
+    """
+
+    tau: nn.Parameter | None
+
+    def __init__(
+        self,
+        num_features: int,
+        eps: float = 1e-5,
+        threshold: bool = True,
+        device: Device = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        super().__init__()
+        extend.check_integer("num_features", num_features)
+        self.num_features, self.eps = num_features, eps
+        self.weight = nn.Parameter(torch.ones(num_features, device=device, dtype=dtype))
+        self.bias = nn.Parameter(torch.zeros_like(self.weight))
+        self.register_parameter("tau", nn.Parameter(torch.zeros_like(self.weight)) if threshold else None)
+
+    def reset_parameters(self) -> None:
+        for name, parameter in self.named_parameters(recurse=False):
+            nn.init.constant_(parameter, name == "weight")
+
+    def normalize(
+        self, input: Tensor, act: Act, skip: Tensor | None, mask: Tensor | None, **modulation: Unpack[Modulation]
+    ) -> Tensor:
+        extend.check_channels(input, self.num_features)
+        extend.check_number("eps", self.eps)
+        arguments = filter_response, input, (self.weight, self.bias, self.tau), (self.eps,)
+        if self.tau is None:
+            return extend.run_rule(*arguments, act, skip, mask, **modulation)
+        wide = torch.promote_types(input.dtype, torch.float32)  # so that the result is rounded once
+        above = extend.run_rule(*arguments, "relu", None, mask, out_dtype=wide)
+        return extend.finish(
+            above + extend.per_channel(self.tau, input), input, act=act, skip=skip, mask=mask, **modulation
+        )
+
+    def extra_repr(self) -> str:
+        return f"{self.num_features}, eps={self.eps}, threshold={self.tau is not None}"

@@ -1,0 +1,64 @@
+"""Ghost Batch Norm."""
+
+import math
+from typing import Unpack
+
+import torch
+from torch import Tensor
+from torch.types import Device
+
+from normkit import extend
+from normkit.extend import Act, Modulation
+
+
+class GhostBatchNorm(extend.TrackingLayer):
+    """Batch Norm on each run of `ghost_size` samples in turn, which regularizes large batches. Hoffer et al., 2017.
+
+    The running statistics get one update for each run. A last run may be shorter; if it would hold a single value for
+    each channel, it joins the one before. In eval mode this is Batch Norm, whose state dict it has.
+
+    Args:
+        num_features: C, for input of shape (N, C, *).
+        ghost_size: The samples in a run.
+
+    The other arguments are those of `BatchNorm2d`.
+
+    Example:
+        >>> y = normkit.GhostBatchNorm(16, ghost_size=128)(torch.randn(1024, 16))
+    """
+
+    def __init__(
+        self,
+        num_features: int,
+        ghost_size: int,
+        eps: float = 1e-5,
+        momentum: float | None = 0.1,
+        affine: bool = True,
+        track_running_stats: bool = True,
+        device: Device = None,
+        dtype: torch.dtype | None = None,
+        *,
+        bias: bool = True,
+    ) -> None:
+        extend.check_integer("ghost_size", ghost_size)
+        super().__init__(num_features, eps, momentum, affine, track_running_stats, device, dtype, bias=bias)
+        self.ghost_size = ghost_size
+
+    def _sizes(self, input: Tensor) -> list[int]:
+        runs, rest = len(input) // self.ghost_size, len(input) % self.ghost_size
+        if rest * math.prod(input.shape[2:]) == 1:
+            runs, rest = runs - 1, rest + self.ghost_size
+        return [self.ghost_size] * runs + ([rest] if rest else [])
+
+    def normalize(
+        self, input: Tensor, act: Act, skip: Tensor | None, mask: Tensor | None, **modulation: Unpack[Modulation]
+    ) -> Tensor:
+        batch_norm = super().normalize
+        extend.check_channels(input, self.num_features)
+        if (not self.training and self.running_mean is not None) or len(input) <= self.ghost_size:
+            return batch_norm(input, act, skip, mask, **modulation)
+        calls = extend.split_samples(input, self._sizes(input), act=act, skip=skip, mask=mask, **modulation)
+        return extend.join_samples([batch_norm(run, **keywords) for run, keywords in calls])
+
+    def extra_repr(self) -> str:
+        return f"{super().extra_repr()}, ghost_size={self.ghost_size}"

@@ -1,0 +1,87 @@
+"""Reversible Instance Norm."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.types import Device
+
+from normkit import extend
+from normkit.extend import ArgumentError, Pooling
+
+
+class SeriesStatistics(NamedTuple):
+    """Each is (N, 1, C), in at least float32, and has no gradient."""
+
+    mean: Tensor
+    spread: Tensor  # √(variance + eps)
+
+
+class RevIN(nn.Module):
+    """Normalizes each series over time, and puts its level and scale back on a forecast. Kim et al., 2022.
+
+    The layer keeps nothing between the two calls. It has the authors' state dict.
+
+    Args:
+        num_features: C, for input of shape (N, T, C).
+        eps: Added to the variance.
+        affine: Whether to learn a weight and a bias for each channel.
+        device: That of the parameters.
+        dtype: Likewise.
+
+    Example:
+        >>> revin, history = normkit.RevIN(7), torch.randn(32, 96, 7)
+        >>> z, statistics = revin(history)
+        >>> forecast = revin.invert(z[:, -24:], statistics)
+    """
+
+    affine_weight: nn.Parameter | None
+    affine_bias: nn.Parameter | None
+
+    def __init__(
+        self,
+        num_features: int,
+        eps: float = 1e-5,
+        affine: bool = True,
+        device: Device = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        super().__init__()
+        extend.check_integer("num_features", num_features)
+        self.num_features, self.eps, self.affine = num_features, eps, affine
+        for name in ("affine_weight", "affine_bias"):
+            values = torch.empty(num_features, device=device, dtype=dtype)
+            self.register_parameter(name, nn.Parameter(values) if affine else None)
+        self.reset_parameters()
+
+    def reset_parameters(self) -> None:
+        for name, parameter in self.named_parameters(recurse=False):
+            nn.init.constant_(parameter, name == "affine_weight")
+
+    def _planes(self, series: Tensor) -> Tensor:
+        extend.check_channels(series, self.num_features, axis=-1)
+        extend.check_number("eps", self.eps)
+        return extend.channels_to_front(series, series)
+
+    def forward(self, input: Tensor, mask: Tensor | None = None) -> tuple[Tensor, SeriesStatistics]:
+        """The normalized series and their statistics. Steps where `mask`, (N, T), is False stay out, and give 0."""
+        x = self._planes(input)
+        _, mean, variance = extend.plane_moments(x.detach(), mask)
+        inverse = extend.inverse_root(variance, self.eps)
+        z = extend.apply_pooling(x, Pooling(mean, inverse).affine(self.affine_weight, self.affine_bias), mask=mask)
+        dtype = torch.promote_types(input.dtype, torch.float32)
+        return z.movedim(1, z.dim() - 1), SeriesStatistics(*(t.to(dtype).unsqueeze(1) for t in (mean, 1 / inverse)))
+
+    def invert(self, input: Tensor, statistics: SeriesStatistics) -> Tensor:
+        """Undo `forward` on a series of any length, with the statistics that it returned."""
+        x, expected = self._planes(input), (len(input), 1, self.num_features)
+        if [getattr(part, "shape", None) for part in statistics] != [expected] * 2:
+            raise ArgumentError(f"statistics must be the two {expected} tensors that forward gave for this batch")
+        mean, spread = (part.squeeze(1) for part in statistics)
+        if self.affine_weight is not None:
+            spread = spread / (self.affine_weight.to(spread.dtype) + self.eps**2)
+        y = extend.apply_pooling(x, Pooling(0.0 if self.affine_bias is None else self.affine_bias, spread, mean))
+        return y.movedim(1, y.dim() - 1)
+
+    def extra_repr(self) -> str:
+        return f"{self.num_features}, eps={self.eps}, affine={self.affine}"

@@ -1,0 +1,60 @@
+"""The keywords that fuse neighbouring operations into a norm, and their place among its operands and options."""
+
+from typing import Any, TypedDict
+
+import torch
+from torch import Tensor, nn
+
+from normkit.spec.activations import Act, parse
+from normkit.spec.layout import per_channel
+
+
+class Modulation(TypedDict, total=False):
+    scale: Tensor | None
+    shift: Tensor | None
+
+
+class Epilogue(Modulation, total=False):
+    skip: Tensor | None
+    act: Act
+
+
+class ChannelwiseKeywords(Epilogue, total=False):
+    mask: Tensor | None
+
+
+class RowwiseKeywords(Epilogue, total=False):
+    branch_scale: Tensor | None
+    gate: Tensor | None
+    gate_act: str
+    gate_first: bool
+    out_dtype: torch.dtype | None
+
+
+class WithResidual(RowwiseKeywords):
+    residual: Tensor
+
+
+EPILOGUE, CHANNELWISE_KEYWORDS, ROWWISE_KEYWORDS = (
+    frozenset(keywords.__annotations__) for keywords in (Epilogue, ChannelwiseKeywords, WithResidual)
+)
+_OPTIONS = "gate_act", "gate_first", "out_dtype"
+
+
+def fuse(keywords: Any, allowed: frozenset[str], operands: dict[str, Any]) -> dict[str, Any]:
+    """Adds the tensors among the keywords to the operands, and gives the rest as options."""
+    options = {}
+    for name, value in keywords.items():
+        if name not in allowed:
+            raise TypeError(f"unexpected keyword argument {name!r}; this norm can fuse {', '.join(sorted(allowed))}")
+        if name in _OPTIONS:
+            options[name] = value
+        elif value is None:
+            continue
+        elif name != "act":
+            operands[name] = value
+        else:
+            options["act"], options["negative_slope"] = parse(value)
+            if type(value) is nn.PReLU and isinstance(operands["x"], Tensor):
+                operands["prelu"] = per_channel(value.weight, operands["x"])
+    return options

@@ -1,0 +1,81 @@
+"""The derivatives of the two passes around a pooling rule.
+
+Between them the rule is ordinary torch, which autograd follows. Differentiated apart, each pass would write a gradient
+of x, and a third pass would add the two. So the affine pass leaves its share *pending* with the moments' node, which
+autograd reaches later, and that writes all of dx at once.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from normkit import internals
+from normkit.ops.autograd import Fused, gradients, saved_operands
+from normkit.ops.backend import are_plain, obstacle_to_kernels
+from normkit.ops.formulas import formula_gradients
+from normkit.ops.launch import forward_operator, launch
+from normkit.ops.saving import Saving
+from normkit.spec.families import PLANE_AFFINE, PLANE_MOMENTS
+from normkit.spec.operands import Operands, Results
+
+
+class _Moments(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, call: tuple[Saving, Operands, Results], x: Tensor) -> Tensor:
+        ctx.saving, operands, results = call
+        ctx.moments, ctx.pending = results["statistics"].detach(), {}
+        ctx.save_for_backward(x, operands.get("mask"))
+        ctx.set_materialize_grads(False)
+        return results["statistics"]
+
+    @staticmethod
+    def backward(ctx: Any, dmoments: Tensor | None) -> Any:
+        saving, pending = ctx.pending.pop(internals.current_backward_pass(), (ctx.saving, None))
+        if dmoments is None:
+            return None, pending and gradients(saving, pending, ("x",))["dx"]
+        x, mask = ctx.saved_tensors
+        count, mean, _ = ctx.moments.unbind()
+        _, dmean, dvariance = (dmoments / count.clamp_min(1)).unbind()
+        factor = dvariance + dvariance
+        operands = {"x": x, "mask": mask, "centre": mean, "scale": factor, "shift": dmean}
+        options = ctx.saving.options
+        if torch.is_grad_enabled() or obstacle_to_kernels(PLANE_AFFINE, options, operands) is not None:
+            dx = formula_gradients(PLANE_MOMENTS, options, {"x": x, "mask": mask}, ("x",), dmoments)["dx"]
+            return None, dx if pending is None else dx + gradients(saving, pending, ("x",))["dx"]
+        if pending is not None:
+            offset = torch.addcmul(dmean, factor, pending["centre"] - mean if "centre" in pending else -mean)
+            return None, gradients(saving, pending | {"dx_factor": factor, "dx_offset": offset}, ("x",))["dx"]
+        # dx is affine in x − mean, so the forward kernel computes it.
+        if are_plain(operands):
+            return None, launch(saving.backend, PLANE_AFFINE, options, operands, ())["y"]
+        return None, forward_operator(saving.backend, PLANE_AFFINE, options, operands)["y"]
+
+
+class _Affine(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, call: tuple[Saving, Operands, Results], *_: Tensor) -> Tensor:
+        node = getattr(call[1].get("moments"), "grad_fn", None)
+        ctx.moments_node = node if hasattr(node, "pending") else None
+        return Fused.forward(ctx, call)
+
+    @staticmethod
+    def backward(ctx: Any, dy: Tensor) -> Any:
+        saving, operands, node = ctx.saving, saved_operands(ctx, dy, None), ctx.moments_node
+        wanted, backward_pass = (
+            [name for name in saving.computed if name != "moments"],
+            internals.current_backward_pass(),
+        )
+        can_wait = node is not None and "x" in wanted and backward_pass not in node.pending and internals.will_run(node)
+        if (
+            can_wait
+            and not torch.is_grad_enabled()
+            and obstacle_to_kernels(PLANE_AFFINE, saving.options, operands) is None
+        ):
+            node.pending[backward_pass] = saving, operands
+            wanted.remove("x")
+        results = {**gradients(saving, operands, tuple(wanted)), "dy": dy}
+        return None, *map(results.get, saving.sources)
+
+
+attach_to_moments, attach_to_affine = internals.direct_apply(_Moments), internals.direct_apply(_Affine)

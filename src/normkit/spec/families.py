@@ -1,0 +1,84 @@
+"""The families of norms: which operands and options each takes, and which results it gives."""
+
+import torch
+
+from normkit.spec import operands as rows
+from normkit.spec.operands import Extent, Operand, gradient_of
+from normkit.spec.options import Channelwise, LocalResponse, Rowwise, fields_of
+
+
+class Family:
+    """Forward takes `inputs` and gives `outputs`.
+
+    Backward takes the inputs that were kept, `h` and `statistics` if there are any, and the results' gradients. It
+    gives a gradient for each input that is named in `wanted`.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        options_type: type,
+        inputs: tuple[Operand, ...],
+        outputs: tuple[Operand, ...],
+        for_backward: tuple[Operand, ...] = (rows.DY,),
+        by_rows: bool = False,
+    ) -> None:
+        self.name, self.options_type, self.fields = name, options_type, fields_of(options_type)
+        self.by_rows = by_rows  # otherwise x is (N, C, *)
+        self.inputs, self.outputs = inputs, outputs
+        kept = [operand for operand in (*inputs, *outputs) if operand.kept != "never" and operand is not rows.Y]
+        self.backward_inputs = (*kept, *for_backward)
+        self.gradients = {operand.name: gradient_of(operand) for operand in inputs if operand.has_gradient}
+        self.table = {row.name: row for row in (*inputs, *outputs, *for_backward, *self.gradients.values())}
+        self.operator_inputs = tuple(
+            operand for operand in inputs if not operand.is_updated
+        )  # operators are functional
+        # Kernels read these as float32 vectors, so float64 is beyond them.
+        self.streamed = frozenset(
+            name for name, row in self.table.items() if torch.float16 in row.dtypes and not row.is_updated
+        )
+        self.modulations = tuple(operand.name for operand in inputs if operand.extent is Extent.BROADCAST)
+
+    def __repr__(self) -> str:
+        return self.name
+
+
+_EPILOGUE = rows.WEIGHT, rows.BIAS, rows.SCALE, rows.SHIFT, rows.SKIP, rows.PRELU
+
+# LayerNorm, RMSNorm and L2Norm.
+ROWWISE = Family(
+    "rowwise",
+    Rowwise,
+    (rows.X, rows.BRANCH_SCALE, rows.RESIDUAL, *_EPILOGUE, rows.GATE),
+    (rows.Y, rows.ROW_STATISTICS, rows.H),
+    for_backward=(rows.DY, rows.DH),
+    by_rows=True,
+)
+
+# The same over the channels of planar input.
+CHANNEL_NORM = Family("channel_norm", Rowwise, (rows.X, *_EPILOGUE), (rows.Y, rows.ROW_STATISTICS))
+
+# Batch, Instance and Group Norm.
+CHANNELWISE = Family(
+    "channelwise",
+    Channelwise,
+    (rows.X, *_EPILOGUE, rows.MASK, rows.MEAN, rows.VARIANCE, *rows.RUNNING),
+    (rows.Y, rows.PLANE_STATISTICS),
+)
+
+# The passes before and after a pooling rule.
+PLANE_MOMENTS = Family("plane_moments", Channelwise, (rows.X, rows.MASK), (rows.PLANE_STATISTICS,))
+PLANE_AFFINE = Family(
+    "plane_affine",
+    Channelwise,
+    (rows.X, *rows.RULE_TABLES, rows.SKIP, rows.PRELU, rows.MASK, rows.MOMENTS),
+    (rows.Y,),
+    for_backward=(rows.DY, *rows.THROUGH_MOMENTS),
+)
+
+# The update of running statistics alone. x holds the moments, as (3·sets, C).
+UPDATE = Family("update", Channelwise, (rows.X._replace(dtypes=rows.PLANE_STATISTICS.dtypes), *rows.RUNNING), ())
+
+LOCAL_RESPONSE = Family("local_response", LocalResponse, (rows.X,), (rows.Y,))
+
+FAMILIES = (ROWWISE, CHANNEL_NORM, CHANNELWISE, PLANE_MOMENTS, PLANE_AFFINE, UPDATE, LOCAL_RESPONSE)

@@ -1,0 +1,59 @@
+"""The two memory layouts of an (N, C, *) tensor.
+
+*Planar* is torch's contiguous format: each (sample, channel) plane is one run. In *channels-last*, at any rank, the
+channels of one position are adjacent.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from normkit.internals import is_transformed
+
+
+def is_channels_last(x: Tensor) -> bool:
+    """Whether `x` is nearer to that layout. It need not be dense."""
+    if x.dim() < 3 or x.is_contiguous() or x.shape[1] == 1:
+        return False
+    spatial = [x.stride(dim) for dim in range(2, x.dim()) if x.shape[dim] != 1]
+    return x.stride(1) != 0 and len(spatial) > 0 and all(x.stride(1) < stride for stride in spatial)
+
+
+def channels_to_end(x: Tensor) -> Tensor:
+    return x.movedim(1, x.dim() - 1)  # not -1, which the tracing ONNX exporter gets wrong
+
+
+def channels_from_end(x: Tensor) -> Tensor:
+    return x.movedim(x.dim() - 1, 1)
+
+
+def channels_to_front(tensor: Any, x: Tensor) -> Any:
+    """A view for (N, C, *) of a tensor that broadcasts against (N, *, C) input `x`. None and scalars pass through."""
+    if not isinstance(tensor, Tensor) or tensor.dim() == 0:
+        return tensor
+    return channels_from_end(tensor if tensor.dim() >= x.dim() else tensor[(None,) * (x.dim() - tensor.dim())])
+
+
+def in_layout(tensor: Tensor, channels_last: bool) -> Tensor:
+    """`tensor` itself if it is dense in that layout, otherwise a copy that is."""
+    if not channels_last:
+        return tensor.contiguous()
+    if tensor.dim() == 4 and not is_transformed():  # vmap knows no memory formats
+        return tensor.contiguous(memory_format=torch.channels_last)
+    moved = channels_to_end(tensor)
+    return tensor if moved.is_contiguous() else channels_from_end(moved.contiguous())
+
+
+def dense_strides(x: Tensor, channels_last: bool) -> tuple[int, ...]:
+    strides = [0] * x.dim()
+    step: Any = 1
+    for dim in reversed([0, *range(2, x.dim()), 1] if channels_last else range(x.dim())):
+        strides[dim] = step
+        step = step * torch.sym_max(x.shape[dim], 1)
+    return tuple(strides)
+
+
+def per_channel(values: Tensor, x: Tensor) -> Tensor:
+    """Values of shape (C) or (N, C), shaped to broadcast against `x`."""
+    return values.reshape(*values.shape, *[1] * (x.dim() - 2))

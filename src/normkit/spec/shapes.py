@@ -1,0 +1,89 @@
+"""The shapes, dtypes and layouts of operands and results."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from normkit.spec.families import Family
+from normkit.spec.layout import dense_strides, is_channels_last
+from normkit.spec.operands import Extent, Operand, Operands, Results
+from normkit.spec.options import Options, Rowwise
+
+Wanted = tuple[str, ...]  # the operands whose gradients are needed
+
+
+def input_of(operands: Operands) -> Tensor:
+    x = operands["x"]
+    assert x is not None
+    return x
+
+
+def shape_of(extent: Extent, family: Family, options: Any, x: Tensor) -> tuple[int, ...]:
+    """For any extent but `BROADCAST`."""
+    if extent is Extent.INPUT:
+        return tuple(x.shape)
+    if extent is Extent.FEATURES:
+        return options.normalized_shape if family.by_rows else (x.shape[1],)
+    if extent is Extent.POSITIONS:
+        return (x.shape[0], *x.shape[2:])
+    if extent is Extent.COUNTER or extent is Extent.TWO_COUNTERS:
+        return () if extent is Extent.COUNTER else (2,)
+    if family.options_type is Rowwise:
+        # Normalized = (x − centre)·inverse_spread + correction. The last two are there only if the mean is subtracted.
+        others = x.shape[: -len(options.normalized_shape)] if family.by_rows else (x.shape[0], *x.shape[2:])
+        return 3 if options.divisor == "std" else 1, options.groups, math.prod(others)
+    sets = x.shape[0] if options.per_sample else 1
+    # The statistics are the count, the mean and the biased variance.
+    return (sets, x.shape[1]) if extent is Extent.PLANES else (3, sets, options.groups or x.shape[1])
+
+
+def _promoted(dtype: torch.dtype, result: str, family: Family, operands: Operands) -> torch.dtype:
+    for operand in family.inputs:
+        tensor = operands.get(operand.name) if operand.widens == result else None
+        if tensor is not None and tensor.dtype != dtype and tensor.dim() > 0:  # as in torch, a scalar widens nothing
+            dtype = torch.promote_types(dtype, tensor.dtype)
+    return dtype
+
+
+def sum_dtype(family: Family, options: Options, operands: Operands) -> torch.dtype:
+    """That of h."""
+    return getattr(options, "sum_dtype", None) or _promoted(input_of(operands).dtype, "h", family, operands)
+
+
+def output_dtype(family: Family, options: Options, operands: Operands) -> torch.dtype:
+    """That of y."""
+    return getattr(options, "out_dtype", None) or _promoted(sum_dtype(family, options, operands), "y", family, operands)
+
+
+def outputs(family: Family, options: Options, operands: Operands) -> dict[Operand, torch.dtype]:
+    """What forward gives, with the dtypes."""
+    dtypes = {"y": output_dtype(family, options, operands), "h": sum_dtype(family, options, operands)}
+    present = [row for row in family.outputs if row.name != "h" or operands.get("residual") is not None]
+    return {row: dtypes.get(row.name, row.dtypes[0]) for row in present}
+
+
+def gradients(family: Family, operands: Operands, wanted: Wanted) -> dict[Operand, torch.dtype]:
+    """What backward gives. An addend that was not kept gets a gradient like that of the sum that it went into."""
+    dtypes = {}
+    for name in wanted:
+        model: Any = operands.get(name)
+        if model is None:
+            model = operands["h" if family.table[name].widens == "h" else "dy"]
+        dtypes[family.gradients[name]] = model.dtype
+    return dtypes
+
+
+def allocate(family: Family, options: Options, operands: Operands, dtypes: dict[Operand, torch.dtype]) -> Results:
+    """Uninitialized results. Those of rows and of ChannelNorm are contiguous; the others have the layout of x."""
+    x, results = input_of(operands), {}
+    for row, dtype in dtypes.items():
+        if row.extent is Extent.INPUT:
+            strides = dense_strides(x, family.options_type is not Rowwise and is_channels_last(x))
+            results[row.name] = x.new_empty_strided(x.shape, strides, dtype=dtype)
+        else:
+            model = operands.get(row.name.removeprefix("d"))
+            shape = shape_of(row.extent, family, options, x) if model is None else model.shape
+            results[row.name] = x.new_empty(shape, dtype=dtype)
+    return results

@@ -1,0 +1,181 @@
+"""torch's private names: that they are all in one module, and still do what normkit relies on."""
+
+import ast
+import ctypes
+import re
+import weakref
+from pathlib import Path
+
+import pytest
+import torch
+from torch import nn
+from torch.autograd import forward_ad
+from torch.nn.utils._expanded_weights import ExpandedWeight
+from torch.utils.checkpoint import checkpoint
+from torch.utils.flop_counter import FlopCounterMode
+
+import normkit
+from normkit import internals
+from tests.support import run_python
+
+PACKAGE = Path(normkit.__file__).parent
+
+
+def is_private(dotted):
+    return any(part.startswith("_") and not part.endswith("__") for part in dotted.split("."))
+
+
+def test_no_other_module_names_one():
+    for path in set(PACKAGE.rglob("*.py")) - {PACKAGE / "internals.py"}:
+        for node in ast.walk(ast.parse(path.read_text())):
+            names = [ast.unparse(node)] if isinstance(node, ast.Attribute) else []
+            if isinstance(node, (ast.Import, ast.ImportFrom)):
+                names = [".".join(filter(None, (getattr(node, "module", None), alias.name))) for alias in node.names]
+            for name in filter(re.compile(r"(torch|nn|F|dist|forward_ad)(\.\w+)+").fullmatch, names):
+                assert not is_private(name), f"{path}: {name}"
+
+
+def test_each_has_a_test():
+    tree = ast.parse((PACKAGE / "internals.py").read_text())
+    names = {node.name for node in tree.body if isinstance(node, ast.FunctionDef)}
+    targets = [target for node in tree.body if isinstance(node, ast.Assign) for target in ast.walk(node.targets[0])]
+    names |= {target.id for target in targets if isinstance(target, ast.Name)}
+    assert names - set(re.findall(r"internals\.(\w+)", Path(__file__).read_text())) == set()
+
+
+def test_importing_needs_none_of_the_checkpoints_state():
+    code = "import torch.utils.checkpoint as c; del c._CheckpointFrame; import normkit; print(normkit.__version__)"
+    assert run_python(code).strip() == normkit.__version__
+
+
+def test_base_classes():
+    assert issubclass(nn.SyncBatchNorm, internals.BatchNormBase)
+    assert (
+        issubclass(nn.InstanceNorm1d, internals.InstanceNormBase)
+        and internals.unbatched_rank(nn.InstanceNorm2d(1)) == 3
+    )
+    assert issubclass(internals.BatchNormBase, internals.NormBase)
+    assert issubclass(nn.ConvTranspose1d, internals.TransposedConvolutionBase)
+    assert issubclass(internals.TransposedConvolutionBase, internals.ConvolutionBase)
+
+
+def test_trees():
+    tree = {"a": [1, (2.0,)]}
+    assert internals.tree_leaves(internals.tree_map(str, internals.tree_map_only(int, lambda n: -n, tree))) == [
+        "-1",
+        "2.0",
+    ]
+
+
+@pytest.mark.parametrize("kind", ["forward", "forward_pre", "full_backward", "full_backward_pre"])
+@pytest.mark.parametrize("is_global", [False, True])
+def test_hooks(kind, is_global):
+    module = nn.ReLU()
+    register = (
+        getattr(nn.modules.module, f"register_module_{kind}_hook")
+        if is_global
+        else getattr(module, f"register_{kind}_hook")
+    )
+    with register(lambda *_: None):
+        assert internals.has_hooks(module) and internals.hides_keywords_from_a_hook(module) == (kind == "forward")
+    assert not internals.has_hooks(module)
+    with module.register_forward_hook(print, with_kwargs=True):
+        assert not internals.hides_keywords_from_a_hook(module)
+
+
+def test_fields_of_a_module():
+    norm = nn.BatchNorm1d(2)
+    assert internals.affine_of(norm)[0] is internals.parameter(norm, "weight") is norm.weight
+    assert internals.buffer(norm, "running_var") is norm.running_var
+    nn.utils.parametrize.register_parametrization(norm, "weight", nn.Tanh())
+    assert torch.equal(internals.affine_of(norm)[0], internals.parameter(norm, "weight")) and norm.weight[0] < 1
+    assert not internals.is_compiled_in_place(norm)
+    norm.compile()
+    assert internals.is_compiled_in_place(norm)
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
+def test_watchers():
+    seen = []
+
+    def look(x):
+        seen.append((internals.is_watched(), internals.is_transformed(), internals.tracing_state() is not None))
+        return x + 1
+
+    x = torch.ones(2)
+    look(x), torch.vmap(look)(x), torch.jit.trace(look, x, check_trace=False)
+    with forward_ad.dual_level():
+        look(x)
+    with FlopCounterMode(display=False):
+        look(x)
+    assert seen == [(0, 0, 0), (1, 1, 0), (1, 0, 1), (1, 1, 0), (1, 0, 0)]
+    with torch._subclasses.FakeTensorMode():
+        assert isinstance(torch.ones(1), internals.STAND_INS)
+        with internals.unwatched():
+            assert type(torch.ones(1)) is torch.Tensor
+
+
+def test_tensors():
+    x, weight = torch.ones(2, 3, 4, 5).contiguous(memory_format=torch.channels_last), nn.Parameter(torch.ones(2))
+    assert internals.suggested_memory_format(x[:, :2]) == torch.channels_last
+    assert internals.version_of(x) + 1 == internals.version_of(x.add_(1))
+    assert internals.is_lazy_zero(torch._efficientzerotensor(2)) and not internals.is_lazy_zero(x)
+    assert internals.has_storage(x) and not torch.vmap(lambda t: torch.tensor(internals.has_storage(t)))(x).any()
+    assert internals.behind_expansion(ExpandedWeight(weight, 2, "sum")) is internals.behind_expansion(weight) is weight
+    with pytest.raises(AssertionError, match="the message"):
+        internals.assertion(False, "the message")
+    with pytest.raises(RuntimeError, match="the message"):
+        internals.assert_when_run(torch.tensor(False), "the message")
+
+
+def test_the_c_functions_take_a_pointer_to_the_implementation():
+    view, offset = torch.ones(5, 3)[2], ctypes.c_int64()
+    handle = ctypes.c_void_p(getattr(view, internals.IMPLEMENTATION))
+    assert internals.c_library().aoti_torch_get_storage_offset(ctypes.byref(handle), ctypes.byref(offset)) == 0
+    assert offset.value == 6
+
+
+def test_autocast():
+    assert internals.has_autocast_rule("layer_norm", "cuda") and not internals.has_autocast_rule("relu", "cpu")
+    assert not internals.is_any_autocast_enabled()
+    with torch.autocast("cpu"):
+        assert internals.is_any_autocast_enabled()
+
+
+def test_autograd():
+    seen = []
+
+    class Looks(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x, other):
+            seen.append(internals.is_inside_autograd_function())
+            return x.clone()
+
+        @staticmethod
+        def backward(ctx, dy):
+            reaches = internals.will_run(other.grad_fn)
+            seen.append((internals.is_graph_retained(), reaches, internals.current_autograd_node() is ctx))
+            assert internals.current_backward_pass() >= 0
+            return dy, dy
+
+    x, leaf = torch.ones((), requires_grad=True), torch.ones((), requires_grad=True)
+    other = leaf * 2
+    y = internals.direct_apply(Looks)(x, other)
+    torch.autograd.grad(y, x, retain_graph=True), torch.autograd.grad(y, leaf)
+    assert seen == [True, (True, False, True), (False, True, True)]
+    assert internals.current_backward_pass() == -1 and not internals.is_inside_autograd_function()
+    with internals.below_autograd():
+        assert not (x * 2).requires_grad
+    with torch.autograd.set_multithreading_enabled(False):
+        assert not internals.is_multithreading_enabled()
+
+
+def test_checkpoints():
+    seen = []
+
+    def region(x):
+        seen.append([type(state) is weakref.ref for state in internals.open_checkpoints()])
+        return x.sin()
+
+    checkpoint(region, torch.ones((), requires_grad=True), use_reentrant=False).backward()
+    assert seen == [[False], [True]] and internals.open_checkpoints() == []

@@ -83,6 +83,17 @@ def test_hooks(kind, is_global):
         assert not internals.hides_keywords_from_a_hook(module)
 
 
+def test_a_call_that_only_runs_forward(monkeypatch):
+    module = nn.ReLU()
+    assert internals.only_runs_forward(module, module.__call__)
+    with module.register_forward_pre_hook(print):
+        assert not internals.only_runs_forward(module, module.__call__)
+    for name in ("__call__", "_call_impl"):
+        with monkeypatch.context() as patch:
+            patch.setattr(nn.Module, name, lambda *_: None)
+            assert not internals.only_runs_forward(module, module.__call__)
+
+
 def test_fields_of_a_module():
     norm = nn.BatchNorm1d(2)
     assert internals.affine_of(norm)[0] is internals.parameter(norm, "weight") is norm.weight
@@ -130,9 +141,16 @@ def test_tensors():
 
 def test_the_c_functions_take_a_pointer_to_the_implementation():
     view, offset = torch.ones(5, 3)[2], ctypes.c_int64()
-    handle = ctypes.c_void_p(getattr(view, internals.IMPLEMENTATION))
+    layout: internals.TensorLayout = internals.tensor_layout()
+    handle = ctypes.c_void_p.from_address(id(view) + 8 * layout.handle_word)
+    lazy = view._neg_view(), torch._efficientzerotensor(2)[1:]
+    for tensor in (view, nn.Parameter(view), view.bfloat16(), torch.inference_mode()(torch.ones)(1), *lazy):
+        keys = ctypes.c_uint64.from_address(tensor._cdata + 8 * layout.keys_word).value
+        assert bool(keys & layout.lazy_keys) == any(tensor is one for one in lazy)
     assert internals.c_library().aoti_torch_get_storage_offset(ctypes.byref(handle), ctypes.byref(offset)) == 0
     assert offset.value == 6
+    wrap = ctypes.cast(internals.c_wrapper(), ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p))
+    assert wrap(ctypes.byref(handle)) is view
 
 
 def test_autocast():

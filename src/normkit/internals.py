@@ -9,7 +9,7 @@ import inspect
 import sys
 import weakref
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -43,6 +43,20 @@ def has_hooks(module: nn.Module) -> bool:
         or every_module._global_forward_pre_hooks
         or every_module._global_backward_hooks
         or every_module._global_backward_pre_hooks
+    )
+
+
+_MODULE_CALL = nn.Module._wrapped_call_impl, nn.Module._call_impl
+
+
+def only_runs_forward(module: nn.Module, call: Any) -> bool:
+    """Whether `call`, a bound `__call__`, would do nothing but run the module's `forward`."""
+    return (
+        not is_dynamo_compiling()
+        and (call.__func__, type(module)._call_impl) == _MODULE_CALL  # tracers and profilers patch these
+        and module._compiled_call_impl is None
+        and not has_hooks(module)
+        and not _is_tracing()
     )
 
 
@@ -144,13 +158,40 @@ def suggested_memory_format(tensor: Tensor) -> torch.memory_format:
     return torch._prims_common.suggest_memory_format(tensor)
 
 
-IMPLEMENTATION = "_cdata"  # the attribute with the address of a tensor's C++ object
+class TensorLayout(NamedTuple):
+    """Where compiled code finds, without a call, what DLPack does not tell it."""
+
+    handle_word: int  # of a Python tensor: its C++ tensor, which is one pointer to the implementation
+    keys_word: int  # of the implementation: its set of dispatch keys
+    lazy_keys: int  # those of a tensor whose memory does not hold its values: a negated view, or a zero gradient
+
+
+def tensor_layout() -> TensorLayout:
+    """Found by looking for known values, and so never a guess."""
+
+    def word_with(value: int, address: int, words: int) -> int:
+        memory = (ctypes.c_uint64 * words).from_address(address)
+        return next(word for word in range(words) if memory[word] == value)
+
+    with unwatched():
+        plain = torch.empty(1, device="cpu")
+        lazy = plain._neg_view(), torch._efficientzerotensor(1, device="cpu")
+        keys, negated, zero = (torch._C._dispatch_keys(tensor).raw_repr() for tensor in (plain, *lazy))
+        handle_word = word_with(plain._cdata, id(plain), Tensor.__basicsize__ // 8)
+        return TensorLayout(handle_word, word_with(negated, lazy[0]._cdata, 24), (negated | zero) & ~keys)
 
 
 def c_library() -> ctypes.CDLL:
     """Holds torch's stable C functions."""
     # Windows finds it by name. Elsewhere a lookup in the extension module goes on to the libraries that it links.
     return ctypes.CDLL("torch_cpu.dll" if sys.platform == "win32" else torch._C.__file__)
+
+
+def c_wrapper() -> Any:
+    """The C++ function that makes a Python tensor of a C++ one. torch 2.14 has a stable name for it, but 2.11 none."""
+    if sys.platform == "win32":
+        return ctypes.CDLL("torch_python.dll")["?THPVariable_Wrap@@YAPEAU_object@@AEBVTensorBase@at@@@Z"]
+    return c_library()["_Z16THPVariable_WrapRKN2at10TensorBaseE"]
 
 
 # Autocast

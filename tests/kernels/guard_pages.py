@@ -8,7 +8,10 @@ import mmap
 import torch
 
 import normkit
+from normkit import internals
 from normkit.kernels.cpu.call import symbols
+
+FLOATS = "float64", "float32", "bfloat16"
 
 _regions = []
 
@@ -35,23 +38,28 @@ def main():
         flat = torch.frombuffer(region, dtype=tensor.dtype, count=tensor.numel(), offset=offset)
         return flat.as_strided(tensor.shape, tensor.stride()).copy_(tensor.detach()).detach()
 
-    def guarding(allocate):
-        return lambda *args, **kwargs: guarded(allocate(*args, **kwargs))
+    dtypes = {getattr(internals.c_library(), f"aoti_torch_dtype_{name}")(): getattr(torch, name) for name in FLOATS}
+
+    def new_tensor(rank, shape, strides, dtype, _device, _index, handle):
+        _regions.append(guarded(torch.empty_strided(shape[:rank], strides[:rank], dtype=dtypes[dtype])))
+        _regions.append(ctypes.c_void_p(_regions[-1]._cdata))
+        handle[0] = ctypes.addressof(_regions[-1])
+        return 0
 
     def scratch(size, count=1):
         """Kernels ask for a cache line more than they use, to align it. This is aligned already."""
         return guarded_bytes(-(-size * count // 64) * 64 - 64, at_start)[2]
 
-    word = ctypes.c_int64
+    word, words, small = ctypes.c_int64, ctypes.POINTER(ctypes.c_int64), ctypes.c_int32
     callbacks = {
+        "aoti_torch_empty_strided": ctypes.CFUNCTYPE(small, word, words, words, small, small, small, words)(new_tensor),
+        "aoti_torch_delete_tensor_object": ctypes.CFUNCTYPE(small, word)(lambda _: 0),
         "malloc": ctypes.CFUNCTYPE(word, word)(scratch),
         "calloc": ctypes.CFUNCTYPE(word, word, word)(scratch),
         "free": ctypes.CFUNCTYPE(None, word)(lambda _: None),
     }
     addresses = symbols.addresses() | {name: ctypes.cast(f, ctypes.c_void_p).value for name, f in callbacks.items()}
     symbols.addresses = lambda: addresses
-    torch.empty_like = guarding(torch.empty_like)
-    torch.Tensor.new_empty_strided = guarding(torch.Tensor.new_empty_strided)
     torch.set_num_threads(3)
 
     shapes = [(2, 3, 5), (3, 18, 17), (1, 3, 301), (5, 33, 331), (1, 3, 11003)]

@@ -103,27 +103,17 @@ def test_other_threads_run_during_a_long_kernel(threads):
 
     interval = sys.getswitchinterval()
     sys.setswitchinterval(60)  # so that the other thread runs only while this one has let go of the lock
-    output, ticker = torch.empty_like(x), threading.Thread(target=tick)
+    ticker = threading.Thread(target=tick)
     try:
         ticker.start()
-        with ReturnsThis(output):  # allocating would let go of it too
-            before = len(ticks)
-            for _ in range(20):
-                normkit.functional.layer_norm(x)
-            during = len(ticks) - before
+        before = len(ticks)
+        outputs = [normkit.functional.layer_norm(x) for _ in range(8)]  # freeing one would let go of it too
+        during = len(ticks) - before
     finally:
         sys.setswitchinterval(interval)
         is_done.set()
         ticker.join()
-    assert during > 0
-
-
-class ReturnsThis(torch.overrides.TorchFunctionMode):
-    def __init__(self, tensor):
-        self.tensor = tensor
-
-    def __torch_function__(self, function, types, args=(), kwargs=None):
-        return self.tensor if function is torch.empty_like else function(*args, **(kwargs or {}))
+    assert during > 0 and len(outputs) == 8
 
 
 def test_python_threads_share_a_layer():

@@ -148,7 +148,7 @@ def test_doctor_judges_statistics_on_real_data_alone(run):
         ("bench --device gpu", "cannot use the device 'gpu'"),
         ("compare --seeds 99999999999999999999", "the limit is 1,000"),
         ("compare --epochs 1000000000", "the limit is 10,000"),
-        ("compare --seeds 1000 --learning-rates 1,2,3,4,5,6", "too many runs: 108,000"),
+        ("compare --seeds 1000 --learning-rates 1,2,3,4,5,6", "too many runs: 156,000"),
         ("compare --batch-sizes 99999999999999999999", "exceeds"),
         ("compare --device cuda:99", "no such GPU"),
         (f"doctor {FACTORY} --input 8,3,99999,99999", "the limit is 150,000,000"),
@@ -215,7 +215,7 @@ def test_a_missing_extra_names_the_install_command(run, monkeypatch):
 
 
 def test_the_public_names_exist():
-    assert all(callable(getattr(normkit, name)) for name in normkit.__all__ if name != "functional")
+    assert all(callable(getattr(normkit, name)) for name in normkit.__all__ if name not in ("extend", "functional"))
 
 
 def test_json_is_written_through_a_link(run, tmp_path):

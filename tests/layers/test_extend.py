@@ -85,12 +85,12 @@ def test_a_replay_that_finds_nothing_raises(build, monkeypatch):
         y.sum().backward()
 
 
-def test_the_gradient_of_the_input_is_written_once():
+def test_no_operator_adds_up_the_gradient_of_the_input():
     norm, x = normkit.GlobalResponseNorm(4), torch.randn(2, 4, 99, requires_grad=True)
     with torch.profiler.profile(record_shapes=True) as profile:
         torch.autograd.grad(norm(x), x, x)
     large = [event.name for event in profile.events() if [2, 4, 99] in event.input_shapes and "aten::" in event.name]
-    assert large.count("aten::empty_like") == 2 and all("empty" in name for name in large)
+    assert large == []
 
 
 def test_backward_in_parts_and_twice():

@@ -158,17 +158,6 @@ def test_freed_running_statistics_are_refused(buffer):
     assert (norm.running_var == 1).all()
 
 
-def test_a_mode_that_answers_an_allocation_with_something_else():
-    class Small(torch.overrides.TorchFunctionMode):
-        def __torch_function__(self, function, types, args=(), kwargs=None):
-            return torch.zeros(1) if function is torch.empty_like else function(*args, **(kwargs or {}))
-
-    x = torch.randn(300, 300)
-    with Small():
-        y = F.layer_norm(x)
-    assert_near(y, formulas.layer_norm(x.double()))
-
-
 def test_the_compiled_call_leaks_no_reference():
     x, weight, short = torch.randn(3, 4, 6, requires_grad=True), torch.randn(6, requires_grad=True), torch.ones(5)
     norm, eps, freed = normkit.BatchNorm1d(4), 1e-5 * 3, FAULTS["freed"](torch.randn(6))

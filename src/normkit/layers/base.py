@@ -8,9 +8,8 @@ from torch import Tensor, nn
 from torch.fx import Proxy
 
 from normkit.errors import ArgumentError
-from normkit.internals import has_hooks, hides_keywords_from_a_hook, tracing_state
+from normkit.internals import has_hooks, hides_keywords_from_a_hook, only_runs_forward
 from normkit.ops.keywords import ChannelwiseKeywords, Modulation
-from normkit.ops.tracing import quietly
 from normkit.spec.activations import Act
 
 
@@ -35,13 +34,14 @@ class FusingLayer(nn.Module):
     """A layer whose `forward(input, seen, **keywords)` takes the keywords of `normkit.functional`."""
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        call = super().__call__
+        if only_runs_forward(self, call):  # which saves a call on one token a seventh of its time
+            return self.forward(*args, **kwargs)
         if kwargs and hides_keywords_from_a_hook(self) and len(args) == 1 and not isinstance(args[0], Proxy):
             given = {name: value for name, value in kwargs.items() if value is not None}
             if given and type(self).forward.__module__.startswith("normkit.layers"):  # a user's may not take it
                 args = args[0], Keywords(given)
-        if tracing_state() is None:
-            return super().__call__(*args, **kwargs)
-        return quietly(super().__call__, *args, **kwargs)
+        return call(*args, **kwargs)
 
 
 def merged(seen: object, keywords: Any) -> Any:

@@ -14,6 +14,7 @@ from normkit.ops.launch import forward_operator
 from normkit.ops.library import ATTACH
 from normkit.ops.modulation import fitted, unfused
 from normkit.ops.saving import decide_once
+from normkit.ops.tracing import quiet
 from normkit.spec import checks
 from normkit.spec.families import CHANNEL_NORM, CHANNELWISE, ROWWISE, Family
 from normkit.spec.operands import PLAIN_TYPES, Operands, Results
@@ -71,6 +72,7 @@ def _checked_backend(family: Family, options: Options, operands: Operands) -> st
     return backend if key is None else _backends.add(key, backend)
 
 
+@quiet
 def _run_checked(family: Family, options: Options, operands: Operands) -> Results:
     backend = _checked_backend(family, options, operands)
     if not is_watched():

@@ -1,5 +1,6 @@
 """The keywords that fuse neighbouring operations into a norm, and their place among its operands and options."""
 
+import sys
 from typing import Any, TypedDict
 
 import torch
@@ -38,6 +39,7 @@ class WithResidual(RowwiseKeywords):
 EPILOGUE, CHANNELWISE_KEYWORDS, ROWWISE_KEYWORDS = (
     frozenset(keywords.__annotations__) for keywords in (Epilogue, ChannelwiseKeywords, WithResidual)
 )
+_OPERANDS = {name: sys.intern(name) for name in CHANNELWISE_KEYWORDS | ROWWISE_KEYWORDS}  # as the kernels know them
 _OPTIONS = "gate_act", "gate_first", "out_dtype"
 
 
@@ -52,7 +54,7 @@ def fuse(keywords: Any, allowed: frozenset[str], operands: dict[str, Any]) -> di
         elif value is None:
             continue
         elif name != "act":
-            operands[name] = value
+            operands[_OPERANDS[name]] = value
         else:
             options["act"], options["negative_slope"] = parse(value)
             if type(value) is nn.PReLU and isinstance(operands["x"], Tensor):

@@ -31,6 +31,8 @@ _SCHEMA_TYPES = {
     "choice": "str",
 }
 
+_AS_GIVEN: dict[type, Callable[[Any], Any]] = {list: tuple, str: sys.intern}  # undoes the dispatcher's conversions
+
 ATTACH = dict.fromkeys(FAMILIES, attach_derivative) | {PLANE_MOMENTS: attach_to_moments, PLANE_AFFINE: attach_to_affine}
 
 
@@ -51,7 +53,7 @@ def _parsed(family: Family, rows: Sequence[Operand], arguments: Sequence[Any]) -
     """The strings but for the release, the options, and the operands that are present."""
     operands = {row.name: tensor for row, tensor in zip(rows, arguments, strict=False) if tensor is not None}
     *strings, _release = arguments[len(rows) : -len(family.fields)]
-    fields = [tuple(value) if isinstance(value, list) else value for value in arguments[-len(family.fields) :]]
+    fields = [_AS_GIVEN.get(type(value), lambda same: same)(value) for value in arguments[-len(family.fields) :]]
     return *strings, family.options_type(*fields), operands
 
 

@@ -61,7 +61,7 @@ class _Affine(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> Any:
-        saving, operands, node = ctx.saving, saved_operands(ctx, dy, None), ctx.moments_node
+        saving, operands, node = ctx.saving, saved_operands(ctx, ctx.saving, dy), ctx.moments_node
         wanted, backward_pass = (
             [name for name in saving.computed if name != "moments"],
             internals.current_backward_pass(),

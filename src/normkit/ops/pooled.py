@@ -16,7 +16,7 @@ from normkit.ops.keywords import CHANNELWISE_KEYWORDS, ChannelwiseKeywords, Modu
 from normkit.ops.modulation import aligned_shape, is_per_plane, varies_by_sample
 from normkit.ops.privacy import MIXES_SAMPLES, collects_per_sample_gradients
 from normkit.ops.snapshot import Snapshot
-from normkit.ops.tracing import traceable
+from normkit.ops.tracing import quiet, traceable
 from normkit.reference.fusion import epilogue
 from normkit.reference.moments import Moments, widened
 from normkit.reference.pooled import Pooling
@@ -125,6 +125,7 @@ def apply_pooling(
     )
 
 
+@quiet
 def pool_and_apply(
     decide: Decide,
     x: Tensor,

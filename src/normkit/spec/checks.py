@@ -2,6 +2,7 @@
 
 import math
 import numbers
+import sys
 from collections.abc import Sequence
 from typing import Any
 
@@ -111,8 +112,14 @@ def _option(field: Field, value: Any) -> None:
 
 
 def with_plain_numbers(family: Family, options: Any) -> Any:
-    """Checked options, with NumPy's numbers and their like as Python's."""
-    plain: dict[str, Any] = {"real": float, "integer": int, "flag": bool, "shape": lambda shape: tuple(map(int, shape))}
+    """Checked options, with NumPy's numbers and their like as Python's, and strings interned."""
+    plain: dict[str, Any] = {
+        "real": float,
+        "integer": int,
+        "flag": bool,
+        "choice": sys.intern,
+        "shape": lambda shape: tuple(map(int, shape)),
+    }
     pairs = zip(family.fields, options, strict=True)
     return options._make(plain[f.kind](value) if f.kind in plain and value is not None else value for f, value in pairs)
 

@@ -8,6 +8,7 @@ operand costs a row, a line of `reference/fusion.py`, and a line each way in eac
 """
 
 import enum
+import sys
 from collections.abc import Mapping
 from typing import Literal, NamedTuple
 
@@ -94,4 +95,4 @@ PLANE_STATISTICS = _constant("statistics", Extent.STATISTICS, (torch.float64,))
 
 
 def gradient_of(operand: Operand) -> Operand:
-    return _constant(f"d{operand.name}", operand.extent, operand.dtypes)
+    return _constant(sys.intern(f"d{operand.name}"), operand.extent, operand.dtypes)

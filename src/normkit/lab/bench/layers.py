@@ -10,11 +10,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from normkit.lab.bench.cases import ACROSS, ROWWISE, Case
+from normkit.lab.bench.cases import Case
+from normkit.lab.bench.operands import Operands, draw_all
 from normkit.lab.bench.peers import Contestant, with_normkit, with_torch
 from normkit.lab.bench.timing import hardware, median_times, pin_allocator
 from normkit.ops.backend import backend
-from normkit.spec.layout import in_layout
 from normkit.table import Table, Tabular, progress
 
 # Root-mean-square difference from eager in float64, relative to the result's own size.
@@ -97,37 +97,44 @@ class LayerTimings(Tabular):
         return dataclasses.asdict(self)
 
 
-def _floor(case: Case, inputs: Sequence[Any], dy: Tensor | None, dh: Tensor) -> Callable[[], None]:
-    """Elementwise operators that read each input and write each output once."""
-    x, addend, _, style = (None if tensor is None else tensor.detach() for tensor in inputs)
-    other = style if addend is None else addend
-    assert x is not None
+def _floor(case: Case, operands: Operands) -> tuple[Callable[[], Any], Callable[[], Any]]:
+    """Elementwise operators that read each input and write each output once: forward, and with backward."""
+    x, dy, dh = operands.x.detach(), operands.gradients[0], operands.gradients[-1]
+    large = [tensor.detach() for tensor in operands.others.values() if tensor.shape == x.shape]
+    other, has_sum = large[0] if large else None, "residual" in case.parts
 
     def forward() -> Any:
-        return x * 2 if other is None else (x * 2, other * 2) if case.method in ROWWISE else x + other
+        return x * 2 if other is None else (x * 2, other * 2) if has_sum else x + other
 
     def both() -> Any:
-        assert dy is not None
         outputs = forward()
         if other is None:
             return outputs, x + dy
-        return outputs, torch.addcmul(x, dy, dh) if case.method in ROWWISE else (x + dy, other * 2)
+        return outputs, torch.addcmul(x, dy, dh) if has_sum else (x + dy, other * 2)
 
-    return forward if dy is None else both
+    return forward, both
 
 
 def _step(
-    contestant: Contestant, parameters: Sequence[Tensor], inputs: Sequence[Any], gradients: Sequence[Tensor] | None
+    contestant: Contestant, parameters: Sequence[Tensor], operands: Operands, backward: bool
 ) -> Callable[[], Any]:
-    if gradients is None:
-        return lambda: contestant(*inputs)
-    leaves = [tensor for tensor in (*inputs, *parameters) if tensor is not None and tensor.requires_grad]
+    x, others, gradients = operands
+    if not backward:
+        return lambda: contestant(x, others)
+    leaves = [tensor for tensor in (x, *others.values(), *parameters) if tensor.requires_grad]
 
     def both() -> Any:
-        outputs = contestant(*inputs)
+        outputs = contestant(x, others)
         return outputs, torch.autograd.grad(outputs, leaves, gradients)
 
     return both
+
+
+def _in_turn(calls: Sequence[Callable[[], Any]]) -> Callable[[], Any]:
+    if len(calls) == 1:
+        return calls[0]
+    cycle = itertools.cycle(calls)
+    return lambda: next(cycle)()
 
 
 def _agree(ours: Any, exact: Any, tolerance: float) -> bool:
@@ -138,47 +145,25 @@ def _agree(ours: Any, exact: Any, tolerance: float) -> bool:
 
 def contestants(
     case: Case, dtype: torch.dtype, channels_last: bool, backward: bool, device: torch.device, compiled: bool = False
-) -> tuple[dict[str, Callable[[], Any]], Callable[[], Any]]:
-    """The calls to time, and one that gives the exact results."""
-    generator = torch.Generator(device).manual_seed(0)
-
-    def draw() -> Tensor:
-        return in_layout(torch.randn(case.shape, generator=generator, device=device).to(dtype), channels_last)
-
-    mask = None
-    if case.masked:  # each sample is padded from a length of its own
-        lengths = torch.linspace(0.5, 1, case.shape[0], device=device) * case.shape[-1]
-        valid = torch.arange(case.shape[-1], device=device) < lengths.view(-1, *[1] * (len(case.shape) - 2))
-        mask = valid.expand(case.shape[0], *case.shape[2:]).contiguous()
-    x, addend, style = (draw().requires_grad_() if used else None for used in (True, case.adds, case.method == "adain"))
-    inputs, dy = (x, addend, mask, style), draw()
-    dh = draw() if case.adds and case.method in ROWWISE else None
-    gradients = None if not backward else [dy] if dh is None else [dy, dh]
-
-    eager, parameters = with_torch(case, dtype, device)
-    calls = {
-        "normkit": _step(*with_normkit(case, dtype, device), inputs, gradients),
-        "eager": _step(eager, parameters, inputs, gradients),
-        "floor": _floor(case, inputs, dy if backward else None, dy if dh is None else dh),
-    }
-    if case.masked:
-        calls["unmasked"] = _step(*with_normkit(case, dtype, device), (x, addend, None, style), gradients)
+) -> tuple[dict[str, Callable[[], Any]], Callable[[], tuple[Any, Any]]]:
+    """The calls to time, and one that gives normkit's results and the exact ones."""
+    drawn = draw_all(case, dtype, channels_last, device)
+    ours, (eager, parameters) = with_normkit(case, dtype, device), with_torch(case, dtype, device)
+    entrants = {"normkit": ours, "eager": (eager, parameters)}
     if compiled:
         torch.compiler.reset()
-        calls["compile"] = _step(torch.compile(eager, dynamic=False), parameters, inputs, gradients)
+        entrants["compile"] = torch.compile(eager, dynamic=case.varies), parameters
+    calls = {name: _in_turn([_step(*entrant, one, backward) for one in drawn]) for name, entrant in entrants.items()}
+    calls["floor"] = _in_turn([_floor(case, one)[backward] for one in drawn])
+    if "mask" in case.parts:
+        others = {name: tensor for name, tensor in drawn[0].others.items() if name != "mask"}
+        calls["unmasked"] = _step(*with_normkit(case, dtype, device), drawn[0]._replace(others=others), backward)
 
-    def exactly(tensor: Tensor | None) -> Tensor | None:
-        return (
-            tensor.detach().double().contiguous().requires_grad_()
-            if tensor is not None and tensor is not mask
-            else tensor
-        )
+    def results() -> tuple[Any, Any]:
+        exact = _step(*with_torch(case, torch.float64, device), drawn[0].in_float64(), backward)
+        return _step(*ours, drawn[0], backward)(), exact()
 
-    def exact() -> Any:
-        wide = [*map(exactly, inputs)], gradients and [gradient.double().contiguous() for gradient in gradients]
-        return _step(*with_torch(case, torch.float64, device), *wide)()
-
-    return calls, exact
+    return calls, results
 
 
 def bench_layers(
@@ -196,7 +181,7 @@ def bench_layers(
         for name, cases in sets.items()
         for case in cases
         for dtype in dtypes
-        for channels_last in ([False, True] if len(case.shape) > 3 and case.method not in ROWWISE else [False])
+        for channels_last in ([False, True] if len(case.shape) > 3 and not case.is_rowwise else [False])
         for backward in (False, True)
     ]
     timings = []
@@ -204,10 +189,10 @@ def bench_layers(
         for name, case, dtype, channels_last, backward in runs:
             labels = str(dtype).removeprefix("torch."), "channels-last" if channels_last else "contiguous"
             begin(f"{case.name} {case.shape} {' '.join(labels)} {'fwd+bwd' if backward else 'fwd'}")
-            calls, exact = contestants(case, dtype, channels_last, backward, where, compiled)
-            on_triton = where.type == "cuda" and case.method not in ACROSS
+            calls, results = contestants(case, dtype, channels_last, backward, where, compiled)
+            on_triton = where.type == "cuda" and case.method not in ("lrn", "channel")
             with backend("triton" if on_triton else "auto"), torch.set_grad_enabled(backward):
-                agrees = _agree(calls["normkit"](), exact(), _TOLERANCE[dtype])
+                agrees = _agree(*results(), _TOLERANCE[dtype])
                 times = median_times(calls, where, seconds)
             timings.append(Timing(name, case.name, case.shape, *labels, backward, times, agrees))
     return LayerTimings(hardware(where), timings)

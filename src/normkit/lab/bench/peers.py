@@ -1,6 +1,6 @@
 """Each case twice: with normkit's layer, and as a user would write it with torch alone."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -8,75 +8,76 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 import normkit
-from normkit.lab.bench.cases import CHANNELWISE, ROWWISE, Case
+from normkit.lab.bench.cases import Case
 from normkit.reference.activation import activate
 from normkit.reference.moments import widened
+from normkit.registry import METHODS, Site
 from normkit.spec.activations import parse
 from normkit.spec.layout import per_channel
 
 EPS = 1e-5
 
-Contestant = Callable[..., Any]  # of x, the addend, the mask and the style; each but x may be None
+Contestant = Callable[[Tensor, Mapping[str, Tensor]], Any]  # of x, and the other tensors by their keywords
 
 
-def _layer(case: Case, library: Any) -> nn.Module | None:
-    """The case's layer from `normkit` or `torch.nn`, if that has it."""
-    width, rank = case.shape[-1 if case.method in ROWWISE else 1], f"{max(1, len(case.shape) - 2)}d"
-    constructors: dict[str, tuple[str, list[Any]]] = {
-        "layer": ("LayerNorm", [width]),
-        "rms": ("RMSNorm", [width, EPS]),
-        "batch": ("BatchNorm" + rank, [width]),
-        "instance": ("InstanceNorm" + rank, [width]),
-        "group": ("GroupNorm", [case.groups, width]),
-        "switchable": ("SwitchableNorm" + rank, [width]),
-        "batch-instance": ("BatchInstanceNorm" + rank, [width]),
-        "adain": ("AdaptiveInstanceNorm", []),
-        "lrn": ("LocalResponseNorm", [5]),
-        "channel": ("ChannelNorm", [width]),
-    }
-    name, arguments = constructors[case.method]
-    return getattr(library, name)(*arguments) if hasattr(library, name) else None
+def _our_layer(case: Case) -> nn.Module:
+    width = case.shape[-1 if case.is_rowwise else 1]
+    if case.method == "rms":
+        return normkit.RMSNorm(width, EPS, groups=case.groups)
+    if case.method == "layer" and "modulation" in case.parts:  # as in DiT
+        return normkit.LayerNorm(width, elementwise_affine=False)
+    options = {"centred": False, "bias": False} if "rms" in case.parts else {}
+    return METHODS[case.method].build(Site(width, max(1, len(case.shape) - 2), case.groups), **options)
 
 
-def _placed(layer: nn.Module, case: Case, dtype: torch.dtype, device: torch.device) -> nn.Module:
+def _placed(layer: nn.Module, dtype: torch.dtype, device: torch.device) -> nn.Module:
     """Layers with running statistics stay in float32, as in mixed-precision training. The others follow the input."""
     return layer.to(device, torch.promote_types(dtype, torch.float32) if hasattr(layer, "running_mean") else dtype)
 
 
 def with_normkit(case: Case, dtype: torch.dtype, device: torch.device) -> tuple[Contestant, list[nn.Parameter]]:
-    layer = _placed(_layer(case, normkit), case, dtype, device)  # type: ignore[arg-type]
+    layer = _placed(_our_layer(case), dtype, device)
+    options: dict[str, Any] = {"act": case.act} if case.act else {}
+    options |= {"gate_first": True} if "gate_first" in case.parts else {}
 
-    def rowwise(x: Tensor, addend: Tensor | None, mask: None, style: None) -> Any:
-        return layer(x) if addend is None else layer(x, residual=addend)
+    def call(x: Tensor, others: Mapping[str, Tensor]) -> Any:
+        return layer(x, **others, **options)
 
-    def channelwise(x: Tensor, addend: Tensor | None, mask: Tensor | None, style: Tensor | None) -> Any:
-        inputs = (x,) if style is None else (x, style)
-        return layer(*inputs, act=case.act, skip=addend, mask=mask)
-
-    return channelwise if case.method in CHANNELWISE else rowwise, list(layer.parameters())
+    return call, list(layer.parameters())
 
 
 def with_torch(case: Case, dtype: torch.dtype, device: torch.device) -> tuple[Contestant, list[nn.Parameter]]:
-    own = None if case.masked else _layer(case, nn)
-    layer = _placed(own or _layer(case, normkit), case, dtype, device)  # type: ignore[arg-type]
+    layer = _our_layer(case)
+    theirs = next((kind for kind in type(layer).__mro__ if getattr(nn, kind.__name__, None) is kind), nn.Module)
+    is_theirs = theirs is not nn.Module and "mask" not in case.parts and (case.method != "rms" or case.groups == 1)
+    if is_theirs:
+        layer.__class__ = theirs  # a drop-in layer has all of its base's fields
+    layer = _placed(layer, dtype, device)
 
-    def rowwise(x: Tensor, addend: Tensor | None, mask: None, style: None) -> Any:
-        if addend is None:
-            return layer(x)
-        total = x + addend
-        return layer(total), total
-
-    def channelwise(x: Tensor, addend: Tensor | None, mask: Tensor | None, style: Tensor | None) -> Any:
+    def norm(x: Tensor, others: Mapping[str, Tensor]) -> Any:
         if case.method == "lrn":  # torch's has no half-precision kernel on the CPU
             return layer(widened(x)).to(x.dtype)
-        y = layer(x) if own is not None else _by_hand(case, layer, x, mask, style)
-        if addend is not None:
-            y = y + addend
+        return layer(x) if is_theirs else _by_hand(case, layer, x, others.get("mask"), others.get("style"))
+
+    def fused(x: Tensor, others: Mapping[str, Tensor]) -> Any:
+        h = x * others["branch_scale"] if "branch_scale" in others else x
+        h = h + others["residual"] if "residual" in others else h
+        y = norm(h * F.silu(others["gate"]) if "gate_first" in case.parts else h, others)
+        if "scale" in others:
+            y = y * others["scale"] + others["shift"]
+        if "skip" in others:
+            y = y + others["skip"]
         if case.act is not None:
             y = activate(y, *parse(case.act))
-        return y if mask is None else y * mask.unsqueeze(1)
+        if "gate" in others and "gate_first" not in case.parts:
+            y = y * F.silu(others["gate"])
+        if "mask" in others:
+            y = y * others["mask"].unsqueeze(1)
+        return (y, h) if "residual" in others else y
 
-    return rowwise if case.method in ROWWISE else channelwise, list(layer.parameters())
+    return fused if case.parts or not is_theirs or case.method == "lrn" else lambda x, _: layer(x), list(
+        layer.parameters()
+    )
 
 
 def _moments(x: Tensor, valid: Tensor | None, dims: list[int]) -> tuple[Tensor, Tensor]:
@@ -90,6 +91,15 @@ def _moments(x: Tensor, valid: Tensor | None, dims: list[int]) -> tuple[Tensor, 
 
 def _by_hand(case: Case, layer: Any, x: Tensor, mask: Tensor | None, style: Any) -> Tensor:
     """The methods that torch lacks, in torch's operators. `layer` only lends its parameters."""
+    if case.method == "rms":
+        grouped = x.unflatten(-1, (case.groups, -1))
+        return F.rms_norm(grouped, grouped.shape[-1:], eps=EPS).flatten(-2) * layer.weight
+    if "rms" in case.parts:
+        return x * torch.rsqrt(x.square().mean(1, keepdim=True) + EPS) * per_channel(layer.weight, x)
+    if case.method == "global-response":
+        length = (x if mask is None else x * mask.unsqueeze(1)).norm(dim=list(range(2, x.dim())), keepdim=True)
+        response = length / (length.mean(1, keepdim=True) + layer.eps)
+        return x + torch.addcmul(per_channel(layer.bias, x), per_channel(layer.weight, x), x * response)
     if case.method == "channel":
         return F.layer_norm(x.movedim(1, -1), x.shape[1:2], layer.weight, layer.bias, EPS).movedim(-1, 1)
     values, space = widened(x), list(range(2, x.dim()))

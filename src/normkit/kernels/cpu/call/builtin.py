@@ -19,14 +19,13 @@ from normkit.kernels.cpu.plans import Plan, plan_for
 from normkit.kernels.readable import readable
 from normkit.spec import checks, shapes
 from normkit.spec.families import Family
-from normkit.spec.operands import Extent, Operand, Operands, Results
+from normkit.spec.operands import Operand, Operands, Results
 from normkit.spec.options import Field, Options, Rowwise
 from normkit.spec.shapes import Wanted
 
 Builtin = Callable[[Options, Operands, Wanted], Results | None]
 
 _FASTCALL = 0x80
-_DLPACK_CODES = {torch.float16: 2, torch.float32: 2, torch.float64: 2, torch.bfloat16: 4}
 _KINDS = {"real": records.REAL, "integer": records.INTEGER, "shape": records.SHAPE}
 _LARGEST = {"real": sys.float_info.max, "integer": 2.0**53}
 
@@ -69,9 +68,8 @@ def _result(family: Family, row: Operand, dtype: torch.dtype) -> dict[str, float
     return {
         "name": _object(sys.intern(row.name)),
         "role": role_of(row, is_gradient=row in owners),
-        "dtype": _object(dtype),
-        "format": _DLPACK_CODES[dtype] | 8 * dtype.itemsize << 8 | 1 << 16,
-        "model": records.OPERANDS.index("x" if row.extent is Extent.INPUT else owners.get(row, "x")),
+        "dtype": getattr(internals.c_library(), f"aoti_torch_dtype_{str(dtype).removeprefix('torch.')}")(),
+        "owner": records.OPERANDS.index(owners.get(row, "x")),
     }
 
 
@@ -121,7 +119,6 @@ def _make_plan(
 
 
 def make_launcher(family: Family, is_backward: bool) -> Builtin:
-    inputs = family.backward_inputs if is_backward else family.inputs
     plans: dict[bytes, int | None] = {}
     objects = {
         "none": None,
@@ -129,18 +126,15 @@ def make_launcher(family: Family, is_backward: bool) -> Builtin:
         "parameter_type": torch.nn.Parameter,
         "float_type": float,
         "int_type": int,
-        "empty_like": torch.empty_like,
-        "new_empty_strided": Tensor.new_empty_strided,
-        "dtype_keyword": ("dtype",),
-        "is_neg": Tensor.is_neg,
-        "implementation": internals.IMPLEMENTATION,
-        "roles": {sys.intern(row.name): role_of(row) for row in (*inputs, *family.inputs, *family.outputs)},
-        "codes": CODES,
+        "names": records.OPERANDS,
+        "constants": tuple(CODES),
         "plans": plans,
         "make_plan": functools.partial(_make_plan, family, is_backward, plans),
         "make_readable": tuple(functools.partial(readable, layout) for layout in (False, True)),
     }
     fields = {name: _object(value) for name, value in objects.items()} | {
+        **internals.tensor_layout()._asdict(),
+        "roles": _words(role_of(family.table[name]) if name in family.table else 0 for name in records.OPERANDS),
         "by_rows": family.by_rows,
         "has_row_statistics": family.options_type is Rowwise,
         "advises_huge_pages": sys.platform == "linux" and os.environ.get("NORMKIT_MADVISE_HUGEPAGE") != "0",

@@ -63,7 +63,7 @@ def read_options(call: Arguments, context: Record, options: Object, key: Words) 
         option, value = _option_at(context.options + index * _OPTION_BYTES), cpython.tuple_item(options, index)
         target, kind = address_of(call) + 8 * option.word, cpython.type_of(value)
         if option.kind == CONSTANT:
-            key[length] = words_at(target)[0] = cpython.look_up(context.codes, value)
+            key[length] = words_at(target)[0] = cpython.index_in(context.constants, value)
             if key[length] < 0:
                 return -1
             length += 1
@@ -92,11 +92,12 @@ def read_operands(call: Arguments, context: Record, operands: Object, roles: Wor
     position[0] = 0
     while cpython.next_item(operands, position, name, value):
         if value[0] != context.none:
-            role = roles[count] = cpython.look_up(context.roles, name[0])
-            if role < 0 or not view(context, slot_of(call, role), value[0]):
+            index = cpython.index_in(context.names, name[0])
+            slot = slot_of(call, index)
+            if index < 0 or not view(context, slot, value[0]):
                 return -1
-            slot = slot_of(call, role)
-            slot.name, slot.role = name[0], role
+            slot.name, slot.role = name[0], words_at(context.roles)[index]
+            roles[count] = slot.role
             count += 1
     return count
 
@@ -139,26 +140,20 @@ def find_plan(context: Record, key: Words, length: int, arguments: Words) -> Obj
 
 
 @helper
-def add_result(call: Arguments, context: Record, result: Record, results: Object) -> int:
-    slot, model, extent = slot_of(call, result.role), slot_of(call, result.model), extent_of(result.role)
+def add_result(call: Arguments, context: Record, result: Record, results: Object) -> bool:
+    slot, owner, extent = slot_of(call, result.role), slot_of(call, result.owner), extent_of(result.role)
     shape, strides = axes_on_stack(), axes_on_stack()
     if extent == BROADCAST:
-        shape, rank = model.shape, rank_of(model)
+        shape, rank = owner.shape, rank_of(owner)
     else:
         rank = geometry.expected_shape(call, context, extent, shape)
     geometry.dense_strides(rank, shape, extent == INPUT and call.channels_last != 0, strides)
-    tensor = new_tensor(context, model, result, rank, shape, strides)
-    if not cpython.hand_over(results, result.name, tensor):
-        return RAISED
-    slot.role = result.role
-    # A torch function mode may have answered with anything.
-    if not (view(context, slot, tensor) and slot.data != 0 and dtype_of(slot) == result.format):
-        return REFUSED
-    if not (geometry.has_its_shape(call, context, slot) and geometry.has_its_strides(call, context, slot)):
-        return REFUSED
+    slot.role, slot.span = result.role, owner.span
+    if not cpython.hand_over(results, result.name, new_tensor(slot, result.dtype, rank, shape, strides)):
+        return False
     if extent == INPUT and context.advises_huge_pages:
         prefer_huge_pages(slot, call.elements)
-    return DONE
+    return True
 
 
 @helper
@@ -186,7 +181,7 @@ def serve(context: Record, arguments: Words, results: Object) -> int:
 
     wanted, threads[0] = 0, 0
     for index in range(cpython.tuple_size(arguments[2])):
-        wanted |= 1 << (cpython.look_up(context.roles, cpython.tuple_item(arguments[2], index)) & 63)
+        wanted |= 1 << (cpython.index_in(context.names, cpython.tuple_item(arguments[2], index)) & 63)
     _count_threads(threads)
     call.workers = count_workers(threads[0], call.elements)
     key[length + count], key[length + count + 1] = wanted, route_of(call, context)
@@ -197,9 +192,9 @@ def serve(context: Record, arguments: Words, results: Object) -> int:
     plan = call.plan = _plan_at(cpython.as_int(found))
     for index in range(plan.result_count):
         result = _result_at(plan.results + index * _RESULT_BYTES)
-        status, roles[count + index] = add_result(call, context, result, results), result.role
-        if status != DONE:
-            return status
+        roles[count + index] = result.role
+        if not add_result(call, context, result, results):
+            return RAISED
     if context.by_rows:
         geometry.arrange_rows(call, roles, count + plan.result_count)
 

@@ -78,7 +78,16 @@ def _environment() -> str:
     processor = [binding.get_process_triple()]
     if None in chosen[:2]:  # otherwise an image built for one target serves on any processor
         processor += binding.get_host_cpu_name(), binding.get_host_cpu_features().flatten()
-    return repr((release.digest("kernels/cpu", "spec"), importlib.metadata.version("numba"), processor, chosen))
+    return repr(
+        (
+            release.digest("kernels/cpu", "spec"),
+            importlib.metadata.version("numba"),
+            processor,
+            chosen,
+            sys.implementation.cache_tag,
+            object.__basicsize__,
+        )
+    )
 
 
 def _symbol(name: str, detail: object) -> str:

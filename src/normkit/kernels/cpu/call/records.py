@@ -1,5 +1,6 @@
 """The layout of the records that Python and the compiled code share. Every field is one 8-byte word."""
 
+import sys
 import typing
 
 from normkit.spec.activations import ACTIVATIONS
@@ -28,7 +29,7 @@ SLOT = (
     "span",  # the consecutive rows that share its values
     "sums",  # where in a worker's scratch the gradient's sums lie
 )
-OPERANDS = tuple(dict.fromkeys(name for family in FAMILIES for name in family.table))
+OPERANDS = tuple(dict.fromkeys(sys.intern(name) for family in FAMILIES for name in family.table))
 
 _OPTIONS = {field.name: field.kind for family in FAMILIES for field in family.fields}
 REAL_OPTIONS = tuple(name for name, kind in _OPTIONS.items() if kind == "real")
@@ -47,18 +48,18 @@ CALL_START = len(OPERANDS) * len(SLOT)
 SPARE_START = CALL_START + len(CALL)
 CALL_WORDS = SPARE_START + 24
 
-# What one builtin knows. Most are Python objects.
+# What one builtin knows. Most are Python objects. Names and constants are known by identity, so strings are interned.
 CONTEXT = (
     *("none", "tensor_type", "parameter_type", "float_type", "int_type"),
-    *("empty_like", "new_empty_strided", "dtype_keyword", "is_neg", "implementation"),
-    *("roles", "codes", "plans", "make_plan", "make_readable"),
+    *("handle_word", "keys_word", "lazy_keys"),
+    *("names", "roles", "constants", "plans", "make_plan", "make_readable"),
     *("by_rows", "has_row_statistics", "advises_huge_pages", "options", "option_count"),
 )
 OPTION = "kind", "word", "lowest", "highest", "may_be_none"
 
 # What serves one kind of call. `steps` are the addresses of further kernels, which the driver calls.
 PLAN = "driver", "results", "result_count", "steps", "step_count", "sweeping_steps", "last_step", "least_values"
-RESULT = "name", "role", "dtype", "format", "model"
+RESULT = "name", "role", "dtype", "owner"  # the owner is the operand whose gradient it is
 
 # A role is an operand's row of the table in one word: its slot, then its extent, then these flags.
 ROLE_BITS = 8

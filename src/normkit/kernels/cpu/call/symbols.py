@@ -9,11 +9,12 @@ from normkit import internals
 
 _PYTHON = """
     Py_DecRef Py_IncRef PyBytes_FromStringAndSize PyDict_GetItem PyDict_New PyDict_Next PyDict_SetItem PyErr_Clear
-    PyErr_NoMemory PyEval_RestoreThread PyEval_SaveThread PyFloat_AsDouble PyLong_AsLongLong PyLong_FromLongLong
-    PyObject_CallOneArg PyObject_GetAttr PyObject_IsTrue PyObject_Type PyObject_Vectorcall PyTuple_GetItem PyTuple_New
-    PyTuple_SetItem PyTuple_Size
+    PyErr_NoMemory PyEval_RestoreThread PyEval_SaveThread PyFloat_AsDouble PyLong_AsLongLong PyObject_Vectorcall
 """
-_TORCH = "aoti_torch_get_storage_offset aoti_torch_get_storage_size torch_get_num_threads torch_parallel_for"
+_TORCH = """
+    aoti_torch_delete_tensor_object aoti_torch_empty_strided aoti_torch_get_storage_offset aoti_torch_get_storage_size
+    torch_get_num_threads torch_parallel_for
+"""
 _DESCRIBE = 5  # the word of `dltensor_from_py_object_no_sync` in DLPack's table of functions
 
 
@@ -29,6 +30,7 @@ def addresses() -> dict[str, int]:
     functions = {name: getattr(python, name) for name in _PYTHON.split()}
     functions |= {name: getattr(library, name) for name in _TORCH.split()}
     functions |= {name: getattr(python, f"PyMem_Raw{name.title()}") for name in ("calloc", "free", "malloc")}
+    functions["wrap_tensor"] = internals.c_wrapper()
     functions["madvise"] = ctypes.CDLL(None).madvise if sys.platform == "linux" else python.Py_IsInitialized  # unused
     found = {name: ctypes.cast(function, ctypes.c_void_p).value or 0 for name, function in functions.items()}
     return found | {"dltensor_from_py_object": _dlpack_function(_DESCRIBE)}

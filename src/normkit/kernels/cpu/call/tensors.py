@@ -5,7 +5,7 @@ from typing import Any
 from numba import types
 
 from normkit.kernels.cpu.call import cpython, records
-from normkit.kernels.cpu.call.arguments import Arguments
+from normkit.kernels.cpu.call.arguments import Arguments, words_at
 from normkit.kernels.cpu.call.cpython import Object, Words
 from normkit.kernels.cpu.call.records import ROLE_BITS
 from normkit.kernels.cpu.simd.functions import external, helper, routine
@@ -19,14 +19,17 @@ _SLOT_BYTES = 8 * len(records.SLOT)
 _ROLE_MASK = (1 << ROLE_BITS) - 1
 
 _describe = external("dltensor_from_py_object", types.int32, WORD, WORD)
-_storage_bytes = external("aoti_torch_get_storage_size", types.int32, WORDS, WORDS)
-_storage_offset = external("aoti_torch_get_storage_offset", types.int32, WORDS, WORDS)
+_storage_bytes = external("aoti_torch_get_storage_size", types.int32, WORD, WORDS)
+_storage_offset = external("aoti_torch_get_storage_offset", types.int32, WORD, WORDS)
+_empty_strided = external("aoti_torch_empty_strided", types.int32, WORD, WORDS, WORDS, *[types.int32] * 3, WORDS)
+_delete = external("aoti_torch_delete_tensor_object", types.int32, WORD)
+_wrap = external("wrap_tensor", WORD, WORD)
 _advise = external("madvise", types.int32, WORD, WORD, types.int32)
 
-_DLPACK_CPU = 1
+_DLPACK_CPU, _TORCH_CPU = 1, 0
 _HUGE_PAGE, _MADV_HUGEPAGE = 2**21, 14
 
-one_word, four_words = on_stack(WORDS, 1), on_stack(WORDS, 4)
+one_word = on_stack(WORDS, 1)
 
 
 @helper
@@ -72,15 +75,10 @@ def view(context: Record, slot: Slot, tensor: Object) -> bool:
 @routine
 def holds_its_values(context: Record, slot: Slot) -> bool:
     """False for a negated view, a zero gradient without memory, and a view of storage that was freed or shrunk."""
-    negated = cpython.call_with_one(context.is_neg, slot.object)
-    implementation = cpython.attribute(slot.object, context.implementation) if negated else 0
-    is_plain = implementation != 0 and cpython.is_true(negated) == 0
-    handle, size, offset = one_word(), one_word(), one_word()
-    handle[0] = cpython.as_int(implementation) if is_plain else 0  # torch's C++ tensor is that one pointer
-    cpython.release(negated)
-    cpython.release(implementation)
-    if not is_plain or _storage_bytes(handle, size) != 0 or _storage_offset(handle, offset) != 0:
-        cpython.clear_error()
+    handle, size, offset = slot.object + 8 * context.handle_word, one_word(), one_word()
+    if words_at(words_at(handle)[0])[context.keys_word] & context.lazy_keys:
+        return False
+    if _storage_bytes(handle, size) != 0 or _storage_offset(handle, offset) != 0:
         return False
     last = offset[0]
     for axis in range(rank_of(slot)):
@@ -88,21 +86,16 @@ def holds_its_values(context: Record, slot: Slot) -> bool:
     return slot.data != offset[0] * item_size(slot) and (last + 1) * item_size(slot) <= size[0]
 
 
-@routine
-def new_tensor(context: Record, model: Slot, result: Record, rank: int, shape: Words, strides: Words) -> Object:
-    """`empty_like` is the faster way, where the model is just what is wanted."""
-    is_alike = dtype_of(model) == result.format and rank_of(model) == rank
-    for axis in range(rank):
-        is_alike = is_alike and model.shape[axis] == shape[axis] and model.strides[axis] == strides[axis]
-    if is_alike:
-        return cpython.call_with_one(context.empty_like, model.object)
-    arguments, tensor = four_words(), 0
-    sizes, steps = cpython.new_tuple_of(shape, rank), cpython.new_tuple_of(strides, rank)
-    if sizes != 0 and steps != 0:
-        arguments[0], arguments[1], arguments[2], arguments[3] = model.object, sizes, steps, result.dtype
-        tensor = cpython.call_with(context.new_empty_strided, arguments, 3, context.dtype_keyword)
-    cpython.release(sizes)
-    cpython.release(steps)
+@helper
+def new_tensor(slot: Slot, dtype: int, rank: int, shape: Words, strides: Words) -> Object:
+    """Uninitialized, and described in the slot. This takes a third of the time of `torch.empty_like`."""
+    handle = one_word()
+    if _empty_strided(rank, shape, strides, dtype, _TORCH_CPU, -1, handle) != 0:
+        return cpython.raise_memory_error()
+    tensor = _wrap(handle[0])
+    _delete(handle[0])
+    if tensor:
+        _describe(tensor, address_of(slot))
     return tensor
 
 

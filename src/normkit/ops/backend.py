@@ -126,7 +126,11 @@ def obstacle_to_kernels(family: Family, options: Options, operands: Operands) ->
         return "sharded, nested and other special tensors", "native"
     if not is_watched() and not all(internals.has_storage(tensor) for tensor in present.values()):
         return "batched gradients", "reference"
-    streamed = [t.dtype for name, t in present.items() if name in family.streamed and t.dim() > 0]
+    streamed = [
+        t.dtype
+        for name, t in present.items()
+        if name in family.streamed and not family.table[name].is_updated and t.dim() > 0
+    ]
     if torch.float64 in (output_dtype(family, options, operands), *streamed):
         return "float64", "reference"
     return None

@@ -35,7 +35,7 @@ class Family:
         )  # operators are functional
         # Kernels read these as float32 vectors, so float64 is beyond them.
         self.streamed = frozenset(
-            name for name, row in self.table.items() if torch.float16 in row.dtypes and not row.is_updated
+            name for name, row in self.table.items() if torch.float16 in row.dtypes and row.extent is not Extent.COUNTER
         )
         self.modulations = tuple(operand.name for operand in inputs if operand.extent is Extent.BROADCAST)
 

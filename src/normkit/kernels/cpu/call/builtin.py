@@ -106,10 +106,6 @@ def _make_plan(
         results = shapes.outputs(family, options, operands)
         if not wanted and len(results) > 1:  # no backward will follow
             results = {row: dtype for row, dtype in results.items() if row.name != "statistics"}
-    if any(
-        family.table[name].is_updated and t is not None and t.dtype is torch.float64 for name, t in operands.items()
-    ):
-        return plans.setdefault(key, None)
     dtypes = {family.table[name]: tensor.dtype for name, tensor in operands.items() if tensor is not None} | results
     if any(dtype is torch.float64 and row.name in family.streamed for row, dtype in dtypes.items()):
         return plans.setdefault(key, None)

@@ -116,10 +116,10 @@ def test_every_operator_passes_opcheck():
         x, mask = example(3)
         step(EveryLayer(), x, mask)
         step(normkit.BatchNorm2d(8), interleave(x).bfloat16())
-    assert len({operator for operator, _ in recorder.calls}) == 12
+    assert len({operator for operator, _ in recorder.calls}) == 13
 
     for operator, args in recorder.calls:
-        is_forward = not operator.name().endswith(("backward", "running"))
+        is_forward = not operator.name().endswith(("backward", "running", "snapshot"))
 
         def leaf(tensor, is_forward=is_forward):
             return tensor.detach().clone().requires_grad_(is_forward and tensor.requires_grad)

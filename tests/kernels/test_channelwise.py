@@ -5,6 +5,9 @@ import torch
 
 import normkit
 from normkit import functional as F
+from normkit.ops.launch import WITH_STATISTICS, launch
+from normkit.spec.families import CHANNELWISE
+from normkit.spec.options import Channelwise
 from tests import formulas
 from tests.support import DTYPES, LAYOUTS, assert_matches, interleave, padding_mask
 
@@ -153,3 +156,19 @@ def test_only_kernels_run_and_nothing_is_copied():
     operators = {event.name for event in profile.events() if event.name.startswith("aten::")}
     assert all("empty" in name or "detach" in name for name in operators), operators
     assert [tensor.data_ptr() for tensor in saved if tensor.numel() > 3 * 8] == [x.data_ptr()]
+
+
+@pytest.mark.parametrize("layout", ["planar", "interleaved"])
+@pytest.mark.parametrize(("per_sample", "groups"), [(False, 0), (True, 0), (True, 3)])
+def test_a_call_repeats_to_the_bit_from_its_statistics(per_sample, groups, layout):
+    options = Channelwise(per_sample, eps=1e-5, groups=groups)
+    operands = {
+        "x": LAYOUTS[layout](torch.randn(3, 18, 7, 5) + 1000),
+        "weight": torch.randn(18),
+        "bias": torch.randn(18),
+    }
+    first = launch("cpu", CHANNELWISE, options, operands, WITH_STATISTICS)
+    given, fixed = operands | {"statistics": first["statistics"]}, options._replace(fixed=True)
+    assert torch.equal(launch("cpu", CHANNELWISE, fixed, given, ())["y"], first["y"])
+    given["statistics"][1] += 1
+    assert not torch.allclose(launch("cpu", CHANNELWISE, fixed, given, ())["y"], first["y"])

@@ -97,11 +97,11 @@ class _Steps:
 def _channelwise_forward(family: Family, options: Any, dtypes: Dtypes, steps: _Steps) -> Plan:
     if family is families.PLANE_AFFINE:
         steps.pool("adopt_tables")
-    elif options.fixed:
-        steps.pool("adopt_moments")
-    else:
+    elif not options.fixed:
         steps.sweep("moments")
         steps.pool("merge_moments")
+    elif "mean" in dtypes:  # otherwise `statistics` is an operand: those of an earlier call, which this one repeats
+        steps.pool("adopt_moments")
     if family is families.CHANNELWISE:
         steps.pool("coefficients")
     if family is not families.PLANE_MOMENTS:

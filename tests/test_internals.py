@@ -1,6 +1,7 @@
 """torch's private names: that they are all in one module, and still do what normkit relies on."""
 
 import ast
+import contextlib
 import ctypes
 import re
 import weakref
@@ -197,3 +198,33 @@ def test_checkpoints():
 
     checkpoint(region, torch.ones((), requires_grad=True), use_reentrant=False).backward()
     assert seen == [[False], [True]] and internals.open_checkpoints() == []
+
+
+def test_dynamos_graphs():
+    seen = []
+
+    def contexts():
+        return contextlib.nullcontext(), contextlib.nullcontext()
+
+    def function(x):
+        y = checkpoint(torch.sin, x, use_reentrant=False, context_fn=contexts)
+        return torch.linalg.vector_norm(nn.functional.gelu(nn.functional.relu(y + 1)))
+
+    def backend(module, example_inputs):
+        seen.append(module)
+        return lambda x: (x,)
+
+    torch.compile(function, backend=backend)(torch.ones(2, requires_grad=True))
+    region, *calls = [node for node in seen[0].graph.nodes if node.op == "call_function"]
+    assert internals.is_checkpoint(region) and not any(map(internals.is_checkpoint, calls))
+    assert internals.checkpoint_contexts(seen[0].get_submodule(region.args[0].target)) is contexts
+    assert {node.target.__module__ for node in calls} <= internals.OPERATOR_MODULES
+    unused = seen[0].graph.call_function(torch.zeros, (1,))
+    seen[0].graph.erase_node(unused)
+    assert internals.is_erased(unused) and not internals.is_erased(region)
+
+    x, aten = torch.empty(4, device="meta"), torch.ops.aten
+    assert internals.storage_key(x) == internals.storage_key(x[1:]) != internals.storage_key(x.clone())
+    assert all(map(internals.is_mutating_operator, (aten.add_, aten.add.out)))
+    assert not any(map(internals.is_mutating_operator, (aten.add.Tensor, torch.add)))
+    assert torch.compile(lambda x: x.t(), backend=lambda *a: internals.compile_with_inductor(*a, None))(torch.eye(1))

@@ -245,3 +245,40 @@ def is_inside_autograd_function() -> bool:
 
 def current_autograd_node() -> Any:
     return torch._C._current_autograd_node()
+
+
+# Dynamo's graphs
+
+# Where the functions that a graph calls are defined, if they are torch's or Python's own.
+OPERATOR_MODULES = frozenset(
+    ("_operator", "torch", "torch.functional", "torch.nn.functional", "torch._C", "torch._C._nn", "torch._C._linalg")
+)
+
+
+def storage_key(tensor: Tensor) -> int:
+    """The same for all views of one storage, even a fake one without an address."""
+    return tensor.untyped_storage()._cdata
+
+
+def is_erased(node: torch.fx.Node) -> bool:
+    return node._erased
+
+
+def is_mutating_operator(target: Any) -> bool:
+    """Whether it is one of `torch.ops`, and writes into an argument under any of its schemas."""
+    if isinstance(target, torch._ops.OpOverloadPacket):
+        return any(schema.is_mutable for schema in target._schemas.values())
+    return isinstance(target, torch._ops.OpOverload) and target._schema.is_mutable
+
+
+def is_checkpoint(node: torch.fx.Node) -> bool:
+    return getattr(node.target, "__name__", None) == "tag_activation_checkpoint"
+
+
+def checkpoint_contexts(region: torch.fx.GraphModule) -> Any:
+    """The `context_fn` that the checkpoint of this region was given, if any."""
+    return region.meta.get("_checkpoint_context_fn")
+
+
+def compile_with_inductor(module: torch.fx.GraphModule, example_inputs: Any, mode: str | None) -> Any:
+    return torch._TorchCompileInductorWrapper(mode, None, None)(module, example_inputs)

@@ -1,0 +1,43 @@
+"""The function that torch finds under the name "normkit"."""
+
+from collections.abc import Callable, Mapping, Sequence
+
+from torch.fx import GraphModule
+
+from normkit import internals
+from normkit.compile.checkpoints import checkpoints_in, run_as_checkpoints
+from normkit.compile.rewrite import fuse_norms
+from normkit.errors import ArgumentError
+
+OPTIONS = ("inductor",)
+
+
+def backend(
+    module: GraphModule,
+    example_inputs: Sequence[object],
+    *,
+    options: Mapping[str, bool] | None = None,
+    mode: str | None = None,
+) -> Callable[..., object]:
+    """Fuse the norms in one of Dynamo's graphs with their neighbours.
+
+    Args:
+        module: The graph, which is changed in place.
+        example_inputs: What it was traced with.
+        options: With `{"inductor": True}`, Inductor compiles the rest. Otherwise that runs on torch's operators.
+        mode: One of Inductor's.
+
+    Example:
+        >>> model = torch.compile(torch.nn.LayerNorm(8), backend="normkit")
+    """
+    options = options or {}
+    if unknown := set(options) - set(OPTIONS):
+        raise ArgumentError(f"the normkit backend has no option {min(unknown)!r}; it has {', '.join(OPTIONS)}")
+    if mode is not None and not options.get("inductor"):
+        raise ArgumentError(f"mode={mode!r} is Inductor's, and the normkit backend runs without it by default")
+    for graph in (module, *checkpoints_in(module).values()):
+        fuse_norms(graph)
+    if options.get("inductor"):
+        return internals.compile_with_inductor(module, example_inputs, mode)
+    run_as_checkpoints(module)
+    return module.forward

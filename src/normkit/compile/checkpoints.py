@@ -1,0 +1,35 @@
+"""Regions under activation checkpointing, which Dynamo records as graphs of their own."""
+
+import functools
+from typing import Any
+
+from torch.fx import GraphModule, Node
+from torch.utils.checkpoint import checkpoint
+
+from normkit import internals
+
+
+def checkpoints_in(module: GraphModule) -> dict[Node, GraphModule]:
+    """Each call with its region, at any depth."""
+    found = {}
+    for node in module.graph.nodes:
+        if internals.is_checkpoint(node):
+            region: Any = module.get_submodule(node.args[0].target)
+            found |= {node: region, **checkpoints_in(region)}
+    return found
+
+
+def run_as_checkpoints(module: GraphModule) -> None:
+    """Dynamo's operator is meant for a compiler. Run as it is, it would draw new random numbers when it repeats."""
+    for node, region in checkpoints_in(module).items():
+        node.target = _checkpoint_with(internals.checkpoint_contexts(region))
+        node.graph.owning_module.recompile()  # type: ignore[union-attr]
+
+
+def _checkpoint_with(contexts: Any) -> Any:
+    run = checkpoint if contexts is None else functools.partial(checkpoint, context_fn=contexts)
+
+    def checkpointed(region: GraphModule, *args: Any, **settings: Any) -> Any:
+        return run(region, *args, **{**settings, "use_reentrant": False})
+
+    return checkpointed

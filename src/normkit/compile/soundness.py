@@ -1,0 +1,164 @@
+"""Whether one call can take the place of a match's nodes, with nothing else in the program able to tell."""
+
+from collections.abc import Iterator
+
+import torch
+from torch.fx import Node
+
+from normkit.compile.call import Call, call_for, examples_of, has_kernels_layout
+from normkit.compile.effects import Effects, is_barrier, is_opaque
+from normkit.compile.match import Match
+from normkit.compile.nodes import asks_for_sizes, example, has_shape_of, is_in_place, is_tensor, name_of
+from normkit.errors import ArgumentError, BackendError
+from normkit.ops import saving
+from normkit.ops.backend import KERNEL_BACKENDS, backend, choose, chosen
+from normkit.ops.modulation import fitted
+from normkit.spec import checks
+
+_KEEP_THEIR_INPUT = {"linear", "conv1d", "conv2d", "conv3d", "conv_transpose1d", "conv_transpose2d", "conv_transpose3d"}
+
+
+def is_sound(match: Match, effects: Effects) -> bool:
+    if not (_is_self_contained(match) and _is_well_known(match, effects) and _keeps_visible_rounding(match)):
+        return False
+    call = call_for(match)
+    return (
+        _suits_the_kernels(match, call)
+        and _can_be_gathered(match, effects)
+        and _hides_its_writes(match, effects)
+        and _sum_is_as_before(match)
+        and _backward_finds_its_tensors(match, call, effects)
+        and _keeps_no_more(match, call)
+    )
+
+
+def _outside_users(match: Match, node: Node) -> list[Node]:
+    """Those that ask for its sizes do not count if x can answer."""
+    users = [user for user in node.users if user not in match.members]
+    return [user for user in users if not (asks_for_sizes(user) and user > match.x and has_shape_of(node, match.x))]
+
+
+def position_of(match: Match) -> Node:
+    """The node before which the call goes: as late as possible, but before anything uses the sum."""
+    return min([max(match.members), *(_outside_users(match, match.h) if match.h else [])])
+
+
+def _is_self_contained(match: Match) -> bool:
+    inner = match.members - {match.y, match.h}
+    is_closed = match.members.isdisjoint(match.operands.values())
+    return is_closed and all(map(is_tensor, (match.y, match.x))) and not any(_outside_users(match, n) for n in inner)
+
+
+def _is_well_known(match: Match, effects: Effects) -> bool:
+    tensors = [*match.operands.values(), match.y]
+    is_known = all(map(is_tensor, tensors)) and all(map(effects.has_true_example, [*tensors, *match.members]))
+    return is_known and has_shape_of(match.y, match.x)
+
+
+def _keeps_visible_rounding(match: Match) -> bool:
+    """The call computes in float32 and rounds once. It may drop a rounding only if the result has no more digits."""
+    return match.unrounded <= {torch.float32, example(match.y).dtype}
+
+
+def _suits_the_kernels(match: Match, call: Call) -> bool:
+    operands = call.arranged(examples_of(match))
+    options = call.options_for(operands["x"])
+    try:
+        checks.call(match.family, options, operands)
+        # The graph outlives a block of `normkit.backend`, and each call asks again.
+        with backend(chosen.name if chosen.name in KERNEL_BACKENDS else "auto"):
+            if choose(match.family, options, operands) not in KERNEL_BACKENDS:
+                return False
+    except (ArgumentError, BackendError):
+        return False
+    fused = fitted(match.family, options, operands)
+    # A modulation that the kernels must expand over rows could take as much memory as x.
+    is_fusable = fused is not None and (fused[1] is operands or not match.family.by_rows)
+    return is_fusable and (call.y_order is None or example(match.y).permute(call.y_order).is_contiguous())
+
+
+def _between(first: Node, last: Node) -> Iterator[Node]:
+    while first is not last:
+        yield first
+        first = first.next
+
+
+def _can_be_gathered(match: Match, effects: Effects) -> bool:
+    """Whether every member would compute the same at the call's position."""
+    position, members = position_of(match), match.members
+    if any(node >= position for node in (*match.operands.values(), match.momentum) if node is not None):
+        return False
+    last = max([*members, match.far_activation or match.y])
+    others = [node for node in _between(min(members), last) if node not in members]
+    if any(map(is_barrier, others)):
+        return False
+    for member in members:
+        start, end = sorted((member, position))
+        for source in member.all_input_nodes:
+            if any(start <= writer < end and writer not in members for writer in effects.writers(source)):
+                return False
+    updated = [node for name, node in match.operands.items() if match.family.table[name].is_updated]
+    return not any(user in others for node in updated for alias in effects.aliases(node) for user in alias.users)
+
+
+def _hides_its_writes(match: Match, effects: Effects) -> bool:
+    """The call changes nothing in place, so nothing may look at what a member would have overwritten."""
+    for writer in filter(is_in_place, match.members):
+        for alias in effects.aliases(writer):
+            if alias.op in ("placeholder", "get_attr") or (alias < writer and any(u > writer for u in alias.users)):
+                return False
+    return True
+
+
+def _sum_is_as_before(match: Match) -> bool:
+    if match.h is None:
+        return True
+    h, y = example(match.h), example(match.y)
+    if h.requires_grad != y.requires_grad or not has_kernels_layout(match, h):
+        return False
+    # The norm's share of h's gradient no longer passes through h. A hook on h, or a derivative by h, would miss it.
+    is_watched = any(
+        user.op == "output" or is_opaque(user) or is_barrier(user) or name_of(user) in ("register_hook", "retain_grad")
+        for user in _outside_users(match, match.h)
+    )
+    return not (h.requires_grad and is_watched and name_of(match.h) == "add")
+
+
+def _kept(match: Match, options: object) -> dict[str, Node]:
+    """What the call would keep for backward."""
+    if not example(match.y).requires_grad:
+        return {}
+    present = (*match.operands, *(["weight"] if match.factor != 1 else []))
+    wanted = tuple(name for name, node in match.operands.items() if example(node).requires_grad)
+    nodes = {**match.operands, "y": match.y, "h": match.h}
+    kept = saving.decide(match.family, "cpu", options, present, wanted).kept
+    return {name: node for name in kept if (node := nodes.get(name)) is not None}
+
+
+def _backward_finds_its_tensors(match: Match, call: Call, effects: Effects) -> bool:
+    """The call may keep a tensor that the original did not, and that the program goes on to overwrite."""
+    position, own = position_of(match), match.members | {match.far_activation}
+    kept = _kept(match, call.options).values()
+    return not any(writer >= position and writer not in own for node in kept for writer in effects.writers(node))
+
+
+def _is_kept_anyway(node: Node) -> bool:
+    return any(
+        name_of(user) in _KEEP_THEIR_INPUT
+        and len(user.args) > 1
+        and user.args[0] is node
+        and example(user.args[1]).requires_grad
+        and example(user).dtype == example(node).dtype  # under autocast it keeps a copy
+        for user in node.users
+    )
+
+
+def _keeps_no_more(match: Match, call: Call) -> bool:
+    """A fused activation is differentiated from x and the skip, where torch's keeps one tensor or none."""
+    if "skip" not in match.operands or match.options.act == "identity" or name_of(match.y) == "getitem":
+        return True
+    without = _kept(match, call.options._replace(act="identity"))
+    added = [node for name, node in _kept(match, call.options).items() if name not in without and name != "y"]
+    # These are differentiated from their result, which the next layer keeps as well.
+    is_free = match.options.act == "relu" or any(name_of(n) == "leaky_relu" and is_in_place(n) for n in match.members)
+    return sum(not _is_kept_anyway(node) for node in added) <= (0 if is_free else 1)

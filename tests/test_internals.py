@@ -228,3 +228,23 @@ def test_dynamos_graphs():
     assert all(map(internals.is_mutating_operator, (aten.add_, aten.add.out)))
     assert not any(map(internals.is_mutating_operator, (aten.add.Tensor, torch.add)))
     assert torch.compile(lambda x: x.t(), backend=lambda *a: internals.compile_with_inductor(*a, None))(torch.eye(1))
+
+
+def test_a_checkpoint_is_repeated_within_a_context():
+    events = []
+
+    @contextlib.contextmanager
+    def context():
+        events.append("entered")
+        yield
+
+    def region(x):
+        for _ in range(2):
+            internals.repeat_checkpoints_within(context)
+        events.append("ran")
+        return x.sin()
+
+    y = checkpoint(region, torch.ones((), requires_grad=True), use_reentrant=False)
+    for _ in range(2):
+        y.backward(retain_graph=True)
+    assert events == ["ran", "entered", "ran", "entered", "ran"]

@@ -33,6 +33,7 @@ if TYPE_CHECKING:
     from normkit.surgery.accelerate import accelerate, restore
     from normkit.surgery.fold import fold
     from normkit.surgery.freeze import freeze, unfreeze
+    from normkit.surgery.masked import masked
     from normkit.surgery.recalibrate import recalibrate
     from normkit.surgery.rewrite import RewriteError
     from normkit.surgery.swap import swap, sync
@@ -49,6 +50,7 @@ _TOOLS = {
     "fold": "surgery.fold",
     "freeze": "surgery.freeze",
     "unfreeze": "surgery.freeze",
+    "masked": "surgery.masked",
     "recalibrate": "surgery.recalibrate",
     "RewriteError": "surgery.rewrite",
     "swap": "surgery.swap",
@@ -100,6 +102,7 @@ __all__ = [
     "freeze",
     "functional",
     "init_weight_norm",
+    "masked",
     "recalibrate",
     "restore",
     "spectral_norm",

@@ -239,6 +239,14 @@ def open_checkpoints() -> list[Any]:
     return [value for value in held if isinstance(value() if type(value) is weakref.ref else value, state)]
 
 
+def repeat_checkpoints_within(context: Callable[[], Any]) -> None:
+    """Makes the non-reentrant checkpoints that are open enter `context()` when backward repeats them."""
+    for state in open_checkpoints():
+        if type(state) is not weakref.ref and context not in vars(state).setdefault("normkit_contexts", []):
+            state.normkit_contexts.append(context)
+            state.recompute_fn = context()(state.recompute_fn)  # as a decorator, it is made anew for each call
+
+
 def is_inside_autograd_function() -> bool:
     return not torch._C._is_fwd_grad_enabled()
 

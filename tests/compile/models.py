@@ -2,14 +2,18 @@
 
 import diffusers
 import torch
-import torchvision
 import transformers
 from torch import nn
+from torchvision.models.resnet import BasicBlock
 
 
 def resnet():
-    model = torchvision.models.ResNet(torchvision.models.resnet.BasicBlock, [1, 1, 1, 1], num_classes=10)
-    return model, (torch.randn(4, 3, 64, 64),)
+    def block(inputs, outputs):
+        shortcut = nn.Sequential(nn.Conv2d(inputs, outputs, 1, 2, bias=False), nn.BatchNorm2d(outputs))
+        return BasicBlock(inputs, outputs) if inputs == outputs else BasicBlock(inputs, outputs, 2, shortcut)
+
+    stem = nn.Conv2d(3, 4, 3, padding=1, bias=False), nn.BatchNorm2d(4), nn.ReLU(inplace=True)
+    return nn.Sequential(*stem, block(4, 4), block(4, 8), block(8, 12), block(12, 16)), (torch.randn(4, 3, 16, 16),)
 
 
 class Conv(nn.Module):

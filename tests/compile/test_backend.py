@@ -58,7 +58,7 @@ def test_only_the_convolution_is_left_to_torch(norm, monkeypatch, caplog):
 def test_one_graph_serves_every_size_and_follows_the_settings(norm, monkeypatch):
     model, twin = twins(Block(norm))
     rewritten, fused = compiled(twin, monkeypatch, dynamic=True)
-    for shape in [(2, 4, 3, 5), (5, 4, 7, 2), (3, 4, 6, 6)]:
+    for shape in [(3, 4, 5, 6), (5, 4, 7, 2), (2, 4, 6, 6)]:
         assert_same_step(model, twin, rewritten, [torch.randn(shape)])
     assert fused == ["skip+relu"]
     for name, value in [("momentum", 0.5), ("eps", 0.3), ("training", False)]:

@@ -11,7 +11,7 @@ from normkit import internals
 
 def checkpoints_in(module: GraphModule) -> dict[Node, GraphModule]:
     """Each call with its region, at any depth."""
-    found = {}
+    found: dict[Node, GraphModule] = {}
     for node in module.graph.nodes:
         if internals.is_checkpoint(node):
             region: Any = module.get_submodule(node.args[0].target)

@@ -91,10 +91,10 @@ class Effects:
         if name_of(node) in _MAY_NOT_COPY or "dropout" in name_of(node) or is_in_place(node):
             for source in _nodes_in(node.args[:1]):
                 self._share(node, source)
-        if node.op == "placeholder" and tensors_of(node) and not isinstance(example(node), nn.Parameter):
+        is_argument = node.op == "placeholder" and tensors_of(node) and not isinstance(example(node), nn.Parameter)
+        if is_argument and not any(node in _running_statistics(user) for user in node.users):
             # A later call may pass views of one tensor, and Dynamo would not compile again.
-            if not any(node in _running_statistics(user) for user in node.users):
-                self._share(node, tensors_of(node)[0].dtype)
+            self._share(node, tensors_of(node)[0].dtype)
 
     def _find_writes(self, node: Node, changed: set[Hashable]) -> None:
         written = _running_statistics(node) + _nodes_in(node.kwargs.get("out"))

@@ -46,7 +46,7 @@ class Match:
         filled = set(self.operands) - ({"gate"} if getattr(self.options, "gate_first", False) else set())
         filled |= set() if self.options.act == "identity" else {"act"}
         is_masked = "mask" in filled and stage != "act"  # the padding must stay 0
-        return not is_masked and self.far_activation is None and filled.isdisjoint(_STAGES[_STAGES.index(stage) :])
+        return not is_masked and filled.isdisjoint(_STAGES[_STAGES.index(stage) :])
 
     def following(self, name: str) -> Iterable[tuple[Node, Any]]:
         """The sum or product that uses y, with its other argument."""

@@ -3,6 +3,7 @@
 import logging
 import operator
 from collections.abc import Iterable
+from typing import Any
 
 from torch.fx import Graph, GraphModule, Node
 
@@ -47,15 +48,19 @@ def _first_sound(proposals: Iterable[Match], effects: Effects) -> Match | None:
 
 
 def _grown(match: Match, effects: Effects) -> Match:
-    for side in (patterns.AFTER, patterns.BEFORE):
-        while larger := _first_sound((proposal for pattern in side for proposal in pattern(match)), effects):
-            match = larger
+    def by_one_step(side: Iterable[Any]) -> Match | None:
+        return _first_sound((proposal for pattern in side for proposal in pattern(match)), effects)
+
+    while match.far_activation is None and (larger := by_one_step(patterns.AFTER)):
+        match = larger
+    while larger := by_one_step(patterns.BEFORE):
+        match = larger
     return match
 
 
 def _replace(graph: Graph, match: Match, effects: Effects) -> None:
     function = call_for(match).as_function(match.momentum is None)
-    keywords = {**match.operands, **({} if match.momentum is None else {"momentum": match.momentum})}
+    keywords: Any = {**match.operands, **({} if match.momentum is None else {"momentum": match.momentum})}
     with graph.inserting_before(position_of(match)):
         call = graph.call_function(function, (), keywords)
         results: dict[Node, Node] = {match.y: call}

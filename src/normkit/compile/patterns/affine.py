@@ -39,11 +39,9 @@ def _weighted(norm: Match, node: Node, weight: Node) -> Iterator[Match]:
 
 
 def _by_constant(norm: Match, node: Node, factor: float) -> Iterator[Match]:
-    if factor == 1 and norm.far_activation is None:
-        yield norm.ending_at(node)
-    elif norm.family is not CHANNELWISE and norm.has_room_for("bias") and not norm.options.unit_offset:
-        if math.isfinite(factor):
-            yield dataclasses.replace(norm.ending_at(node), factor=norm.factor * factor)
+    joins_weight = norm.family is not CHANNELWISE and norm.has_room_for("bias") and not norm.options.unit_offset
+    if factor == 1 or (joins_weight and math.isfinite(factor)):
+        yield dataclasses.replace(norm.ending_at(node), factor=norm.factor * factor)
 
 
 def product(norm: Match) -> Iterator[Match]:
@@ -62,7 +60,7 @@ def product(norm: Match) -> Iterator[Match]:
 
 def addition(norm: Match) -> Iterator[Match]:
     for node, other in norm.following("add"):
-        if number(other) == 0 and norm.far_activation is None:
+        if number(other) == 0:
             yield norm.ending_at(node)
         if norm.has_room_for("bias") and is_per_feature(other, norm):
             yield norm.ending_at(node).taking([], {"bias": other})

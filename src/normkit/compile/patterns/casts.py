@@ -8,7 +8,7 @@ from normkit.compile.nodes import before_widening, cast_source, readers
 
 def after(norm: Match) -> Iterator[Match]:
     for node in readers(norm.y):
-        if cast_source(node) is norm.y and norm.far_activation is None:
+        if cast_source(node) is norm.y:
             yield norm.ending_at(node)
 
 

@@ -13,7 +13,7 @@ def match(norm: Match) -> Iterator[Match]:
     is_bare = norm.family.by_rows and set(norm.operands) == {"x"} and norm.order is None and norm.factor == 1
     if not is_bare or norm.options.divisor != "rms" or norm.options.groups != 1 or len(norm.axes) != 1:
         return
-    if name_of(split) not in RESHAPES or not split.args or not is_tensor(split.args[0]) or norm.far_activation:
+    if name_of(split) not in RESHAPES or not split.args or not is_tensor(split.args[0]):
         return
     whole, grouped = example(split.args[0]), example(split)
     if grouped.dim() != whole.dim() + 1 or grouped.shape[:-2] != whole.shape[:-1] or grouped.dtype != whole.dtype:

@@ -48,7 +48,7 @@ def without_eps(node: Any) -> tuple[Any, float]:
     return found[0] if found else (node, 0.0)
 
 
-def steps_from(sources: set[Node], node: Node) -> list[Node]:
+def steps_from(sources: set[Any], node: Node) -> list[Node]:
     """The nodes by which these tensors become its result."""
     steps, pending = set(), [node]
     while pending:

@@ -109,7 +109,8 @@ def _bench(options: argparse.Namespace) -> int:
         limits.check_count("threads", options.threads, limits.THREADS)
         torch.set_num_threads(options.threads)
     if options.model:
-        _show(bench_models(options.model, options.shape, options.device, **_given(options, "seconds")), options.json)
+        settings = {"inductor": not options.no_compile, **_given(options, "seconds")}
+        _show(bench_models(options.model, options.shape, options.device, **settings), options.json)
         return 0
     if (options.layer is None) != (options.shape is None):
         raise ArgumentError("--layer and --shape go together, as in: --layer batch+relu --shape 16,64,56,56")
@@ -204,7 +205,7 @@ def _parser() -> argparse.ArgumentParser:
         added.set_defaults(run=run)
         return added
 
-    bench = command(_bench, "time layers against eager and torch.compile, or models with and without accelerate")
+    bench = command(_bench, "time layers or whole models against eager and torch.compile")
     _add_list(bench, "--set", str, f"cases to run: {', '.join(SETS)} (default: large,small)")
     bench.add_argument(
         "--layer", help="a method and what is fused with it: layer, rms+residual, batch+skip+relu, group32+silu+mask"
@@ -216,7 +217,7 @@ def _parser() -> argparse.ArgumentParser:
     bench.add_argument("--threads", type=int)
     bench.add_argument("--seconds", type=float, help="time to spend on each measurement")
     bench.add_argument(
-        "--no-compile", action="store_true", help="leave out torch.compile, which takes most of the time"
+        "--no-compile", action="store_true", help="leave out torch.compile's Inductor, which takes most of the time"
     )
     _add_json(bench)
 

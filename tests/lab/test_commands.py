@@ -78,8 +78,12 @@ def test_bench_writes_json(run, tmp_path):
 
 
 def test_bench_a_model(run):
-    (timing,) = json.loads(run(f"bench --model {FACTORY} --shape 2,3,8,8 --seconds 0 --json")[1])["timings"]
-    assert timing["norms"] == 1 and timing["activation_bytes"]["after"] < timing["activation_bytes"]["before"]
+    (timing,) = json.loads(run(f"bench --model {FACTORY} --shape 2,3,8,8 --seconds 0 --no-compile --json")[1])[
+        "timings"
+    ]
+    memory = timing["activation_bytes"]
+    assert timing["norms"] == 1 and memory["backend"] <= memory["after"] < memory["before"]
+    assert set(timing["seconds"]["inference"]) == {"before", "after", "backend"}
 
 
 def test_compare(run, tmp_path):

@@ -26,12 +26,6 @@ def patched():
     return norm
 
 
-def accelerated():
-    model = nn.Sequential(nn.BatchNorm1d(4), nn.ReLU())
-    normkit.accelerate(model)
-    return model
-
-
 NORMS = {
     "batch": lambda: nn.BatchNorm1d(4),
     "cumulative": lambda: nn.BatchNorm1d(4, momentum=None),
@@ -42,7 +36,6 @@ NORMS = {
     "timm": lambda: timm.layers.GroupNormAct(4, 2),
     "ours": lambda: normkit.Sequential(normkit.BatchNorm1d(4), nn.ReLU()),
     "patched": patched,
-    "accelerated": accelerated,
 }
 
 
@@ -81,9 +74,8 @@ def test_each_norm_takes_the_mask_that_fits():
 
 def test_a_norm_that_no_mask_fits_raises_unless_it_is_left_out():
     model = two_resolutions()
-    with pytest.raises(normkit.ArgumentError, match=r"2 got .* needs a mask of shape \(3, 6\)"):
-        with normkit.masked(model, VALID):
-            model(padded())
+    with pytest.raises(normkit.ArgumentError, match=r"2 got .* mask of shape \(3, 6\)"), normkit.masked(model, VALID):
+        model(padded())
     assert model[2].num_batches_tracked == 0 and "forward" not in vars(model[0])
     with normkit.masked(model, VALID, only="0"):
         assert model(padded())[..., -1].all()

@@ -100,7 +100,8 @@ class _StandIn:
     """Takes the place of a method on one module. Of several blocks around one norm, the innermost counts."""
 
     def __init__(self, call: Callable[..., Any], method: Any) -> None:
-        self.call, self.method = call, method.method if isinstance(method, _StandIn) else method
+        self.call = call
+        self.method: Any = method.method if isinstance(method, _StandIn) else method
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return self.call(self.method, *args, **kwargs)

@@ -1,4 +1,4 @@
-"""Timing whole models with and without `accelerate`."""
+"""Timing whole models as they are, after `accelerate`, and under `torch.compile`."""
 
 import copy
 import dataclasses
@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 import normkit
+from normkit.compile.backend import backend
 from normkit.errors import ArgumentError
 from normkit.extras import require
 from normkit.lab.bench.timing import hardware, median_times
@@ -21,13 +22,20 @@ from normkit.table import Table, Tabular, progress
 
 _IMAGES, _TOKENS = (8, 3, 224, 224), (4, 128)
 
+# The arguments of `torch.compile` for each contestant that uses it.
+_WITHOUT_INDUCTOR: dict[str, Any] = {"backend": {"backend": backend}}
+_WITH_INDUCTOR: dict[str, Any] = {
+    "backend+inductor": {"backend": backend, "options": {"inductor": True}},
+    "inductor": {},
+}
+
 
 @dataclasses.dataclass(frozen=True)
 class ModelTiming:
     model: str
     norms: int  # that were accelerated
     accelerate_seconds: float
-    seconds: dict[str, dict[str, float]]  # for each task, "before" and "after"
+    seconds: dict[str, dict[str, float]]  # for each task, "before" and "after" `accelerate`, and each compiled one
     activation_bytes: dict[str, int]
 
 
@@ -37,20 +45,18 @@ class ModelTimings(Tabular):
     timings: list[ModelTiming]
 
     def table(self) -> Table:
-        rows = []
+        rows, others = [], [name for name in self.timings[0].activation_bytes if name != "before"]
         for timing in self.timings:
-            memory = timing.activation_bytes
             for task, times in timing.seconds.items():
-                saved = (
-                    f"{memory['before'] / 2**20:.0f} MiB, {memory['after'] / memory['before'] - 1:+.0%}"
-                    if task == "training"
-                    else ""
-                )
-                durations = [f"{times[when] * 1e3:.1f} ms" for when in ("before", "after")]
-                rows.append([timing.model, task, *durations, f"{times['before'] / times['after']:.2f}×", saved])
+                speedups = [f"{times['before'] / times[name]:.2f}×" for name in others]
+                rows.append([timing.model, task, f"{times['before'] * 1e3:.1f} ms", *speedups])
+            memory = timing.activation_bytes
+            changes = [f"{memory[name] / memory['before'] - 1:+.0%}" for name in others]
+            rows.append([timing.model, "activation memory", f"{memory['before'] / 2**20:.0f} MiB", *changes])
         slowest = max(timing.accelerate_seconds for timing in self.timings)
-        footer = f"Medians on {self.hardware}. accelerate itself took at most {slowest:.2f} s."
-        return Table(["model", "task", "before", "after", "speed-up", "activation memory"], rows, footer)
+        footer = f"Speed-ups from medians on {self.hardware}. accelerate itself took at most {slowest:.2f} s."
+        headings = ["accelerate" if name == "after" else name for name in others]
+        return Table(["model", "task", "eager", *headings], rows, footer)
 
     def to_dict(self) -> dict[str, Any]:
         return dataclasses.asdict(self)
@@ -93,15 +99,24 @@ def _tasks(model: Any, x: Tensor) -> dict[str, Callable[[], Any]]:
 
 
 def bench_models(
-    names: Sequence[str], shape: tuple[int, ...] | None = None, device: str = "cpu", seconds: float = 10.0
+    names: Sequence[str],
+    shape: tuple[int, ...] | None = None,
+    device: str = "cpu",
+    seconds: float = 10.0,
+    inductor: bool = True,
 ) -> ModelTimings:
-    """A training step and inference, for `seconds` each. Images are channels-last."""
+    """A training step and inference, for `seconds` each. Images are channels-last.
+
+    Without `inductor`, the two contestants that generate code are left out. They take most of the time.
+    """
+    compilers = _WITHOUT_INDUCTOR | (_WITH_INDUCTOR if inductor else {})
     timings, where = [], torch.device(device)
     with progress("bench", len(names)) as begin:
         for name in names:
             begin(name)
             model, x = _load(name, shape)
-            models = {"before": model.to(where).train(), "after": copy.deepcopy(model)}
+            models: dict[str, Any] = {"before": model.to(where).train(), "after": copy.deepcopy(model)}
+            models |= {when: torch.compile(copy.deepcopy(model), **settings) for when, settings in compilers.items()}
             start = time.perf_counter()
             norms = len(normkit.accelerate(models["after"]).changed)
             took = time.perf_counter() - start
@@ -112,5 +127,6 @@ def bench_models(
                 for model in models.values():
                     model.train(task == "training")
                 measured[task] = median_times({when: tasks[when][task] for when in models}, where, seconds)
+                torch.compiler.reset()  # or Dynamo reaches its limit of graphs for one function, and stops compiling
             timings.append(ModelTiming(name, norms, took, measured, memory))
     return ModelTimings(hardware(where), timings)

@@ -417,9 +417,9 @@ def switchable_norm(
         >>> y = switchable_norm(torch.randn(8, 16, 12, 12), torch.ones(3), torch.ones(3), training=True)
     """
     _check_channelwise(input, eps, weight=weight, bias=bias)
-    checks.tensor("mean_weight", mean_weight)
-    checks.tensor("var_weight", var_weight)
-    uses_batch = mean_weight.shape != (2,)
+    if mean_weight is None or var_weight is None:
+        raise TypeError("each of mean_weight and var_weight must be a tensor, got None")
+    uses_batch = getattr(mean_weight, "shape", None) != (2,)
     checks.parameters(input, (3 if uses_batch else 2,), mean_weight=mean_weight, var_weight=var_weight)
     if not isinstance(correction, int) or correction not in (0, 1):
         raise ArgumentError(f"correction must be 0 or 1, got {correction!r}")

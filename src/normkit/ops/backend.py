@@ -12,10 +12,12 @@ from torch import Tensor
 from normkit import internals
 from normkit.errors import ArgumentError, BackendError
 from normkit.internals import behind_expansion, is_transformed, is_watched
+from normkit.spec import checks
 from normkit.spec.families import Family
 from normkit.spec.operands import KERNEL_DTYPES, PLAIN_TYPES, Operands, Results
 from normkit.spec.options import Options
 from normkit.spec.shapes import Wanted, input_of, output_dtype
+from normkit.spec.signature import Cache, signature
 
 NAMES = ("auto", "cpu", "triton", "native", "reference")
 
@@ -115,6 +117,10 @@ def are_plain(operands: Operands) -> bool:
     return not is_watched() and all(type(t) in PLAIN_TYPES and not t.is_nested for t in present)
 
 
+def _is_batched(operands: Operands) -> bool:
+    return not all(tensor is None or internals.has_storage(tensor) for tensor in operands.values())
+
+
 def obstacle_to_kernels(family: Family, options: Options, operands: Operands) -> tuple[str, str] | None:
     """What keeps checked operands from any kernel, and the backend that serves them instead."""
     x, present = input_of(operands), {name: tensor for name, tensor in operands.items() if tensor is not None}
@@ -124,7 +130,7 @@ def obstacle_to_kernels(family: Family, options: Options, operands: Operands) ->
         return "export and tracing", "native"
     if x.is_nested or any(has_own_dispatch(tensor) for tensor in present.values()):
         return "sharded, nested and other special tensors", "native"
-    if not is_watched() and not all(internals.has_storage(tensor) for tensor in present.values()):
+    if not is_watched() and _is_batched(operands):
         return "batched gradients", "reference"
     streamed = [
         t.dtype
@@ -155,3 +161,24 @@ def choose(family: Family, options: Options, operands: Operands) -> str:
     if forced != "auto":
         raise BackendError(f"the {forced} backend cannot serve {obstacle}; leave the backend on 'auto'")
     return fallback
+
+
+_checked = Cache()
+
+
+def once_for_signature(check_and_choose: Callable[[], str], operands: Operands, *rest: object) -> str:
+    """Remembers the backend of a call that has passed its checks. Only the tensors' memory is checked each time."""
+    if is_watched():
+        return check_and_choose()
+    try:
+        key = signature(operands, chosen.name, *rest, *map(type, rest))
+        known = _checked.get(key)
+        for name, tensor in operands.items() if known else ():
+            if tensor is not None and tensor.is_cpu:
+                checks.memory(name, tensor)
+    except (AttributeError, TypeError, RuntimeError):  # a bad argument or an exotic tensor: the checks tell which
+        return check_and_choose()
+    if known:
+        return known
+    backend = check_and_choose()
+    return _checked.add(key, backend) if are_plain(operands) and not _is_batched(operands) else backend

@@ -8,7 +8,7 @@ from torch import Tensor, float64, is_grad_enabled
 from normkit.internals import is_watched
 from normkit.ops import native, running
 from normkit.ops.autograd import FormulaBeyondFirstOrder
-from normkit.ops.backend import FORWARD, IS_JIT_DISABLED, KERNEL_BACKENDS, are_plain, choose, chosen
+from normkit.ops.backend import FORWARD, IS_JIT_DISABLED, KERNEL_BACKENDS, are_plain, choose, chosen, once_for_signature
 from normkit.ops.formulas import FORMULAS
 from normkit.ops.launch import forward_operator
 from normkit.ops.library import ATTACH
@@ -20,11 +20,8 @@ from normkit.spec.families import CHANNEL_NORM, CHANNELWISE, ROWWISE, Family
 from normkit.spec.operands import PLAIN_TYPES, Operands, Results
 from normkit.spec.options import Options
 from normkit.spec.shapes import input_of
-from normkit.spec.signature import Cache, signature
 
 _ON_CPU = () if IS_JIT_DISABLED else ("auto", "cpu")
-
-_backends = Cache()  # for the signatures that have passed the checks
 
 
 def run(family: Family, options: Options, operands: Operands) -> Results:
@@ -56,25 +53,15 @@ def _run_directly(backend: str, family: Family, options: Options, operands: Oper
     return results
 
 
-def _checked_backend(family: Family, options: Options, operands: Operands) -> str:
-    key = None
-    if not is_watched():
-        try:
-            key = signature(operands, family, options, *map(type, options), chosen.name)
-            if key in _backends and not input_of(operands).is_cpu:
-                return _backends[key]
-        except (AttributeError, TypeError, RuntimeError):  # a bad argument or an exotic tensor: the checks tell which
-            key = None
-    checks.call(family, options, operands)
-    backend = choose(family, options, operands)
-    if not torch.jit.is_tracing() and input_of(operands).numel() == 0:
-        backend = "reference"  # nothing to compute, only shapes to get right
-    return backend if key is None else _backends.add(key, backend)
-
-
 @quiet
 def _run_checked(family: Family, options: Options, operands: Operands) -> Results:
-    backend = _checked_backend(family, options, operands)
+    def check_and_choose() -> str:
+        checks.call(family, options, operands)
+        backend = choose(family, options, operands)
+        is_empty = not torch.jit.is_tracing() and input_of(operands).numel() == 0
+        return "reference" if is_empty else backend  # nothing to compute, only shapes to get right
+
+    backend = once_for_signature(check_and_choose, operands, family, *options)
     if not is_watched():
         options = checks.with_plain_numbers(family, options)
     if backend in KERNEL_BACKENDS:

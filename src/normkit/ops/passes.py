@@ -17,7 +17,18 @@ from normkit.ops.formulas import formula_gradients
 from normkit.ops.launch import forward_operator, launch
 from normkit.ops.saving import Saving
 from normkit.spec.families import PLANE_AFFINE, PLANE_MOMENTS
-from normkit.spec.operands import Operands, Results
+from normkit.spec.operands import KERNEL_DTYPES, Operands, Results
+from normkit.spec.options import Options
+from normkit.spec.shapes import input_of
+
+
+def _suits_kernels(options: Options, operands: Operands, gradient: Tensor) -> bool:
+    if torch.is_grad_enabled():
+        return False
+    is_usual = not internals.is_watched() and type(gradient) is Tensor and internals.has_storage(gradient)
+    return (is_usual and input_of(operands).dtype in KERNEL_DTYPES) or obstacle_to_kernels(
+        PLANE_AFFINE, options, operands
+    ) is None
 
 
 class _Moments(torch.autograd.Function):
@@ -40,7 +51,7 @@ class _Moments(torch.autograd.Function):
         factor = dvariance + dvariance
         operands = {"x": x, "mask": mask, "centre": mean, "scale": factor, "shift": dmean}
         options = ctx.saving.options
-        if torch.is_grad_enabled() or obstacle_to_kernels(PLANE_AFFINE, options, operands) is not None:
+        if not _suits_kernels(options, operands, dmoments):
             dx = formula_gradients(PLANE_MOMENTS, options, {"x": x, "mask": mask}, ("x",), dmoments)["dx"]
             return None, dx if pending is None else dx + gradients(saving, pending, ("x",))["dx"]
         if pending is not None:
@@ -67,11 +78,7 @@ class _Affine(torch.autograd.Function):
             internals.current_backward_pass(),
         )
         can_wait = node is not None and "x" in wanted and backward_pass not in node.pending and internals.will_run(node)
-        if (
-            can_wait
-            and not torch.is_grad_enabled()
-            and obstacle_to_kernels(PLANE_AFFINE, saving.options, operands) is None
-        ):
+        if can_wait and _suits_kernels(saving.options, operands, dy):
             node.pending[backward_pass] = saving, operands
             wanted.remove("x")
         results = {**gradients(saving, operands, tuple(wanted)), "dy": dy}

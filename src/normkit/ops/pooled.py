@@ -10,7 +10,7 @@ from torch import Tensor
 from normkit.errors import ArgumentError
 from normkit.internals import behind_expansion, is_watched
 from normkit.ops import running as statistics
-from normkit.ops.backend import KERNEL_BACKENDS, choose
+from normkit.ops.backend import KERNEL_BACKENDS, choose, once_for_signature
 from normkit.ops.engine import run
 from normkit.ops.keywords import CHANNELWISE_KEYWORDS, ChannelwiseKeywords, Modulation, fuse
 from normkit.ops.modulation import aligned_shape, is_per_plane, varies_by_sample
@@ -44,25 +44,44 @@ def plane_moments(input: Tensor, mask: Tensor | None = None) -> Moments:
     Example:
         >>> count, mean, variance = normkit.extend.plane_moments(torch.randn(2, 3, 8, 8))
     """
-    return Moments(*_moments(input, mask, per_sample=True).unbind())
+    return _unstacked(_moments(input, mask, per_sample=True))
 
 
 def _moments(x: Tensor, mask: Tensor | None, per_sample: bool) -> Tensor:
     return run(PLANE_MOMENTS, Channelwise(per_sample), {"x": x, "mask": mask})["statistics"]
 
 
-def checked_call(
-    x: Tensor, keywords: Any, running: Running | None = None, out_dtype: torch.dtype | None = None
-) -> tuple[Channelwise, dict[str, Any]]:
-    """The options and operands of what is fused with a norm of x, checked together with the running statistics."""
+def _unstacked(moments: Tensor) -> Moments:
+    count, mean, variance = moments.unbind()
+    return Moments(count.detach(), mean, variance)  # which keeps a third of a rule's operators out of backward
+
+
+def _call(x: Tensor, keywords: Any, out_dtype: torch.dtype | None = None) -> tuple[Channelwise, dict[str, Any]]:
     operands: dict[str, Any] = {"x": x}
-    fused = fuse(keywords, CHANNELWISE_KEYWORDS, operands)
-    options = Channelwise(True, fixed=True, out_dtype=out_dtype, **fused)
-    if running is None:
-        checks.call(CHANNELWISE, options, operands)
-    else:
-        checks.call(CHANNELWISE, options._replace(momentum=running.momentum), operands | running.operands())
-    return options._replace(fixed=False), operands
+    return Channelwise(True, out_dtype=out_dtype, **fuse(keywords, CHANNELWISE_KEYWORDS, operands)), operands
+
+
+def _check(options: Channelwise, operands: dict[str, Any], running: Running | None) -> None:
+    options = options._replace(fixed=True, momentum=0.0 if running is None else running.momentum)
+    checks.call(CHANNELWISE, options, operands if running is None else operands | running.operands())
+
+
+def checked_call(x: Tensor, keywords: Any, out_dtype: torch.dtype | None = None) -> tuple[Channelwise, dict[str, Any]]:
+    """The options and operands of what is fused with a norm of x."""
+    options, operands = _call(x, keywords, out_dtype)
+    _check(options, operands, None)
+    return options, operands
+
+
+def _checked_backend(options: Channelwise, operands: dict[str, Any], running: Running | None) -> str:
+    """Everything is checked before the first pass, which other ranks may wait for."""
+    tensors = operands if running is None else operands | running.operands()
+
+    def check_and_choose() -> str:
+        _check(options, operands, running)
+        return choose(CHANNELWISE, options, operands)
+
+    return once_for_signature(check_and_choose, tensors, PLANE_AFFINE, *options, running and running.momentum)
 
 
 def _may_change(tensor: Tensor) -> bool:
@@ -74,13 +93,15 @@ def _table(name: str, value: Any, neutral: float, like: Tensor, shape: Sequence[
     if not isinstance(value, Tensor):
         checks.number(f"a rule's {name}", value, -torch.inf)
         return None if value == neutral else like.new_full(shape, value)
+    if not is_watched() and value.shape == shape and value.dtype is like.dtype and not _may_change(value):
+        return value
     if value.dim() > 2 or (
         not torch.jit.is_tracing()
         and any(own != 1 and own != size for own, size in zip(value.shape[::-1], shape[::-1], strict=False))
     ):
         raise ArgumentError(f"a rule's {name} must broadcast to {tuple(shape)}, got shape {tuple(value.shape)}")
     table = value.to(like.dtype, copy=_may_change(value))
-    return table if not is_watched() and table.shape == shape else table.expand(shape)
+    return table.expand(shape)
 
 
 def _apply(options: Channelwise, operands: dict[str, Any], pooling: Pooling, like: Tensor, moments: Any) -> Tensor:
@@ -135,14 +156,14 @@ def pool_and_apply(
     out_dtype: torch.dtype | None = None,
 ) -> Tensor:
     """Both passes. With `by_batch`, `decide` gets the (1, C) moments of the whole batch."""
-    options, operands = checked_call(x, keywords, running, out_dtype)
+    options, operands = _call(x, keywords, out_dtype)
+    backend = _checked_backend(options, operands, running)
     per_sample = not by_batch or any(varies_by_sample(operands.get(name), x) for name in ("scale", "shift"))
-    backend = choose(CHANNELWISE, options, operands)
     if backend not in KERNEL_BACKENDS:  # widened once for both passes, so that its gradient is rounded once
         options = options._replace(out_dtype=output_dtype(CHANNELWISE, options, operands))
         x = operands["x"] = widened(x)
     moments = _moments(x, operands.get("mask"), per_sample)
-    planes = Moments(*moments.unbind())
+    planes = _unstacked(moments)
     pooling = decide(planes.pool(0) if by_batch and per_sample else planes)
     if not isinstance(pooling, Pooling):
         raise ArgumentError(f"a rule must return a Pooling, got {type(pooling).__name__}")
@@ -153,7 +174,7 @@ def pool_and_apply(
         raise ArgumentError("with running statistics, a rule must return the (1, C) moments to track as `tracked`")
     y = _apply(options._replace(per_sample=per_sample), operands, pooling, moments, moments)
     if running is not None and tracked is not None:
-        statistics.update(backend, running, torch.stack([part.detach() for part in torch.broadcast_tensors(*tracked)]))
+        statistics.update(backend, running, torch.stack(torch.broadcast_tensors(*map(Tensor.detach, tracked))))
     return y
 
 

@@ -12,6 +12,7 @@ from normkit.ops.library import define
 from normkit.reference import running as reference
 from normkit.reference.moments import Moments
 from normkit.reference.running import Running
+from normkit.spec import checks
 from normkit.spec.families import UPDATE
 from normkit.spec.operands import RUNNING, Operands
 from normkit.spec.options import Channelwise
@@ -78,6 +79,7 @@ def _update_now(
         options = Channelwise(per_sample=False, momentum=momentum)
         if FORWARD[backend][UPDATE](options, {"x": moments.flatten(0, 1), **operands}, ()) is not None:
             return
+        checks.call(UPDATE, options, {"x": moments.flatten(0, 1), **operands})
     reference.update(running, Moments(*moments))
 
 

@@ -32,7 +32,8 @@ def batch_instance(
 ) -> Pooling:
     batch = planes.pool(0)
     batch_mean = batch.mean if running_mean is None else running_mean
-    gate = torch.where(gate < 0, 0.0, torch.where(gate > 1, 1.0, gate))  # on a bound it keeps its whole gradient
+    bounded = gate.detach().clamp(0, 1)
+    gate = torch.where(gate == bounded, gate, bounded)  # on a bound it keeps its whole gradient
     batch_scale = gate * (batch.inverse_spread(eps) if running_var is None else inverse_root(running_var, eps))
     instance_scale = (1 - gate) * planes.inverse_spread(eps)
     shift = batch_scale * (planes.mean - batch_mean)

@@ -43,10 +43,11 @@ class RowwisePlan:
         self.span = min(self.reduced.values(), default=count)
 
         # Each further sum that backward holds for a tile takes registers from the row.
-        longest = LONGEST_ROW_BYTES // (2 if len(self.reduced) > 2 or "gate" in tensors else 1)
+        pressure = 2 if len(self.reduced) > 2 or "gate" in tensors else 1
+        longest = LONGEST_ROW_BYTES // pressure
         self.fits = width * tensors.get("h", x).itemsize <= longest
         columns = power_of_two(width, longest if self.fits else TILE)
-        self.tile = {"ROWS": power_of_two(self.span, max(1, TILE // columns)), "COLUMNS": columns}
+        self.tile = {"ROWS": power_of_two(self.span, max(1, TILE // pressure // columns)), "COLUMNS": columns}
         self.warps, self.strips = warps_for(self.tile["ROWS"] * columns), options.groups * cdiv(width, columns)
 
     def forward(self, tensors: Mapping[str, Tensor]) -> None:

@@ -26,9 +26,9 @@ def _suits_kernels(options: Options, operands: Operands, gradient: Tensor) -> bo
     if torch.is_grad_enabled():
         return False
     is_usual = not internals.is_watched() and type(gradient) is Tensor and internals.has_storage(gradient)
-    return (is_usual and input_of(operands).dtype in KERNEL_DTYPES) or obstacle_to_kernels(
-        PLANE_AFFINE, options, operands
-    ) is None
+    if is_usual and input_of(operands).dtype in KERNEL_DTYPES:
+        return True
+    return obstacle_to_kernels(PLANE_AFFINE, options, operands) is None
 
 
 class _Moments(torch.autograd.Function):

@@ -1,13 +1,12 @@
 """What a row is divided by, for scalars and for vectors. See `Divisor` in `spec/options.py`."""
 
-import numpy as np
-
 from normkit.kernels.cpu.call.arguments import Arguments
 from normkit.kernels.cpu.call.records import CODES
 from normkit.kernels.cpu.simd.functions import helper
 from normkit.kernels.cpu.simd.vector import Vector, square_root, where
 
 STD, RMS, CLAMPED_LENGTH = CODES["std"], CODES["rms"], CODES["clamped_length"]
+_ONE_BUT_FOR_ROUNDING = 1 - 2.0**-22
 
 
 @helper
@@ -32,5 +31,5 @@ def mean_terms(
     """From Σ g and Σ g·normalized, the a and b of dx = (g − a − normalized·b)·inverse_spread."""
     product = products * share_of_each(args, width)
     if args.divisor == CLAMPED_LENGTH:  # a clamped length does not depend on x
-        product = where(inverse_spread >= np.float32(1 / args.eps), 0.0, product)
+        product = where(inverse_spread * args.eps >= _ONE_BUT_FOR_ROUNDING, 0.0, product)
     return where(args.divisor == STD, gradients * (1 / width), 0.0), product

@@ -15,7 +15,7 @@ from normkit.kernels.cpu.simd.vector import LANES, Vector, count_lanes, like, na
 from normkit.kernels.cpu.tuning import SHORT_SUM
 
 SHORT_RUN = SHORT_SUM * LANES
-LEAST_SQUARE = 1e-30  # a mean square below this has lost digits to underflow
+_LEAST_SQUARE = 1e-30  # a mean square below this has lost digits to underflow
 
 Sums = tuple[Vector, Vector]
 Totals = tuple[float, float]
@@ -38,7 +38,13 @@ def count_valid(mask: Pointer, start: int, length: int) -> int:
 @helper
 def is_in_range(pivot: float, first: float, second: float, count: int) -> bool:
     """Whether float32 could hold the squares. Data that is all zero, as padding is, needs no second look."""
-    return count * LEAST_SQUARE <= second < math.inf or pivot == first == second == 0
+    return count * _LEAST_SQUARE <= second < math.inf or pivot == first == second == 0
+
+
+@helper
+def count_in_range(squares: Vector, count: int) -> int:
+    """The lanes whose sum of `count` squares float32 could hold."""
+    return count_lanes(squares + squares * 0.0 >= count * _LEAST_SQUARE)
 
 
 @helper

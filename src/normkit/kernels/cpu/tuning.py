@@ -29,8 +29,9 @@ PREFETCH_AHEAD = 512
 TOLERATED_WASTE = 0.08
 
 # Rowwise: narrow rows go through each pass in blocks, so that one row's square root overlaps the next one's sums.
-# That is 30% faster at 64 bfloat16 values a row. Twice the elements was 10% slower in float32.
-BLOCK_ELEMENTS = 512
+# At 96 bfloat16 values a row, blocks of 16 rows were a third faster than blocks of 4. Wider rows gain nothing.
+NARROW_ROW = 256
+BLOCK_ELEMENTS = 2048
 MOST_BLOCK_ROWS = 16  # divides SHORT_SUM
 
 # Rowwise: with fewer rows for each worker, a pass by columns is cheaper than the workers' tables of sums.

@@ -42,8 +42,8 @@ from normkit.kernels.cpu.simd.memory import (
     valid_lanes,
 )
 from normkit.kernels.cpu.simd.record import WORD
-from normkit.kernels.cpu.simd.vector import LANES, Vector, count_lanes, like, narrow, total, where, wide
-from normkit.kernels.cpu.sums import LEAST_SQUARE
+from normkit.kernels.cpu.simd.vector import LANES, Vector, like, narrow, total, where, wide
+from normkit.kernels.cpu.sums import count_in_range
 from normkit.kernels.cpu.tuning import CHANNEL_NORM_POSITIONS, MAP_ROWS
 
 SIGNATURE = Signature(dict.fromkeys(("tiles", "pitch", "scratch_size"), WORD) | {"scratch": DOUBLES, "totals": DOUBLES})
@@ -119,8 +119,7 @@ def has_squares_in_range(args: Arguments, start: int, count: int, sums: Pointer)
         add_deviations(0, count, args, start, block, sums, narrow(0.0))
     good = 0
     for column in range(0, count, LANES):
-        squares = load(sums, TILE + column, LANES)
-        good += count_lanes(squares + squares * 0.0 >= args.features * LEAST_SQUARE)
+        good += count_in_range(load(sums, TILE + column, LANES), args.features)
     return good == count
 
 

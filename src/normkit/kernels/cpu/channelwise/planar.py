@@ -51,6 +51,7 @@ def apply_to_plane(
     position: int, lanes: int, args: Arguments, start: int, mask: Pointer, coefficients: Coefficients
 ) -> None:
     index = start + position
+    prefetch(args.x, index + PREFETCH_AHEAD)
     prefetch(args.skip, index + PREFETCH_AHEAD)
     prefetch(args.y, index + PREFETCH_AHEAD)
     write_output(args, index, lanes, valid_lanes(mask, position, lanes), coefficients)

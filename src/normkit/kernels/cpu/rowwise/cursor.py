@@ -18,7 +18,7 @@ from normkit.kernels.cpu.call.records import AXES, OPERANDS
 from normkit.kernels.cpu.simd.functions import call_lowered, helper, linked, register
 from normkit.kernels.cpu.simd.record import WORD, RecordType, get_field
 from normkit.kernels.cpu.simd.vector import F32, I64
-from normkit.kernels.cpu.tuning import BLOCK_ELEMENTS, MOST_BLOCK_ROWS, PREFETCH_AHEAD
+from normkit.kernels.cpu.tuning import BLOCK_ELEMENTS, MOST_BLOCK_ROWS, NARROW_ROW, PREFETCH_AHEAD
 from normkit.spec.families import ROWWISE
 from normkit.spec.operands import Extent
 
@@ -143,7 +143,7 @@ def arrange_blocks(args: Arguments, tables: int) -> int:
     """Divides the rows among the workers, and into blocks. Gives the bytes of scratch."""
     width = args.width = args.features // args.groups
     args.workers, args.pitch, block = min(args.workers, args.rows), row_pitch(args), MOST_BLOCK_ROWS
-    while block > 1 and (block * width > BLOCK_ELEMENTS or args.least_span == 1):
+    while block > 1 and (block * width > BLOCK_ELEMENTS or width > NARROW_ROW or args.least_span == 1):
         block //= 2
     args.block = block
     args.ahead = PREFETCH_AHEAD if width >= PREFETCH_AHEAD else 0  # beyond a short row may lie another tensor

@@ -22,8 +22,8 @@ from normkit.kernels.cpu.simd.memory import (
     store,
 )
 from normkit.kernels.cpu.simd.record import on_stack
-from normkit.kernels.cpu.simd.vector import LANES, Vector, narrow
-from normkit.kernels.cpu.sums import measure, sum_of_squares
+from normkit.kernels.cpu.simd.vector import LANES, Vector, narrow, total
+from normkit.kernels.cpu.sums import SHORT_RUN, add_deviations, is_in_range, measure, sum_of_squares
 from normkit.kernels.cpu.tuning import MOST_BLOCK_ROWS, PREFETCH_AHEAD
 
 SIGNATURE = cursor.SIGNATURE
@@ -84,6 +84,23 @@ def standardize(args: Arguments, source: Pointer) -> Affine:
     return centre, inverse_spread, (centre - mean) * inverse_spread  # what rounding the mean to float32 lost
 
 
+@helper
+def measure_block(args: Arguments, first: Row, begin: int, count: int, statistics: Pointer, stride: int) -> None:
+    """Short rows without a mean take their roots together, in float32. Any that it cannot hold are then done again."""
+    squares, is_short = block_table(), args.divisor != STD and args.width <= SHORT_RUN
+    if is_short:
+        for line in range(count):
+            zeros, source = (narrow(0.0), narrow(0.0)), source_of(on_line(first, line))
+            _, sums = add_deviations(begin, begin + args.width, zeros, source, None, narrow(0.0), args.ahead)
+            squares[line] = total(sums)
+        store(statistics, 0, count, inverse_spread_of(args, load(squares, 0, count), args.width))
+    for line in range(count):
+        if not (is_short and is_in_range(1.0, 1.0, squares[line], args.width)):
+            centre, statistics[line], offset = standardize(args, advance(source_of(on_line(first, line)), begin))
+            if args.divisor == STD:
+                statistics[stride + line], statistics[2 * stride + line] = centre, offset
+
+
 @each_vector
 def write_output(column: int, lanes: int, row: Row, later: Row, affine: Affine) -> None:
     prefetch(later.x, column)
@@ -111,10 +128,7 @@ def normalize_rows(worker: int, args: Arguments) -> None:
             if args.has_h or args.has_staged:
                 for line in range(count):
                     write_source(begin, begin + args.width, on_line(first, line), on_line(following, line))
-            for line in range(count):
-                centre, statistics[line], offset = standardize(args, advance(source_of(on_line(first, line)), begin))
-                if args.divisor == STD:
-                    statistics[stride + line], statistics[2 * stride + line] = centre, offset
+            measure_block(args, first, begin, count, statistics, stride)
             for line in range(count):
                 affine = affine_at(args, statistics, stride, line)
                 write_output(begin, begin + args.width, on_line(first, line), on_line(following, line), affine)

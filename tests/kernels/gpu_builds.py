@@ -68,6 +68,7 @@ def calls(thorough):
     yield "eval", normkit.BatchNorm2d(128).eval(), image.float(), {"act": "gelu"}
     yield "switchable", normkit.SwitchableNorm2d(128, momentum=None), image, {"act": "hardswish"}
     yield "odd, with sizes of 1", normkit.BatchNorm1d(1), torch.empty(1, 1, 3), {"act": "gelu_tanh"}
+    yield "odd, planar channels", normkit.ChannelNorm(128, centred=False), image, {"act": "silu"}
     yield "odd, one row", normkit.LayerNorm(1), torch.empty(1, 1), {}
 
 

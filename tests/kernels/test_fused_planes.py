@@ -104,6 +104,21 @@ def test_channel_norm_of_any_rank(threads, name, layout, count, shape):
 
 
 @each_layout
+@pytest.mark.parametrize("name", CHANNEL_NORMS)
+def test_channel_norm_on_each_backend(device, name, layout):
+    check(
+        CHANNEL_NORMS[name],
+        (3, 6, 5, 7),
+        layout,
+        device,
+        act="silu",
+        scale=(3, 6, 1, 1),
+        shift=(6, 1, 1),
+        skip=(3, 6, 5, 7),
+    )
+
+
+@each_layout
 def test_channel_norm_with_prelu_and_a_scale_for_each_position(layout):
     check(CHANNEL_NORMS["channel rms"], (3, 6, 35), layout, prelu=(6,))
     check(CHANNEL_NORMS["channel rms"], (3, 6, 35), layout, scale=(3, 1, 35))

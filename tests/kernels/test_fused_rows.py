@@ -117,6 +117,7 @@ def test_dtypes_promote_unless_one_is_given(device):
     x, wide = torch.randn(2, 5, 24, device=device).bfloat16(), torch.randn(2, 1, 24, device=device)
     assert F.rms_norm(x, scale=wide).dtype == torch.float32
     assert F.rms_norm(x, scale=wide[0, 0, 0].double()).dtype == torch.bfloat16
+    assert [F.rms_norm(x[..., :1], scale=one).dtype for one in (wide[0, 0, :1], wide[0, 0, 0])] == [wide.dtype, x.dtype]
     y, h = F.rms_norm(x, residual=x.float(), out_dtype=torch.bfloat16)
     assert (y.dtype, h.dtype) == (torch.bfloat16, torch.float32)
 
@@ -155,8 +156,6 @@ def test_more_strided_axes_than_the_kernels_step_along(fused_device):
 @pytest.mark.parametrize("clamp", [False, True])
 @pytest.mark.parametrize("dim", [-1, 1, 0])
 def test_l2_norm(device, dim, clamp):
-    if dim != -1 and normkit.ops.backend.chosen.name == "triton":
-        pytest.skip("Triton has no kernel for planar channels")
     x = torch.randn(4, 6, 21)
     x.movedim(dim, -1)[0, 0], x.movedim(dim, -1)[1, 1] = 0, 1e-3  # shorter than eps
     assert_matches(

@@ -52,7 +52,7 @@ def fitted(family: Family, options: Any, operands: Operands) -> tuple[Options, O
             shape = _fused_shape(family, options, x, tensor)
             if shape is None:
                 return None
-            if shape != aligned_shape(tensor, x):
+            if tensor.dim() == 0 or shape != aligned_shape(tensor, x):
                 expanded[name] = tensor.float().expand(shape)  # so that autograd sums the gradient before it rounds it
     if not expanded:
         return options, operands

@@ -17,12 +17,13 @@ from normkit.spec import checks, families, shapes
 from normkit.spec.families import Family
 from normkit.spec.layout import dense_strides, is_channels_last
 from normkit.spec.operands import Extent, Operand, Operands, Results
-from normkit.spec.options import Options
+from normkit.spec.options import Options, Rowwise
 from normkit.spec.shapes import Wanted, input_of
 from normkit.spec.signature import Cache, signature
 
 _PLANS: dict[Family, Any] = {
     families.ROWWISE: RowwisePlan,
+    families.CHANNEL_NORM: RowwisePlan,
     families.CHANNELWISE: ChannelwisePlan,
     families.PLANE_MOMENTS: ChannelwisePlan,
     families.PLANE_AFFINE: ChannelwisePlan,
@@ -58,7 +59,9 @@ class _Call:
         for name, tensor in operands.items():
             if tensor is not None:
                 row = family.table[name]
-                channels_last = row.extent is Extent.INPUT and not family.by_rows and is_channels_last(x)
+                channels_last = (
+                    row.extent is Extent.INPUT and family.options_type is not Rowwise and is_channels_last(x)
+                )
                 fits = _is_read_in_place(family, options, row, tensor, x, channels_last)
                 self.reads[name] = channels_last, fits, checks.reach_of(tensor)
                 self.is_possible &= not row.is_updated or (fits and tensor.dtype is not torch.float64)

@@ -1,7 +1,8 @@
 """The kernels of LayerNorm, RMSNorm and L2Norm. A row is read once and stays on chip.
 
 For a row too wide for that, a first kernel loops over it to take its sums, and the main kernel then works on tiles.
-`at` holds the operands' pointers, and `terms` their offsets from row to row. `sizes` is (rows, groups, group width),
+`at` holds the operands' pointers, and `terms` each one's steps: from row to row, and from column to column. The
+latter is 1 except in planar ChannelNorm. `sizes` is (rows, groups, group width),
 and `reals` is (eps, negative slope).
 """
 
@@ -31,23 +32,25 @@ def _read(pointer: Pointer, terms: tl.tuple, place: tl.tuple, absent: tl.constex
     row, columns, in_row, inside = place
     if pointer is None:
         values = tl.full(columns.shape, absent, tl.float32)
-    elif len(terms) == 0:
+    elif terms is None:
         values = load(pointer, columns, in_row)
+    elif len(terms[0]) == 0:
+        values = load(pointer, columns * terms[1], in_row)
     else:
-        values = load(at_row(pointer, terms, row), columns, inside)
+        values = load(at_row(pointer, terms[0], row), columns * terms[1], inside)
     return values
 
 
 @triton.jit
-def _write(pointer: Pointer, place: tl.tuple, sizes: tl.tuple, values: Block) -> None:
-    """Results are contiguous."""
-    row, columns, _, inside = place
-    store(pointer, row * sizes[1] * sizes[2] + columns, inside, values)
+def _write(pointer: Pointer, terms: tl.tuple, place: tl.tuple, values: Block) -> None:
+    if pointer is not None:
+        row, columns, _, inside = place
+        store(at_row(pointer, terms[0], row), columns * terms[1] + 0 * row, inside, values)
 
 
 @triton.jit
 def _place(row: Block, exists: Block, group: Size, start: Size, width: Size, COLUMNS: tl.constexpr) -> tl.tuple:
-    columns = (start + tl.arange(0, COLUMNS))[None, :]
+    columns = (start + tl.arange(0, COLUMNS)).to(tl.int64)[None, :]
     return row, group * width + columns, columns < width, exists & (columns < width)
 
 
@@ -62,7 +65,7 @@ def _rounded(values: Block, ROUND_TO: tl.constexpr) -> Block:
 
 @triton.jit
 def _weights(at: tl.tuple, place: tl.tuple, IS: tl.tuple) -> Block:
-    values = _read(at.weight, (), place, 1.0)
+    values = _read(at.weight, None, place, 1.0)
     if IS.unit_offset and at.weight is not None:
         values += 1.0
     return values
@@ -118,7 +121,7 @@ def _saved(statistics: Pointer, cell: Block, exists: Block, table: Size, IS: tl.
 @triton.jit
 def _before_act(at: tl.tuple, terms: tl.tuple, place: tl.tuple, normalized: Block, IS: tl.tuple) -> tuple[Block, Block]:
     """The values with their weight and bias, and z with the skip."""
-    weighted = _rounded(normalized, IS.round_to) * _weights(at, place, IS) + _read(at.bias, (), place)
+    weighted = _rounded(normalized, IS.round_to) * _weights(at, place, IS) + _read(at.bias, None, place)
     z = weighted * _read(at.scale, terms.scale, place, 1.0) + _read(at.shift, terms.shift, place)
     return weighted, z + _read(at.skip, terms.skip, place)
 
@@ -169,7 +172,7 @@ def forward(
     place = _place(row, row < rows, group, program % tiles * COLUMNS, width, COLUMNS)
     cell, table = group * rows + row, tl.cast(rows, tl.int64) * groups
     values = _sum(at, terms, place)
-    _write(at.h, place, sizes, values)
+    _write(at.h, terms.h, place, values)
     values = tl.where(place[3], _gated(values, at, terms, place, IS), 0.0)
 
     if FITS:
@@ -190,7 +193,7 @@ def forward(
         normalized = (values - centre) * inverse + correction
     _, z = _before_act(at, terms, place, normalized, IS)
     gate, slopes = _read(at.gate, terms.gate, place), _negative_slopes(at, terms, place, reals)
-    _write(at.y, place, sizes, finished(z, gate, slopes, IS.act, IS.output_gate))
+    _write(at.y, terms.y, place, finished(z, gate, slopes, IS.act, IS.output_gate))
 
 
 @triton.jit
@@ -227,9 +230,9 @@ def wide_sums(
 
 
 @triton.jit
-def _reduce(sums: Block, partial: Pointer, whole: Pointer, place: tl.tuple, sizes: tl.tuple, values: Block) -> Block:
+def _reduce(sums: Block, partial: Pointer, whole: Pointer, terms: tl.tuple, place: tl.tuple, values: Block) -> Block:
     """The gradient of an operand that broadcasts. One with a value for each element is stored at once."""
-    _write(whole, place, sizes, values)
+    _write(whole, terms, place, values)
     return sums if partial is None else sums + tl.where(place[3], values, 0.0)
 
 
@@ -253,7 +256,7 @@ def backward(
     part, group, start = program // tiles // groups, program // tiles % groups, program % tiles * COLUMNS
     table, first = tl.cast(rows, tl.int64) * groups, part // parts * span
     zeros = tl.zeros((ROWS, COLUMNS), tl.float32)
-    dweight, dbias, dscale, dshift, dprelu, dbranch_scale = zeros, zeros, zeros, zeros, zeros, zeros
+    dweight, dbias, dscale, dshift, dprelu, dbranch = zeros, zeros, zeros, zeros, zeros, zeros
     for step in range(steps):
         line = ((part % parts * steps + step) * ROWS + tl.arange(0, ROWS))[:, None]
         place, cell = _place(first + line, line < span, group, start, width, COLUMNS), group * rows + first + line
@@ -261,12 +264,12 @@ def backward(
         h, normalized, weighted, dz, dgate, slopes, dweighted, gradient = _from_output(
             at, terms, place, saved, reals, IS
         )
-        _write(at.dskip, place, sizes, dz)
-        dweight = _reduce(dweight, partial.dweight, None, place, sizes, dweighted * _rounded(normalized, IS.round_to))
-        dbias = _reduce(dbias, partial.dbias, None, place, sizes, dweighted)
-        dscale = _reduce(dscale, partial.dscale, at.dscale, place, sizes, dz * weighted)
-        dshift = _reduce(dshift, partial.dshift, at.dshift, place, sizes, dz)
-        dprelu = _reduce(dprelu, partial.dprelu, at.dprelu, place, sizes, slopes)
+        _write(at.dskip, terms.dskip, place, dz)
+        dweight = _reduce(dweight, partial.dweight, None, None, place, dweighted * _rounded(normalized, IS.round_to))
+        dbias = _reduce(dbias, partial.dbias, None, None, place, dweighted)
+        dscale = _reduce(dscale, partial.dscale, at.dscale, terms.dscale, place, dz * weighted)
+        dshift = _reduce(dshift, partial.dshift, at.dshift, terms.dshift, place, dz)
+        dprelu = _reduce(dprelu, partial.dprelu, at.dprelu, terms.dprelu, place, slopes)
 
         if row_sums is None:
             gradients, products = tl.sum(gradient, 1, keep_dims=True), tl.sum(gradient * normalized, 1, keep_dims=True)
@@ -283,11 +286,11 @@ def backward(
             gate, dgate = activate(_read(at.gate, terms.gate, place), dh * h, 0.0, IS.input_gate)
             dh *= gate
         dh += _read(at.dh, terms.dh, place)
-        _write(at.dgate, place, sizes, dgate)
-        _write(at.dresidual, place, sizes, dh)
-        _write(at.dx, place, sizes, dh * _read(at.branch_scale, terms.branch_scale, place, 1.0))
+        _write(at.dgate, terms.dgate, place, dgate)
+        _write(at.dresidual, terms.dresidual, place, dh)
+        _write(at.dx, terms.dx, place, dh * _read(at.branch_scale, terms.branch_scale, place, 1.0))
         scaled = dh * _read(at.x, terms.x, place)
-        dbranch_scale = _reduce(dbranch_scale, partial.dbranch_scale, at.dbranch_scale, place, sizes, scaled)
+        dbranch = _reduce(dbranch, partial.dbranch_scale, at.dbranch_scale, terms.dbranch_scale, place, scaled)
 
     strip = _place(first, first < rows, group, start, width, COLUMNS)
     _leave(partial.dweight, part, strip, sizes, dweight)
@@ -295,7 +298,7 @@ def backward(
     _leave(partial.dscale, part, strip, sizes, dscale)
     _leave(partial.dshift, part, strip, sizes, dshift)
     _leave(partial.dprelu, part, strip, sizes, dprelu)
-    _leave(partial.dbranch_scale, part, strip, sizes, dbranch_scale)
+    _leave(partial.dbranch_scale, part, strip, sizes, dbranch)
 
 
 @triton.jit

@@ -1,4 +1,4 @@
-"""The plan of a rowwise norm: its tiles and its launches."""
+"""The plan of a rowwise norm, or of ChannelNorm on planar input: its tiles and its launches."""
 
 import math
 from collections import defaultdict
@@ -14,6 +14,7 @@ from normkit.kernels.gpu.launch import Device, power_of_two, warps_for
 from normkit.kernels.gpu.operands import ByName, span_of, terms_of
 from normkit.kernels.gpu.tuning import LONGEST_ROW_BYTES, MOST_STEPS, ROWWISE_PROGRAMS, TILE
 from normkit.spec.families import Family
+from normkit.spec.layout import channels_to_end
 from normkit.spec.operands import Extent
 from normkit.spec.options import Rowwise
 
@@ -23,13 +24,17 @@ _STEPPED = Extent.INPUT, Extent.BROADCAST
 
 class RowwisePlan:
     def __init__(self, family: Family, options: Rowwise, tensors: Mapping[str, Tensor]) -> None:
-        x, rank = tensors["x"], len(options.normalized_shape)
+        stepped = {name: tensor for name, tensor in tensors.items() if family.table[name].extent in _STEPPED}
+        if not family.by_rows:  # each position's channels are a row, whose values lie apart
+            ones = {name: (None,) * (tensors["x"].dim() - tensor.dim()) for name, tensor in stepped.items()}
+            stepped = {name: channels_to_end(tensor[ones[name]]) for name, tensor in stepped.items()}
+        x, rank = stepped["x"], len(options.normalized_shape)
         outer, self.features = x.shape[:-rank], math.prod(options.normalized_shape)
         count, width = math.prod(outer), self.features // options.groups
         self.device, self.sizes = Device(x.device), (count, options.groups, width)
         self.reals = float(options.eps), float(options.negative_slope)
-        stepped = [name for name in tensors if family.table[name].extent in _STEPPED]
-        self.terms = ByName(**{name: terms_of(tensors[name], outer, rank) for name in stepped})
+        steps = {name: 1 if family.by_rows else tensor.stride(-1) for name, tensor in stepped.items()}
+        self.terms = ByName(**{name: (terms_of(tensor, outer, rank), steps[name]) for name, tensor in stepped.items()})
         gates = [None, options.gate_act if "gate" in tensors else None][:: -1 if options.gate_first else 1]
         constants = options.divisor, options.unit_offset, _ROUNDINGS[options.round_to], options.act, *gates
         self.constants = rows.Constants(*[value if value is None else tl.constexpr(value) for value in constants])

@@ -190,7 +190,7 @@ def bench_layers(
             labels = str(dtype).removeprefix("torch."), "channels-last" if channels_last else "contiguous"
             begin(f"{case.name} {case.shape} {' '.join(labels)} {'fwd+bwd' if backward else 'fwd'}")
             calls, results = contestants(case, dtype, channels_last, backward, where, compiled)
-            on_triton = where.type == "cuda" and case.method not in ("lrn", "channel")
+            on_triton = where.type == "cuda" and case.method != "lrn"
             with backend("triton" if on_triton else "auto"), torch.set_grad_enabled(backward):
                 agrees = _agree(*results(), _TOLERANCE[dtype])
                 times = median_times(calls, where, seconds)

@@ -100,7 +100,7 @@ def is_fusable_broadcast(call: Arguments, context: Record, slot: Slot) -> bool:
         if own != expected:
             return False
     slot.span = span
-    return missing >= 0
+    return 0 <= missing < call.rank  # a scalar promotes by other rules
 
 
 @routine

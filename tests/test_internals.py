@@ -127,6 +127,38 @@ def test_watchers():
             assert type(torch.ones(1)) is torch.Tensor
 
 
+def test_the_parts_of_a_modules_call():
+    norm = nn.ReLU()
+    assert internals.calls_forward_alone(norm) and getattr(norm, internals.REPLICATE)() is not norm
+    vars(norm)[internals.CALL] = lambda: "call"
+    assert norm() == "call"
+    vars(norm)[internals.COMPILED_CALL] = lambda: "compiled"
+    assert norm() == "compiled" and not internals.calls_forward_alone(norm)
+
+
+def test_a_function_that_dynamo_leaves_to_python():
+    probe = internals.dynamo_probe()
+    look = internals.never_compile_alone(lambda: (torch.compiler.is_dynamo_compiling(), probe() is not None))
+    assert look() == (False, False) and torch.compile(look, backend="eager")() == (False, True)
+
+
+def test_function_modes_and_the_profiler():
+    with torch.device("meta"):
+        assert internals.count_function_modes() == 1 and all(
+            map(internals.only_sets_device, internals.function_modes())
+        )
+        with internals.unwatched():
+            assert torch.ones(1).is_cpu
+        assert torch.ones(1).is_meta
+    kinds = torch.Tensor, nn.Parameter, type("Own", (torch.Tensor,), {})
+    assert [internals.has_say_in_functions(kind) for kind in kinds] == [False, False, True]
+    with torch.profiler.profile() as profile:
+        with internals.unprofiled():
+            x = torch.ones(1)
+        x.neg()
+    assert [event.name for event in profile.events()] == ["aten::neg"]
+
+
 def test_tensors():
     x, weight = torch.ones(2, 3, 4, 5).contiguous(memory_format=torch.channels_last), nn.Parameter(torch.ones(2))
     assert internals.suggested_memory_format(x[:, :2]) == torch.channels_last

@@ -76,6 +76,21 @@ def is_compiled_in_place(module: nn.Module) -> bool:
     return module._compiled_call_impl is not None
 
 
+# `nn.Module` looks these two methods up on the instance. The first runs the hooks and the forward.
+CALL, REPLICATE = "_call_impl", "_replicate_for_data_parallel"
+COMPILED_CALL = "_compiled_call_impl"  # if it is set, a call goes there instead, past all hooks
+
+
+def calls_forward_alone(module: Any) -> bool:
+    """Whether nothing stands between a call and the class's forward: no hook, patch, compiler or own `__call__`."""
+    return (
+        type(module).__call__ is _MODULE_CALL[0]
+        and module._compiled_call_impl is None
+        and "forward" not in module.__dict__
+        and not has_hooks(module)
+    )
+
+
 def parameter(module: nn.Module, name: str) -> Any:
     """`getattr(module, name)`, which takes a tenth of a small call's time when it goes through `nn.Module`."""
     parameters = module._parameters
@@ -121,8 +136,51 @@ def is_watched() -> bool:
 @contextlib.contextmanager
 def unwatched() -> Iterator[None]:
     """Suspends dispatch modes and torch function modes."""
-    with _python_dispatch._disable_current_modes(), torch._C.DisableTorchFunction():
+    modes = [torch._C._pop_torch_function_stack() for _ in range(count_function_modes())]
+    try:
+        with _python_dispatch._disable_current_modes():
+            yield
+    finally:
+        for mode in reversed(modes):
+            torch._C._push_on_torch_function_stack(mode)
+
+
+@contextlib.contextmanager
+def unprofiled() -> Iterator[None]:
+    """Keeps this thread's operators out of torch's profiler."""
+    torch._C._autograd._enable_record_function(False)
+    try:
         yield
+    finally:
+        torch._C._autograd._enable_record_function(True)
+
+
+count_function_modes = torch._C._len_torch_function_stack
+function_modes = torch.overrides._get_current_function_mode_stack  # from the outside in
+
+
+def only_sets_device(mode: Any) -> bool:
+    """Whether it is the mode of `with torch.device(...)` or `torch.set_default_device`."""
+    return type(mode).__module__ == "torch.utils._device"
+
+
+def has_say_in_functions(kind: Any) -> bool:
+    """Whether this class of tensor would now be asked to compute torch's functions itself."""
+    overrides = kind is not Tensor and kind.__torch_function__ is not torch._C._disabled_torch_function_impl
+    return overrides and torch._C._is_torch_function_enabled()
+
+
+def dynamo_probe() -> Callable[[], Any]:
+    """A function that gives None unless the caller runs inside `torch.compile`, between two of its graphs."""
+    return torch._C._dynamo.eval_frame.get_eval_frame_callback
+
+
+def never_compile_alone(function: Any) -> Any:
+    """Dynamo may still trace through it, but will not begin a graph there."""
+    frames = torch._C._dynamo.eval_frame
+    strategy = frames._FrameExecStrategy(frames._FrameAction.SKIP, frames._FrameAction.DEFAULT)
+    frames.set_code_exec_strategy(function.__code__, strategy)
+    return function
 
 
 # Tensors

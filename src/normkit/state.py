@@ -140,5 +140,5 @@ def untouched(model: nn.Module) -> Iterator[None]:
         torch.clear_autocast_cache()  # or an enclosing autocast would go on using its casts of weights that then change
         for parameter, memory, values in kept:
             parameter.data = memory
-            if not torch.equal(memory, values):
+            if not memory.is_meta and not torch.equal(memory, values):
                 memory.copy_(values)

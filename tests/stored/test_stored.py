@@ -10,6 +10,7 @@ import torch
 import normkit
 from tests.stored.models import Network, build, exercise
 from tests.stored.write import compare
+from tests.surgery.models import operators_in
 
 each_format = pytest.mark.parametrize("folder", sorted(Path(__file__).parent.glob("format_*")), ids=lambda p: p.name)
 
@@ -38,6 +39,10 @@ def test_pickled_modules(folder):
 @each_format
 def test_pickled_rewrites_can_be_undone(folder):
     model = torch.load(folder / "modules.pt", weights_only=False)["freeze and accelerate"]
+    assert [*map(type, model.stream.modules())] == [*map(type, Network().stream.modules())]
+    assert not {"native_batch_norm", "native_layer_norm", "rsqrt", "silu"} & operators_in(
+        lambda: model(torch.ones(2, 4, 5, 6))
+    )
     assert len(normkit.restore(model).changed) == 5 and len(normkit.unfreeze(model).changed) == 2
     assert [*map(type, model.modules())] == [*map(type, Network().modules())]
 

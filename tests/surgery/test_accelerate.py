@@ -1,100 +1,37 @@
+"""An accelerated model does all that it did, under every tool, and its report tells the truth."""
+
 import copy
+import functools
+import gc
 import inspect
-import random
+import io
 import types
+import weakref
 
 import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.fx.experimental.proxy_tensor import make_fx
+from torch.nn.utils import parametrize
 from torch.utils.checkpoint import checkpoint
 
 import normkit
+from normkit.lab.memory import activation_bytes
 from normkit.surgery import sites
 from tests.support import LAYOUTS
+from tests.surgery.hand_written import NORMS, accelerated, assert_same_step, hand_written, layer, module_with
 from tests.surgery.models import operators_in, with_random_statistics
 
 
-def module_with(forward, **attributes):
-    """A module of a class of its own, whose name says nothing."""
-    module = type("Thing", (nn.Module,), {"forward": forward})()
-    for name, value in attributes.items():
-        setattr(module, name, value)
-    return module
+def network():
+    """Its norm and its activation lie in different nested sequences."""
+    first, second = nn.Sequential(nn.Conv2d(4, 4, 1), nn.BatchNorm2d(4)), nn.Sequential(nn.ReLU(), nn.Conv2d(4, 4, 1))
+    return with_random_statistics(nn.Sequential(first, nn.Identity(), second))
 
 
-def hand_written(forward, **more):
-    return module_with(forward, w=nn.Parameter(torch.randn(16)), b=nn.Parameter(torch.randn(16)), eps=1e-3, **more)
-
-
-def rms(x, eps):
-    return x * torch.rsqrt(x.pow(2).mean(-1, keepdim=True) + eps)
-
-
-def layer(x, eps, dim=-1):
-    return (x - x.mean(dim, keepdim=True)) / (x.var(dim, keepdim=True, unbiased=False) + eps).sqrt()
-
-
-NORMS = {
-    "llama": lambda m, x: m.w * rms(x.float(), m.eps).to(x.dtype),
-    "olmo": lambda m, x: (m.w * rms(x.float(), m.eps)).type_as(x),
-    "gemma": lambda m, x: (rms(x.float(), m.eps) * (1.0 + m.w.float())).type_as(x),
-    "no weight": lambda m, x: rms(x.float(), m.eps).type_as(x),
-    "layer": lambda m, x: (m.b + layer(x.float(), m.eps) * m.w).to(x.dtype),
-    "channels first": lambda m, x: (m.w[:, None, None] * layer(x.float(), m.eps, 1) + m.b[:, None, None]).to(x.dtype),
-    "permuted": lambda m, x: F.layer_norm(x.permute(0, 2, 3, 1), (16,), m.w, m.b, m.eps).permute(0, 3, 1, 2),
-}
-LOOKALIKES = {
-    "eps outside the root": lambda m, x: m.w * x / (x.pow(2).mean(-1, keepdim=True).sqrt() + m.eps),
-    "unbiased": lambda m, x: (x - x.mean(-1, keepdim=True)) / (x.var(-1, keepdim=True) + m.eps).sqrt(),
-    "clamped far out": lambda m, x: rms(x.clamp(-1e9, 1e9), m.eps),
-    "only the reciprocal": lambda m, x: torch.rsqrt(x.pow(2).mean(-1, keepdim=True) + m.eps),
-    "detached": lambda m, x: x * torch.rsqrt(x.pow(2).mean(-1, keepdim=True).detach() + m.eps),
-    "noisy in training": lambda m, x: F.dropout(rms(x, m.eps), 0.1, m.training),
-    "branches on a size": lambda m, x: rms(x, m.eps) * (2 if x.shape[1] > 1000 else 1),
-    "in place": lambda m, x: x.mul_(torch.rsqrt(x.pow(2).mean(-1, keepdim=True) + m.eps)),
-    "truncates": lambda m, x: rms(x, m.eps)[:, :1000],
-    "has a side effect": lambda m, x: (setattr(m, "seen", x), rms(x, m.eps))[1],
-}
-
-
-def assert_same_step(model, original, x):
-    results = []
-    for module in (model, original):
-        torch.manual_seed(1)
-        random.seed(1)
-        leaf = x.detach().requires_grad_()
-        y = module(leaf.clone())
-        gradients = torch.autograd.grad(y.sin().sum(), [leaf, *module.parameters()], allow_unused=True)
-        results.append((y, y.stride(), gradients, list(module.buffers())))
-    torch.testing.assert_close(*results, rtol=1e-4, atol=1e-4)
-
-
-@pytest.mark.parametrize("forward", NORMS.values(), ids=NORMS)
-@pytest.mark.parametrize("layout", ["planar", "interleaved", "heads first"])
-def test_hand_written_norms(forward, layout):
-    original, x = hand_written(forward), torch.randn(2, 16, 16, 16)  # every axis could be mistaken for the width
-    x = x.transpose(1, 2) if layout == "heads first" else LAYOUTS[layout](x)
-    model = copy.deepcopy(original)
-    assert normkit.accelerate(model).changed == [""]
-    assert_same_step(model, original, x)
-    for parameters in (torch.bfloat16, torch.float32) if forward is not NORMS["permuted"] else (torch.bfloat16,):
-        y, expected = (module.to(parameters)(x.bfloat16()) for module in (model, original))
-        assert y.dtype == expected.dtype and torch.isclose(y, expected, rtol=1e-5).float().mean() > 0.995
-    assert layout != "planar" or not {"mean", "native_layer_norm"} & operators_in(lambda: model(x.bfloat16()))
-
-
-@pytest.mark.parametrize("forward", LOOKALIKES.values(), ids=LOOKALIKES)
-def test_lookalikes_are_left_alone(forward):
-    assert normkit.accelerate(hand_written(forward)).changed == []
-
-
-def test_a_changed_attribute_is_followed():
-    original = hand_written(NORMS["llama"])
-    model = copy.deepcopy(original)
-    normkit.accelerate(model, (torch.randn(3, 16),))
-    model.eps = original.eps = 0.25
-    assert_same_step(model, original, torch.randn(3, 16))
+def images():
+    return torch.randn(3, 4, 5, 6)
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
@@ -118,98 +55,302 @@ def test_torchs_layers_keep_their_layout(norm, shape, layout):
     assert_same_step(model, original, LAYOUTS[layout](torch.randn(shape)))
 
 
-def residual(m, x):
-    y = m.norm(m.conv(x))
-    y += m.project(x)
-    return m.act(y)
+@pytest.mark.parametrize("act", [nn.ReLU(True), nn.LeakyReLU(0.2), nn.PReLU(4), nn.SiLU()], ids=str)
+def test_neighbours_in_a_sequence_are_fused(act):
+    original = nn.Sequential(nn.Conv2d(4, 4, 1), nn.InstanceNorm2d(4), nn.Dropout(0.0), act)
+    model = copy.deepcopy(original)
+    (entry,) = normkit.accelerate(model, (images(),))
+    assert_same_step(model, original, images())
+    name = entry.detail.removeprefix("instance norm, fused with ")
+    assert name.replace("_", "") == type(act).__name__.lower()
+    assert not {name, f"{name}_"} & operators_in(lambda: model(images()))
 
 
-def reuses_the_normalized(m, x):
-    y = m.norm(x)
-    return m.act(y) + y
+@pytest.mark.parametrize("norm", [normkit.GroupNorm(2, 16), hand_written(NORMS["permuted"])], ids=["ours", "foreign"])
+def test_other_norms_fuse_with_their_neighbours(norm):
+    original, x = nn.Sequential(norm, nn.ReLU()), torch.randn(2, 16, 3, 3)
+    model = accelerated(original)
+    assert_same_step(model, original, x)
+    assert "relu" not in operators_in(lambda: model(x))
 
 
-def changes_the_input_between(m, x):
-    return m.norm(x) + m.act(x)
+class Doubling(nn.ReLU):
+    def __call__(self, x):
+        return 2 * super().__call__(x)
 
 
-def adds_into_the_skip(m, x):
-    skip = m.project(x)
-    alias = skip
-    skip += m.norm(x)
-    return skip * alias
+def wrap_forward(module):
+    """As Hugging Face's hooks do."""
+    module._old_forward = module.forward
+    module.forward = functools.partial(lambda m, x: m._old_forward(x) + 1, module)
 
 
-def without_gradient(m, x):
-    with torch.no_grad():
-        y = m.act(m.norm(x))
-    return y * x
+def reclass(module, **members):
+    module.__class__ = type("Changed", (type(module),), members)
 
 
-def maybe_none(m, x):
-    extra = m.nothing(x)
-    return m.act(m.norm(x if extra is None else extra))
-
-
-def collects(m, x):
-    skips = []
-    return m.collect(m.act(m.norm(x)), skips) + sum(skips)
-
-
-def reads_a_setting(m, x):
-    y = m.act(m.norm(x))
-    if m.settings.get("residual") is not None:
-        y = y + x
-    return y
-
-
-BLOCKS = {
-    "a list that a child fills": (collects, None),
-    "a missing setting": (reads_a_setting, None),
-    "an attribute of a tensor": (lambda m, x: m.act(m.norm(x)) * (1 if x.grad_fn is None else 2), None),
-    "an optional child": (lambda m, x: m.act(m.norm(m.conv(x) if m.conv is not None else x)), "relu"),
-    "residual": (residual, "the skip and relu"),
-    "broadcast skip": (lambda m, x: F.gelu(m.norm(x) + m.project.bias[:, None, None], approximate="tanh"), None),
-    "add, then norm": (lambda m, x: m.last(x + m.conv(x)), "the addition before it"),
-    "mode": (lambda m, x: m.norm(x).relu() if m.training else F.silu(m.norm(x)), "relu"),
-    "random": (lambda m, x: m.act(m.norm(x)) * random.random() * torch.rand(()), "relu"),
-    "isinstance": (lambda m, x: m.act(m.norm(x if isinstance(x, torch.Tensor) else None)), "relu"),
-    "random branch": (lambda m, x: m.act(m.norm(x)) if random.random() < 0.5 else x, None),
-    "reuse": (reuses_the_normalized, None),
-    "in place between": (changes_the_input_between, None),
-    "into the skip": (adds_into_the_skip, None),
-    "no_grad": (without_gradient, None),
-    "None": (maybe_none, None),
+CHANGES = {
+    "torch's sync converter": lambda model: nn.SyncBatchNorm.convert_sync_batchnorm(model),
+    "another activation": lambda model: model[2].__setitem__(0, nn.Softplus()),
+    "a layer between": lambda model: model[0].append(nn.Tanh()),
+    "dropout between": lambda model: model.__setitem__(1, nn.Dropout(0.5)),
+    "an activation's own call": lambda model: model[2].__setitem__(0, Doubling()),
+    "the norm's own call": lambda model: reclass(model[0][1], __call__=lambda m, x: -nn.Module.__call__(m, x)),
+    "a sequence's own forward": lambda model: reclass(model[0], forward=lambda m, x: m[0](m[1](x))),
+    "a hook on the norm": lambda model: model[0][1].register_forward_hook(lambda _, args, y: y - 1),
+    "a backward hook": lambda model: model[0][1].register_full_backward_hook(lambda _, dx, dy: (-dx[0],)),
+    "a hook on the activation": lambda model: model[2][0].register_forward_pre_hook(lambda _, args: args[0] - 1),
+    "a hook on a nested sequence": lambda model: model[0].register_forward_hook(lambda _, args, y: -y),
+    "a hook between": lambda model: model[1].register_forward_hook(lambda _, args, y: -y),
+    "a patch of the norm": lambda model: wrap_forward(model[0][1]),
+    "a patch of the activation": lambda model: wrap_forward(model[2][0]),
+    "a patch of the sequence": wrap_forward,
+    "a parametrization": lambda model: parametrize.register_parametrization(model[0][1], "weight", nn.Tanh()),
+    "swap": lambda model: normkit.swap(model, "batch", "group"),
+    "freeze": normkit.freeze,
 }
 
 
-def block(forward):
-    model = module_with(forward, conv=nn.Conv2d(4, 4, 1), norm=nn.BatchNorm2d(4), project=nn.Conv2d(4, 4, 1))
-    model.last, model.act, model.settings = nn.LayerNorm(6), nn.ReLU(inplace=True), {}
-    model.nothing = module_with(lambda m, x: None, child=nn.Identity())
-    model.collect = module_with(lambda m, x, found: found.append(x.sin()) or x)
-    return with_random_statistics(model)
-
-
-@pytest.mark.parametrize("name", BLOCKS)
-def test_blocks_do_what_they_did(name):
-    original, x = block(BLOCKS[name][0]), torch.randn(3, 4, 5, 6)
+@pytest.mark.parametrize("change", CHANGES.values(), ids=CHANGES)
+@pytest.mark.parametrize("is_before", [True, False], ids=["before", "after"])
+def test_changes_to_the_model(change, is_before):
+    original = network()
     model = copy.deepcopy(original)
-    fused = [entry.detail.partition("fused with ")[2] for entry in normkit.accelerate(model) if "fused" in entry.detail]
-    assert name == "broadcast skip" or fused == [BLOCKS[name][1]] * (BLOCKS[name][1] is not None)
-    for training in (True, False) if name != "in place between" else ():
-        assert_same_step(model.train(training), original.train(training), x)
-    with torch.no_grad():
-        outputs = [(random.seed(2), torch.manual_seed(2), module(x.clone()))[2] for module in (model, original)]
-    torch.testing.assert_close(*outputs)
+    for step in (change, normkit.accelerate)[:: 1 if is_before else -1]:
+        step(model)
+    change(original)
+    assert_same_step(model, original, images())
+    normkit.restore(model)
+    assert_same_step(model, original, images())
 
 
-def test_a_method_replaced_on_the_instance_is_followed():
-    model = block(lambda m, x: m.activate(m.norm(x)))
-    type(model).activate = lambda m, x: x.relu()
-    normkit.accelerate(model, (torch.randn(3, 4, 5, 6),))
-    model.activate = torch.tanh
-    assert model(torch.randn(3, 4, 5, 6)).min() < 0
+@pytest.mark.parametrize(
+    "owner, name", [(nn.BatchNorm2d, "forward"), (nn.ReLU, "forward"), (F, "batch_norm"), (F, "relu")], ids=str
+)
+def test_patches_of_torch(owner, name, monkeypatch):
+    original = network()
+    model, plain = accelerated(original), getattr(owner, name)
+    monkeypatch.setattr(owner, name, functools.wraps(plain)(lambda *args, **kwargs: plain(*args, **kwargs) + 1))
+    assert_same_step(model, original, images())
+
+
+def test_a_hooked_norm_stays_on_the_kernels():
+    model, seen = accelerated(hand_written(NORMS["llama"])), []
+    model(torch.randn(3, 16))
+    model.register_forward_hook(lambda module, *_: seen.append((module, "forward" in vars(module))))
+    assert "rsqrt" not in operators_in(lambda: model(torch.randn(3, 16))) and seen == [(model, False)]
+
+
+def pickled(model):
+    torch.save(model, file := io.BytesIO())
+    return torch.load(io.BytesIO(file.getvalue()), weights_only=False)
+
+
+def parametrized_copy(norm):
+    parametrize.register_parametrization(norm, "bias", nn.Identity())
+    return copy.deepcopy(norm)
+
+
+@pytest.mark.parametrize(
+    "duplicate", [copy.copy, copy.deepcopy, pickled, parametrized_copy, lambda m: m._replicate_for_data_parallel()]
+)
+def test_a_copy_is_accelerated_and_uses_its_own_attributes(duplicate):
+    norm, x = accelerated(nn.LayerNorm(6)), images()
+    twin = duplicate(norm)
+    twin.eps, twin._parameters = 0.5, {**twin._parameters, "weight": torch.full((6,), 2.0)}
+    if not parametrize.is_parametrized(twin):
+        twin._parameters["bias"] = None
+    del norm
+    torch.testing.assert_close(twin(x), 2 * layer(x, 0.5))
+    assert "native_layer_norm" not in operators_in(lambda: twin(x)) and normkit.restore(twin).changed == [""]
+
+
+def test_a_deleted_model_is_freed_without_the_collector():
+    model = accelerated(nn.Sequential(hand_written(NORMS["llama"]), nn.ReLU(), nn.LayerNorm(16)))
+    model(torch.randn(3, 16))
+    parameters = [weakref.ref(parameter) for parameter in model.parameters()]
+    gc.disable()
+    try:
+        del model
+        assert not any(parameter() is not None for parameter in parameters)
+    finally:
+        gc.enable()
+
+
+def test_everything_else_about_the_model_stays():
+    block = module_with(lambda m, x: m.norm(m.body(x)).relu(), body=network(), norm=nn.BatchNorm2d(4)).bfloat16()
+    block.twin, block.norm.bias.requires_grad = block.norm, False
+
+    def parts():
+        things = [*block.modules(), *block.parameters(), *block.buffers()]
+        return [(id(thing), type(thing)) for thing in things], [module.forward for module in block.modules()]
+
+    x, before, state = images().bfloat16(), parts(), copy.deepcopy(block.state_dict())
+    attributes, random_state = [set(vars(module)) for module in block.modules()], torch.get_rng_state()
+    report = normkit.accelerate(block, (x,))
+    assert parts() == before and set(vars(block)) == attributes[0]
+    assert list(inspect.signature(block.norm.forward).parameters) == ["input"]
+    assert torch.equal(random_state, torch.get_rng_state()) and all(p.grad is None for p in block.parameters())
+    torch.testing.assert_close(block.state_dict(), state, rtol=0, atol=0)
+    assert [entry["layer"] for entry in report.to_dict()["entries"]] == ["body.0.1", "norm"]
+    block(x)
+    normkit.restore(block)
+    assert [set(vars(module)) for module in block.modules()] == attributes
+
+
+def test_a_change_of_a_relus_output_through_data_reaches_the_gradient():
+    original = nn.Sequential(nn.BatchNorm2d(4), nn.ReLU(), module_with(lambda m, y: (y.data.mul_(y > 0.5), y)[1]))
+    assert_same_step(accelerated(original), original, images())
+
+
+@pytest.mark.parametrize("layout", ["planar", "sliced"])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+@pytest.mark.parametrize("is_frozen", [False, True])
+def test_no_more_memory_is_kept(layout, dtype, is_frozen):
+    original = nn.Sequential(nn.BatchNorm2d(4), nn.ReLU(True)).to(dtype).train(not is_frozen)
+    model, whole = accelerated(original.requires_grad_(not is_frozen)), torch.randn(4, 8, 9, 9, dtype=dtype)
+    x = (whole[:, :4] if layout == "sliced" else whole[:, :4].contiguous()).requires_grad_()
+    kept = [activation_bytes(m, lambda m=m: (m(x).square(), x.sin())) for m in (model, original)]
+    assert kept[0] <= 1.02 * kept[1]
+
+
+class Plain(torch.Tensor):
+    pass
+
+
+class WithMetadata(torch.Tensor):
+    """As MONAI's MetaTensor."""
+
+    @classmethod
+    def __torch_function__(cls, function, kinds, args=(), kwargs=None):
+        result = super().__torch_function__(function, kinds, args, kwargs)
+        if isinstance(result, cls):
+            result.origin = getattr(args[0], "origin", None)
+        return result
+
+
+class Shifting(torch.Tensor):
+    @classmethod
+    def __torch_function__(cls, function, kinds, args=(), kwargs=None):
+        result = super().__torch_function__(function, kinds, args, kwargs)
+        return result - 1 if function is F.batch_norm else result
+
+
+@pytest.mark.parametrize("kind", [Plain, WithMetadata, Shifting])
+def test_tensor_subclasses_run_on_the_kernels(kind):
+    original, x = network().append(nn.GroupNorm(2, 4)), images().as_subclass(kind)
+    model, x.origin = copy.deepcopy(original), "scanner"
+    assert normkit.accelerate(model, (x,)).changed == ["0.1", "3"]
+    y, expected = model(x), original(x)
+    assert type(y) is kind and vars(y) == vars(expected)
+    assert_same_step(model, original, x)
+    assert not {"native_batch_norm", "native_group_norm"} & operators_in(lambda: model(x))
+
+
+ROUTES = {
+    "kernels": lambda model, x: x,
+    "float64": lambda model, x: (model.double(), x.double())[1],
+    "a subclass": lambda model, x: x.as_subclass(WithMetadata),
+    "a patch": lambda model, x: (wrap_forward(model[0][1]), x)[1],
+}
+
+
+@pytest.mark.parametrize("route", ROUTES.values(), ids=ROUTES)
+def test_statistics_follow_normkits_rules(route):
+    model = accelerated(network())
+    model.append(accelerated(nn.GroupNorm(2, 4)))
+    x, norm = route(model, images().requires_grad_()), model[0][1]
+    checkpoint(model, x, use_reentrant=False).sum().backward()
+    model(x * torch.nan)
+    with pytest.raises(ValueError, match="more than 1 value"):
+        model(x[:1, :, :1, :1])
+    assert norm.num_batches_tracked == 1 and norm.running_var.isfinite().all()
+
+
+@pytest.mark.parametrize("norm", [nn.LayerNorm(6), module_with(lambda m, x: F.layer_norm(x, x.shape[-1:]))], ids=str)
+def test_derivatives_follow_normkits_rules(norm):
+    x, v = torch.randn(2, 3, 6, dtype=torch.float64)
+
+    def second(f):
+        return torch.func.jvp(lambda x: torch.func.jvp(f, (x,), (v,))[1], (x,), (v,))[1]
+
+    def third(f):
+        value = f(leaf := x.clone().requires_grad_())
+        for _ in range(3):
+            (value,) = torch.autograd.grad((value * v).sum(), leaf, create_graph=True)
+        return value
+
+    for derivative in (second, third):
+        torch.testing.assert_close(derivative(accelerated(norm).double()), derivative(lambda x: layer(x, 1e-5)))
+
+
+def compiled(model, x, in_place=False):
+    graphs = []
+    torch.compiler.reset()
+    options = {"backend": lambda graph, _: graphs.append(graph) or graph.forward}
+    (model.compile(**options) or model if in_place else torch.compile(model, **options))(x)
+    return [node.target for graph in graphs for node in graph.graph.nodes if node.op.startswith("call")]
+
+
+def targets(graph):
+    return [node.target for node in graph.nodes]
+
+
+RECORDERS = {
+    "compile": compiled,
+    "compile in place": lambda model, x: compiled(model, x, in_place=True),
+    "compile with a break": lambda model, x: compiled(
+        nn.Sequential(model, module_with(torch.compiler.disable(lambda m, x: x)), model), x
+    ),
+    "export": lambda model, x: targets(torch.export.export(model, (x,)).graph),
+    "strict export": lambda model, x: targets(torch.export.export(model, (x,), strict=True).graph),
+    "make_fx": lambda model, x: targets(make_fx(model)(x).graph),
+    "fx": lambda model, x: targets(torch.fx.symbolic_trace(model).graph),
+    "trace": lambda model, x: [node.kind() for node in torch.jit.trace(model, x).inlined_graph.nodes()],
+    "script": lambda model, x: [node.kind() for node in torch.jit.script(model).inlined_graph.nodes()],
+}
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
+@pytest.mark.parametrize("record", RECORDERS.values(), ids=RECORDERS)
+def test_recorders_see_the_original(record):
+    original = network().eval()
+    assert record(accelerated(original), images()) == record(original, images())
+
+
+def test_the_report_says_what_ran():
+    norms = {name: nn.LayerNorm(6) for name in ("first", "second", "idle", "wide")}
+    norms["wide"].double()
+    model = module_with(lambda m, x: m.wide(m.second(m.first(m.body(x))).double()), body=network(), **norms)
+    report = normkit.accelerate(model, (images(),))
+    assert [(entry.changed, entry.detail) for entry in report] == [
+        (True, "batch norm, fused with relu"),
+        (True, "layer norm"),
+        (True, "layer norm"),
+        (False, "the example did not call it"),
+        (False, "the kernels do not serve float64 on the cpu device here"),
+    ]
+    assert "first and 1 more" in str(report) and "3 of 5" in str(report) and "gradient differs by" in str(report)
+
+
+def test_the_report_tells_inference_from_training():
+    model = nn.TransformerEncoderLayer(8, 2, 16, batch_first=True).eval()
+    details = {entry.detail for entry in normkit.accelerate(model, (torch.randn(2, 3, 8),))}
+    assert details == {"without gradients: not called\nwith gradients: layer norm"}
+
+
+def test_a_model_on_the_meta_device():
+    (entry,) = normkit.accelerate(network().to("meta"), (images().to("meta"),))
+    assert not entry.changed and "meta" in entry.detail
+
+
+@pytest.mark.parametrize("wrong, what", [(lambda y: y + 1, "output"), (lambda y: 2 * y - y.detach(), "gradient")])
+def test_a_wrong_result_is_caught_and_undone(monkeypatch, wrong, what):
+    model, right = network(), sites.normalize_planes
+    monkeypatch.setattr(sites, "normalize_planes", lambda *arguments: wrong(right(*arguments)))
+    with pytest.raises(normkit.RewriteError, match=f"changed the {what}.*left as it was"):
+        normkit.accelerate(model, (images(),))
+    assert operators_in(lambda: model(images())) >= {"native_batch_norm", "relu"}
 
 
 def test_checking_changes_neither_parameters_nor_arguments():
@@ -222,158 +363,8 @@ def test_checking_changes_neither_parameters_nor_arguments():
     assert torch.equal(model.table.weight, weight) and seen.calls == 0
 
 
-def test_a_large_addition_is_fused_into_the_norm():
-    model, x = block(BLOCKS["add, then norm"][0]), torch.randn(50, 4, 50, 6)
-    expected = model(x)
-    normkit.accelerate(model)
-    torch.testing.assert_close(model(x), expected)
-    assert "add" not in operators_in(lambda: model(x))
-
-
-CHANGES = {
-    "torch's sync converter": lambda model: nn.SyncBatchNorm.convert_sync_batchnorm(model),
-    "a wrapped norm": lambda model: setattr(model, "norm", nn.Sequential(model.norm, nn.Softsign())),
-    "a wrapped convolution": lambda model: setattr(model, "conv", nn.Sequential(model.conv, nn.Tanh())),
-    "another activation": lambda model: setattr(model, "act", nn.Softplus()),
-    "a hook on the norm": lambda model: model.norm.register_forward_hook(lambda _, inputs, output: output * 2),
-    "a hook on the activation": lambda model: model.act.register_forward_pre_hook(lambda _, inputs: inputs[0] - 1),
-    "swap": lambda model: normkit.swap(model, "batch", "group"),
-    "freeze": normkit.freeze,
-}
-
-
-@pytest.mark.parametrize("change", CHANGES.values(), ids=CHANGES)
-def test_changing_the_model_afterwards(change):
-    original, x = block(residual), torch.randn(3, 4, 5, 6)
-    model = copy.deepcopy(original)
-    normkit.accelerate(model, (x,))
-    assert not {"relu_", "add_"} & operators_in(lambda: copy.deepcopy(model)(x))
-    change(model)
-    change(original)
-    assert_same_step(model, original, x)
-
-
-def test_everything_else_about_the_model_stays():
-    model, x = block(residual).bfloat16(), torch.randn(3, 4, 5, 6).bfloat16()
-    model.twin, model.norm.bias.requires_grad = model.norm, False
-    objects, kind, state = (
-        [*model.modules(), *model.parameters(), *model.buffers()],
-        type(model),
-        copy.deepcopy(model.state_dict()),
-    )
-    random_state = torch.get_rng_state()
-    report = normkit.accelerate(model, (x,))
-    assert all(
-        old is new for old, new in zip(objects, [*model.modules(), *model.parameters(), *model.buffers()], strict=True)
-    )
-    assert isinstance(model, kind) and type(model.norm).__name__ == "BatchNorm2d" and model.twin is model.norm
-    assert list(inspect.signature(model.forward).parameters) == ["x"]
-    assert torch.equal(random_state, torch.get_rng_state()) and all(p.grad is None for p in model.parameters())
-    torch.testing.assert_close(model.state_dict(), state, rtol=0, atol=0)
-    assert [entry["layer"] for entry in report.to_dict()["entries"]] == ["norm", "last"] and "2 of 2" in str(report)
-
-
-def test_statistics_follow_normkits_rules():
-    model, x = block(residual), torch.randn(3, 4, 5, 6, requires_grad=True)
-    normkit.accelerate(model)
-    checkpoint(model, x, use_reentrant=False).sum().backward()
-    model(x * torch.nan)
-    assert model.norm.num_batches_tracked == 1 and model.norm.running_var.isfinite().all()
-
-
-def test_compiles_exports_and_traces():
-    model, x = block(residual).eval(), torch.randn(3, 4, 5, 6)
-    normkit.accelerate(model)
-    compiled = torch.compile(model, fullgraph=True, backend="aot_eager")
-    for graph in (compiled, torch.export.export(model, (x,)).module(), torch.fx.symbolic_trace(model)):
-        torch.testing.assert_close(graph(x), model(x))
-
-
-def test_a_wrong_result_is_caught_and_undone(monkeypatch):
-    model = block(residual)
-    monkeypatch.setattr(sites.TORCH_LAYERS[nn.BatchNorm2d.forward], "ours", lambda x, layer, **fusion: x * 1)
-    kinds = [type(module) for module in model.modules()]
-    with pytest.raises(normkit.RewriteError, match="left as it was"):
-        normkit.accelerate(model, (torch.randn(3, 4, 5, 6),))
-    assert kinds == [type(module) for module in model.modules()]
-
-
 def test_names_stay_text_in_a_notebook():
     assert "<b>" not in normkit.accelerate(nn.ModuleDict({"<b>": nn.LayerNorm(3)}))._repr_html_()
-
-
-def changes_the_skip_later(m, x):
-    skip = m.project(x)
-    return m.act(m.norm(m.conv(x)) + skip) + skip.mul_(2)
-
-
-@pytest.mark.parametrize(
-    "forward",
-    [
-        changes_the_skip_later,
-        lambda m, x: m.act(m.norm(m.conv(x * 2)) + x),
-        lambda m, x: m.act(m.norm(m.conv(x * 2)) + x.view_as(x)),
-    ],
-    ids=["by the block", "by its caller", "through a view"],
-)
-def test_a_skip_may_change_after_the_fused_call(forward):
-    is_inside = forward is changes_the_skip_later
-    original = module_with(lambda m, x: m.block(x) + (x if is_inside else x.mul_(2)), block=block(forward))
-    model, x = copy.deepcopy(original), torch.randn(3, 4, 5, 6)
-    normkit.accelerate(model)
-    assert_same_step(model, original, x)
-    with torch.no_grad():
-        assert not {"relu", "relu_"} & operators_in(lambda: model(x))
-
-
-@pytest.mark.parametrize("shortcut", [nn.Identity(), nn.Sequential(nn.Conv2d(4, 4, 1))], ids=["identity", "projected"])
-def test_a_skip_that_a_convolution_saved_stays_fused(shortcut):
-    model = block(residual)
-    model.project = shortcut
-    normkit.accelerate(model)
-    assert not {"relu", "relu_"} & operators_in(lambda: model(torch.randn(3, 4, 5, 6)))
-
-
-@pytest.mark.parametrize("size", [2, 2048], ids=["alone", "after an addition"])
-@pytest.mark.parametrize("name", ["llama", "layer", "torch's"])
-def test_an_input_that_the_original_did_not_save_may_change(name, size):
-    def forward(m, x):
-        x = x + x.sin()
-        x += m.norm(x)
-        return x
-
-    norm = hand_written(NORMS[name]) if name in NORMS else nn.RMSNorm(16)
-    model, x = module_with(forward, norm=norm).bfloat16(), torch.randn(size, 16).bfloat16().requires_grad_()
-    model(x).sum().backward()
-    assert normkit.accelerate(model).changed == ["norm"]
-    model(x).sum().backward()
-
-
-def test_a_returned_sum_has_its_whole_gradient():
-    original, x = block(lambda m, x: (m.last(total := x + m.conv(x)), total)), torch.randn(50, 4, 50, 6)
-    model = copy.deepcopy(original)
-    normkit.accelerate(model)
-    results = [module(x) for module in (model, original)]
-    gradients = [torch.autograd.grad((y.sin() + total).sum(), total) for y, total in results]
-    torch.testing.assert_close(*gradients, rtol=1e-4, atol=1e-4)
-
-
-@pytest.mark.parametrize("start", [0.0, torch.zeros(())], ids=["number", "tensor"])
-@pytest.mark.parametrize(
-    "forward",
-    [
-        lambda m, x: m.act(m.norm(m.router(x))) + m.router.loss,
-        lambda m, x: m.router.loss + m.act(m.norm(m.router(x))),
-    ],
-    ids=["after the call", "before it"],
-)
-def test_an_attribute_that_a_child_sets_is_read_in_order(forward, start):
-    original = block(forward)
-    original.router = module_with(lambda m, x: setattr(m, "loss", m.loss + 1) or x, loss=start)
-    model = copy.deepcopy(original)
-    normkit.accelerate(model)
-    for _ in range(2):
-        assert_same_step(model, original, torch.randn(3, 4, 5, 6))
 
 
 def test_a_model_that_differentiates_in_its_forward_is_verified():
@@ -382,13 +373,3 @@ def test_a_model_that_differentiates_in_its_forward_is_verified():
 
     report = normkit.accelerate(module_with(force, norm=nn.LayerNorm(16)), (torch.randn(4, 16),))
     assert report.changed == ["norm"] and "differs by" in str(report)
-
-
-def test_a_norm_that_a_later_child_also_calls_updates_in_order():
-    norm = nn.BatchNorm2d(3)
-    children = {"conv": nn.Conv2d(3, 3, 1), "norm": norm, "down": nn.Sequential(nn.Conv2d(3, 3, 1), norm)}
-    model, x = module_with(lambda m, x: F.relu(m.norm(m.conv(x)) + m.down(x)), **children), torch.randn(4, 3, 5, 5)
-    original = copy.deepcopy(model)
-    normkit.accelerate(model)
-    torch.testing.assert_close(model(x), original(x))
-    torch.testing.assert_close(model.state_dict(), original.state_dict())

@@ -10,8 +10,8 @@ from torch.nn.utils import parametrizations, prune
 import normkit
 from normkit.surgery import swap as swapping
 from tests.support import assert_near
+from tests.surgery.hand_written import NORMS, hand_written, module_with
 from tests.surgery.models import with_random_statistics
-from tests.surgery.test_accelerate import NORMS, hand_written, module_with
 
 METHODS = ["batch", "instance", "group", "layer", "channel", "switchable", "batch-instance"]
 

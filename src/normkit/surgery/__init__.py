@@ -1,8 +1,10 @@
 """Recognizing the norms of any model by what they compute, and rewriting them in place.
 
-tracer.py → graph.py     one module's forward as a list of steps, with the conditions under which that holds
-sites.py, identify.py    which steps are norms: torch's functions and layers, or a formula written by hand
-recognize.py             the description of a norm that every rewrite, and the doctor, works from
-fusion.py, programs.py   the faster forward that `accelerate` installs
-traits.py, rewrite.py    changing a module in place, and undoing everything on an error
+recording.py, dependencies.py   one call of one norm module as a torch.fx graph, and the names that its code looks up
+identify.py, formulas.py        proving that such a graph is a norm, and computing that norm on the kernels
+sites.py, redirect.py           the same for torch's own layers and functions
+recognize.py                    the description of a norm that every rewrite, and the doctor, works from
+interception.py, calls.py       how `accelerate` takes a module's calls, and where it sends each
+plans.py, journal.py            the faster graphs of one module, and the record of what ran
+traits.py, rewrite.py           changing a module in place, and undoing everything on an error
 """

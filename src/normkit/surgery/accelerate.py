@@ -1,99 +1,121 @@
 """Putting a model's norms on the fused kernels, and taking them off again."""
 
-import contextlib
-from collections import defaultdict
-from collections.abc import Mapping
+import itertools
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
 from torch import nn
 
 from normkit.layers.running import TrackingLayer
+from normkit.registry import method_of
 from normkit.state import Example
-from normkit.surgery.fusion import RESIDUAL
-from normkit.surgery.programs import Accelerated, FusesOnlyResiduals, program_for, signature_of
-from normkit.surgery.recognize import Found, find_norms, likely_signatures
-from normkit.surgery.rewrite import Report, all_or_nothing, outputs_of, verify
-from normkit.surgery.sites import TORCH_LAYERS
-from normkit.surgery.traits import add_trait, original_forward, remove_trait
+from normkit.surgery.calls import NormCall, SequenceCall, calls_torchs_norms, is_sequence, takes_activation
+from normkit.surgery.dependencies import names_in_methods
+from normkit.surgery.interception import install, interceptor_of, uninstall
+from normkit.surgery.journal import Outcome, described
+from normkit.surgery.recognize import Found, find_norms, recognize
+from normkit.surgery.rewrite import Report, all_or_nothing
+from normkit.surgery.sites import is_fusable
+from normkit.surgery.trial import Trial
 
 
 def accelerate(model: nn.Module, example_inputs: Any = None, *, kwargs: Mapping[str, Any] | None = None) -> Report:
-    """Run the model's norms on normkit's kernels, fused with the additions and activations beside them.
+    """Run the model's norms on normkit's kernels, fused with their own activations and those in an `nn.Sequential`.
 
-    The model changes in place and keeps its results, parameters and state dict. A norm is recognized by what its
-    forward computes; whatever cannot be proved is left alone. With `example_inputs`, a tuple, the outputs before and
-    after are compared. `restore` undoes it.
+    The model keeps its classes, results, parameters and state dict. A norm is recognized by what its forward computes,
+    and whatever cannot be proved is left alone. `restore` undoes it. To fuse inside blocks that are written by hand,
+    use `torch.compile(model, backend="normkit")`.
+
+    Args:
+        model: Changed in place.
+        example_inputs: A tuple of arguments. The model runs on them before and after, outputs and gradients are
+            compared, and the report says what served each norm in that run.
+        kwargs: The example's keyword arguments.
+
+    Example:
+        >>> model = torch.nn.Sequential(torch.nn.Conv2d(3, 8, 3), torch.nn.BatchNorm2d(8), torch.nn.ReLU())
+        >>> report = normkit.accelerate(model, (torch.randn(2, 3, 8, 8),))
     """
     report = Report("accelerated")
     with all_or_nothing(model):
-        norms, signatures = list(find_norms(model)), defaultdict(dict)  # type: ignore[var-annotated]
-        recognized = {found.module for found in norms if found.norm is not None}
-        blocks = [module for module in model.modules() if module not in recognized and _holds_one(module, recognized)]
-        example = None if example_inputs is None and kwargs is None else Example.of(example_inputs, kwargs)
-        if example is not None:
-            with contextlib.ExitStack() as hooks:
-                for block in blocks:
-                    hooks.enter_context(block.register_forward_pre_hook(_noting(signatures[block]), with_kwargs=True))
-                before = outputs_of(model, example)
+        norms = list(find_norms(model))
+        obstacles = {found.module: _obstacle(found) for found in norms}
+        has_example = example_inputs is not None or kwargs is not None
+        trial = Trial(model, Example.of(example_inputs, kwargs)) if has_example else None
 
-        rewritten = [found.module for found in norms if _obstacle(found) is None]
-        for module in rewritten:
-            add_trait(module, Accelerated)
-        partners: dict[nn.Module, dict[str, None]] = defaultdict(dict)
-        for module in [*rewritten, *blocks]:
-            fusions = _fusions(module, list(signatures[module]))
-            for norm, partner in fusions:
-                partners[norm][partner] = None
-            if fusions and module not in recognized:
-                add_trait(module, Accelerated)
-                if all(partner == RESIDUAL for _, partner in fusions):
-                    add_trait(module, FusesOnlyResiduals)
+        # torch differentiates a ReLU from its output, and so follows a change through `.data`. The kernels would not.
+        fuses_rectifiers = not any("data" in names_in_methods(kind) for kind in {*map(type, model.modules())})
+        accelerated = [module for module, obstacle in obstacles.items() if obstacle is None]
+        for module in accelerated:
+            install(module, NormCall, fuses_rectifiers)
+        activations: dict[nn.Module, nn.Module] = {}
+        for sequence in filter(is_sequence, model.modules()):
+            if pairs := dict(_neighbours(sequence)):
+                install(sequence, SequenceCall, fuses_rectifiers)
+                activations |= pairs
 
+        if trial is not None:
+            report.notes += trial.repeat(accelerated)
+        else:
+            report.notes.append("This is what was recognized; with example inputs the report says what ran.")
         for found in norms:
-            obstacle, fused = _obstacle(found), " or ".join(partners[found.module])
-            done = f"{found.norm.method} norm" + (f", fused with {fused}" if fused else "") if found.norm else ""
-            report.add(found, obstacle is None or bool(fused), done if obstacle is None or fused else obstacle)
-        if example is not None:
-            report.notes.append(verify(model, example, before, recognized))
-        if any(parameter.device.type != "cpu" for parameter in model.parameters()):
-            report.notes.append("Off the CPU, the original code runs unless a backend is forced.")
+            obstacle = obstacles[found.module]
+            if trial is None:
+                report.add(found, *_expected(found, obstacle, activations.get(found.module)))
+            else:
+                report.add(found, *trial.outcome(found.module) or (False, obstacle or "the example did not call it"))
+        if trial is None and any(parameter.device.type != "cpu" for parameter in model.parameters()):
+            report.notes.append("Off the CPU, torch's operators run unless a backend is forced.")
     return report
 
 
 def _obstacle(found: Found) -> str | None:
-    if found.norm is None:
-        return found.reason
-    if found.norm.is_ours:
+    module = found.module
+    if found.norm is not None and found.norm.is_ours:
         return "it is normkit's already"
-    if original_forward(found.module) is nn.SyncBatchNorm.forward:
+    if type(module).forward is nn.SyncBatchNorm.forward:
         return "normkit.sync converts torch's SyncBatchNorm"
-    return None
+    if found.norm is not None:
+        return None
+    # A norm whose forward is not understood still runs, with only its calls of torch's norm functions redirected.
+    is_norm_itself = method_of(module) is not None or not any(module.children())
+    is_python = not isinstance(module, torch.jit.ScriptModule)
+    return None if is_norm_itself and is_python and calls_torchs_norms(module) else found.reason
 
 
-def _holds_one(module: nn.Module, norms: set[nn.Module]) -> bool:
-    """Whether the module's own forward may call a norm: a child, or an item of a list among its children."""
-    if (
-        "forward" in vars(module)
-        or isinstance(module, torch.jit.ScriptModule)
-        or type(module).forward is nn.Module.forward
-    ):
-        return False
-    lists = [child for child in module.children() if isinstance(child, nn.ModuleList)]
-    return any(child in norms for owner in (module, *lists) for child in owner.children())
+def _flattened(sequence: Any) -> Iterator[nn.Module]:
+    for child in sequence:
+        if is_sequence(child):
+            yield from _flattened(child)
+        elif child is not None and type(child) not in (nn.Identity, nn.Dropout):
+            yield child
 
 
-def _noting(seen: dict[Any, None]) -> Any:
-    return lambda module, args, kwargs: seen.update({signature_of(args, kwargs): None})
+def _neighbours(sequence: nn.Module) -> Iterator[tuple[nn.Module, nn.Module]]:
+    """Each norm with the activation after it."""
+    pairs = itertools.pairwise(_flattened(sequence))
+    return ((norm, act) for norm, act in pairs if is_fusable(act) and takes_activation(norm))
 
 
-def _fusions(module: nn.Module, observed: list[Any]) -> list[tuple[nn.Module, str]]:
-    """What the module fuses in the calls observed, or else in likely ones. This also prepares those calls."""
-    if original_forward(module) in TORCH_LAYERS:
-        return []
-    signatures = observed or [tuple(likely) for likely in likely_signatures(module)]
-    programs = [program_for(module, signature) for signature in signatures if signature is not None]
-    return [(norm_of(module), partner) for program in programs if program for norm_of, partner in program.fusions]
+def _expected(found: Found, obstacle: str | None, following: nn.Module | None) -> Outcome:
+    norm = found.norm
+    if obstacle is not None and following is None:
+        return Outcome(False, obstacle)
+    if norm is None:
+        return Outcome(True, f"only its calls of torch's norm functions, since {found.reason}")
+    pieces = [found.module._modules[piece] if isinstance(piece, str) else piece for piece in norm.tail or ()]
+    first = next((piece for piece in (*pieces, following) if type(piece) is not nn.Identity), None)
+    is_fused = norm.tail is not None and norm.method != "lrn" and is_fusable(first)
+    return Outcome(True, described(norm.method, first if is_fused else None))
+
+
+def accelerate_unpickled(module: nn.Module) -> None:
+    """Accelerate the module itself, if it is a norm or an `nn.Sequential`, but none of its children."""
+    if is_sequence(module):
+        install(module, SequenceCall)
+    elif _obstacle(Found("", "", module, *recognize(module))) is None:
+        install(module, NormCall)
 
 
 def restore(model: nn.Module) -> Report:
@@ -101,7 +123,7 @@ def restore(model: nn.Module) -> Report:
     report = Report("restored")
     with all_or_nothing(model):
         for found in find_norms(model):
-            was_accelerated = isinstance(found.module, Accelerated)
+            was_accelerated = interceptor_of(found.module) is not None
             report.add(found, was_accelerated, "" if was_accelerated else "it was not accelerated")
         decelerate(model)
     return report
@@ -109,8 +131,7 @@ def restore(model: nn.Module) -> Report:
 
 def decelerate(model: nn.Module) -> None:
     for module in model.modules():
-        if isinstance(module, Accelerated):
-            remove_trait(module, Accelerated)
-            remove_trait(module, FusesOnlyResiduals)
+        if interceptor_of(module) is not None:
+            uninstall(module)
             if not isinstance(module, TrackingLayer):
                 vars(module).pop("skipped_updates", None)

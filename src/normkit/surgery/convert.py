@@ -8,6 +8,7 @@ from torch.nn.utils import parametrize
 from normkit.layers.base import ChannelwiseLayer, is_unobserved
 from normkit.spec.activations import identify
 from normkit.surgery.freeze import Frozen
+from normkit.surgery.interception import uninstall
 from normkit.surgery.recognize import Found, Norm
 from normkit.surgery.traits import Trait, become, original_class
 
@@ -61,6 +62,7 @@ def _named_tail(module: nn.Module, norm: Norm) -> tuple[str, ...]:
 
 def convert(module: nn.Module, norm: Norm, template: nn.Module, kept: dict[str, Tensor | None]) -> None:
     """Give the module the class, options and tensors of `template`, but for the tensors in `kept`."""
+    uninstall(module)
     tail = _named_tail(module, norm)
     for table in ("_parameters", "_buffers"):
         vars(module)[table] = {name: kept.get(name, tensor) for name, tensor in vars(template)[table].items()}

@@ -11,6 +11,7 @@ from torch.nn.utils import parametrize
 from torch.nn.utils.spectral_norm import SpectralNorm as HookedSpectralNorm
 from torch.nn.utils.weight_norm import WeightNorm as HookedWeightNorm
 
+from normkit.ops.backend import backend
 from normkit.registry import METHODS
 from normkit.state import LINEAR_LAYERS, Example, untouched
 from normkit.surgery.accelerate import decelerate
@@ -52,7 +53,8 @@ def fold(model: nn.Module, example_inputs: Any = None, *, kwargs: Mapping[str, A
 
 def _observe(model: nn.Module, example: Example, norms: set[nn.Module]) -> Dataflow:
     flow = Dataflow()
-    with untouched(model), torch.no_grad(), parametrize.cached():
+    # The kernels would read a tensor without any call that can be watched.
+    with untouched(model), torch.no_grad(), parametrize.cached(), backend("reference"):
         decelerate(model)
         for module in model.modules():
             # A stand-in shows whether the layer's forward would use the bias that folding gives it.

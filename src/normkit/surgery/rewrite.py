@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import fnmatch
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
@@ -31,7 +32,7 @@ class Entry:
 
 @dataclasses.dataclass(repr=False)
 class Report(Tabular):
-    """One entry for each norm. It prints as a table."""
+    """One entry for each norm. It prints as a table, where entries that differ only in their names share a row."""
 
     verb: str
     entries: list[Entry] = dataclasses.field(default_factory=list)
@@ -51,8 +52,13 @@ class Report(Tabular):
         self.entries.append(Entry(found.name, found.type, changed, detail))
 
     def table(self) -> Table:
+        alike: dict[tuple[str, str, str], list[str]] = defaultdict(list)
+        for entry in self.entries:
+            result = self.verb if entry.changed else "left alone"
+            alike[entry.type, result, entry.detail].append(entry.layer or "(model)")
         rows = [
-            [e.layer or "(model)", e.type, self.verb if e.changed else "left alone", e.detail] for e in self.entries
+            [first + (f" and {len(others)} more" if others else ""), *cells]
+            for cells, (first, *others) in alike.items()
         ]
         summary = f"{len(self.changed)} of {len(self)} norms {self.verb}."
         return Table(["layer", "type", "result", "detail"], rows, " ".join([summary, *self.notes]))
@@ -120,7 +126,7 @@ def outputs_of(model: nn.Module, example: Example) -> list[Tensor]:
     return outputs(True)  # the forward differentiates, as a force field's does
 
 
-def _difference(first: list[Tensor], second: list[Tensor]) -> float:
+def difference_between(first: list[Tensor], second: list[Tensor]) -> float:
     """The largest relative root-mean-square difference. Entries that are not finite must match."""
     if [(t.shape, t.dtype) for t in first] != [(t.shape, t.dtype) for t in second]:
         return torch.inf
@@ -133,8 +139,8 @@ def _difference(first: list[Tensor], second: list[Tensor]) -> float:
     return worst
 
 
-def _sensitivity(model: nn.Module, example: Example, modules: Iterable[nn.Module]) -> float:
-    """How much the output moves if each module's output is off by one rounding. Depth can magnify that greatly."""
+def _sensitivity(measure: Callable[[], list[Tensor]], modules: Iterable[nn.Module]) -> float:
+    """How much what is measured moves if each module's output is off by one rounding. Depth magnifies that."""
     generator, is_jittering = torch.Generator().manual_seed(0), False
 
     def jitter(module: nn.Module, args: Any, output: Any) -> Any:
@@ -146,18 +152,31 @@ def _sensitivity(model: nn.Module, example: Example, modules: Iterable[nn.Module
     with contextlib.ExitStack() as hooks:  # on in both runs, since they switch fusion off
         for module in modules:
             hooks.enter_context(module.register_forward_hook(jitter))
-        steady, is_jittering = outputs_of(model, example), True
-        return _difference(steady, outputs_of(model, example))
+        steady, is_jittering = measure(), True
+        return difference_between(steady, measure())
+
+
+def require_explained(
+    what: str, difference: float, floor: float, measure: Callable[[], list[Tensor]], touched: Iterable[nn.Module]
+) -> None:
+    """Raise unless the difference is below the floor, or rounding in the `touched` modules explains it."""
+    if difference > floor and (difference == torch.inf or difference > 10 * _sensitivity(measure, touched)):
+        raise RewriteError(
+            f"the rewrite changed the {what} by {difference:.1e} of its size, which rounding does not explain, "
+            "so the model was left as it was"
+        )
 
 
 def verify(model: nn.Module, example: Example, before: list[Tensor], touched: Iterable[nn.Module]) -> str:
-    """Raise unless the outputs are as `before`, up to what rounding in the `touched` modules explains."""
-    if not before:
-        return "The model returned no floating-point tensor, so its output was not compared."
-    difference = _difference(before, outputs_of(model, example))
-    if difference > 1e-5 and (difference == torch.inf or difference > 10 * _sensitivity(model, example, touched)):
-        raise RewriteError(
-            f"the rewrite changed the output by {difference:.1e} of its size, which rounding does not explain, "
-            "so the model was left as it was"
-        )
+    """Raise unless the outputs are as `before`, up to rounding."""
+    return compare_outputs(model, example, before, outputs_of(model, example), touched)
+
+
+def compare_outputs(
+    model: nn.Module, example: Example, before: list[Tensor], after: list[Tensor], touched: Iterable[nn.Module]
+) -> str:
+    if not before or any(tensor.is_meta for tensor in before):
+        return "The model returned no floating-point values, so its output was not compared."
+    difference = difference_between(before, after)
+    require_explained("output", difference, 1e-5, lambda: outputs_of(model, example), touched)
     return f"The output on the example differs by {difference:.1e} of its size."

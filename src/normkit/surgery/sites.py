@@ -1,170 +1,291 @@
-"""The places in a graph where torch computes a norm or an activation, and how normkit computes the same."""
+"""torch's norm layers and functions, computed by normkit with torch's layouts and no more of its memory."""
 
-import inspect
+import functools
+import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor, is_grad_enabled, nn
 
 from normkit import functional
 from normkit.errors import ArgumentError
-from normkit.internals import affine_of, parameter, suggested_memory_format
-from normkit.layers.instance_norm import instance_norm
-from normkit.layers.running import batch_norm, skipped_updates
-from normkit.ops.backend import runs_on_kernels
-from normkit.ops.calls import normalize_rows
-from normkit.surgery.graph import Graph, Step, Symbol, Value, is_constant
+from normkit.internals import (
+    affine_of,
+    is_any_autocast_enabled,
+    is_transformed,
+    parameter,
+    suggested_memory_format,
+    unbatched_rank,
+    unwatched,
+)
+from normkit.layers.instance_norm import instance_norm as instance_norm_of_layer
+from normkit.layers.running import skipped_updates, statistics_of
+from normkit.ops.backend import backend, chosen, runs_on_kernels
+from normkit.ops.calls import machine_epsilon, normalize_groups, normalize_planes, normalize_rows
+from normkit.ops.engine import run
+from normkit.spec.activations import parse
+from normkit.spec.families import CHANNEL_NORM, ROWWISE
+from normkit.spec.options import Rowwise
+from normkit.surgery import journal
+from normkit.surgery.journal import journals
 
-ROWWISE = ("layer", "rms")
-
-
-class Site:
-    """One norm, called as `site(x, *operands)`. `ours` also takes `act` and `skip`, or `residual`."""
-
-    def __init__(self, method: str, theirs: Callable[..., Any], ours: Callable[..., Any], fields: Any = ()) -> None:
-        self.method, self.theirs, self.ours = method, theirs, ours
-        self.fields: tuple[str, ...] = tuple(fields)  # the operands' names
-        self.formula: Any = None  # for a norm written by hand, what `identify` proved it to be
-
-    def fused(self, x: Any, *operands: Any, **fusion: Any) -> Any:
-        """None where the kernels would not serve the call. What it then does or raises is for the original to say."""
-        if not runs_on_kernels(x):
-            return None
-        try:
-            return self.ours(x, *operands, **fusion)
-        except ArgumentError:  # raised before anything changes
-            return None
-
-    def __call__(self, x: Any, *operands: Any) -> Any:
-        y = self.fused(x, *operands)
-        return self.theirs(x, *operands) if y is None else y
+Order = tuple[int, ...]  # a tensor's dimensions in memory, from the outermost to the innermost
 
 
-def _in_torchs_layout(x: Tensor) -> Tensor:
-    """normkit returns the layout it is given, so it is given the one that torch's BatchNorm returns."""
-    if x.is_contiguous() or (x.dim() == 4 and x.is_contiguous(memory_format=torch.channels_last)):
+def order_of(x: Tensor) -> Order:
+    return tuple(sorted(range(x.dim()), key=x.stride, reverse=True))
+
+
+def spared(x: Tensor, is_saved_by_original: bool, *others: Tensor | None) -> Tensor:
+    """What the kernels may save for backward. Where the original does not save x, the model may change it later."""
+    if not is_grad_enabled() or (is_saved_by_original and x.requires_grad):
         return x
-    return x.contiguous(memory_format=suggested_memory_format(x))
+    return x.clone() if any(tensor is not None and tensor.requires_grad for tensor in (x, *others)) else x
 
 
-def _batch_norm_layer(x: Tensor, layer: Any, **fusion: Any) -> Tensor:
+def normalize_in_order(options: Rowwise, operands: dict[str, Any], axis: int, order: Order | None) -> Tensor:
+    """A norm whose statistics begin at `axis`. The result is dense in that order, or else contiguous."""
+    rank, end = operands["x"].dim(), axis + len(options.normalized_shape)
+    if order is not None:
+        moved = {name: operands[name].permute(order) for name in ("x", "gate") if name in operands}
+        start = order.index(axis)
+        if order[start : start + end - axis] != tuple(range(axis, end)):
+            raise ArgumentError("the axes that it normalizes are not adjacent in memory")
+        return normalize_in_order(options, operands | moved, start, None).permute([*map(order.index, range(rank))])
+    if end == rank:
+        return run(ROWWISE, options, operands)["y"]
+    if "gate" in operands or options.groups != 1 or end != axis + 1:
+        raise ArgumentError("a gate, groups and several axes need the normalized values adjacent in memory")
+    shape = operands["x"].shape
+    outer, inner = math.prod(shape[:axis]), math.prod(shape[end:])
+    family, sizes = (ROWWISE, (outer, shape[axis])) if inner == 1 else (CHANNEL_NORM, (outer, shape[axis], inner))
+    return run(family, options, operands | {"x": operands["x"].contiguous().view(sizes)})["y"].view(shape)
+
+
+def _has_torchs_layout(x: Tensor) -> bool:
+    """normkit returns the layout that it is given, and torch's Batch and Group Norm one of these."""
+    if x.is_contiguous() or is_transformed():  # vmap knows no memory formats
+        return True
+    return x.dim() == 4 and x.is_contiguous(memory_format=torch.channels_last)
+
+
+def _in_torchs_layout(y: Tensor, x: Tensor) -> Tensor:
+    return y.contiguous(memory_format=suggested_memory_format(x))
+
+
+def with_spare_output(y: Tensor, act: Any, weight: Tensor | None) -> Tensor:
+    """With fixed statistics and weight the kernels save a leaky ReLU's output. torch does so only in place."""
+    is_saved = type(act) is nn.LeakyReLU and y.requires_grad and (weight is None or not weight.requires_grad)
+    return y.clone() if is_saved and not act.inplace else y
+
+
+def _batch_norm(act: Any, x: Tensor, weight: Any, bias: Any, eps: float, training: bool, *running: Any) -> Tensor:
+    y = normalize_planes(False, x, weight, bias, eps, {} if act is None else {"act": act}, training, *running)
+    if not _has_torchs_layout(x):  # the result is copied and not x, since torch saves x as it is
+        y = _in_torchs_layout(y, x)
+    return y if training or act is None else with_spare_output(y, act, weight)
+
+
+def _group_norm(act: Any, x: Tensor, groups: int, weight: Any, bias: Any, eps: float) -> Tensor:
+    dense = x.contiguous() if not x.is_cpu else x if _has_torchs_layout(x) else _in_torchs_layout(x, x)
+    return normalize_groups(dense, groups, weight, bias, eps, {} if act is None else {"act": act})
+
+
+def _layer_norm(act: Any, x: Tensor, shape: Any, weight: Any, bias: Any, eps: float) -> Tensor:
+    y = normalize_rows("std", x, shape, weight, bias, eps, act and {"act": act})
+    return y.contiguous()  # the formula, unlike the kernels, follows the layout of its input
+
+
+@functools.lru_cache(maxsize=256)
+def _order_of_torchs_rms_norm(sizes: tuple[int, ...], order: Order, dims: int) -> Order | None:
+    """It differs between releases, so torch is asked."""
+    with unwatched():
+        y = torch.rms_norm(torch.empty_permuted(sizes, order, dtype=torch.float32, device="cpu"), sizes[-dims:])
+    return None if y.is_contiguous() else order_of(y)
+
+
+def _rms_norm(act: Any, x: Tensor, shape: Any, weight: Any, eps: float | None) -> Tensor:
+    if not x.is_cpu and not x.is_contiguous():
+        raise ArgumentError("the layout of torch's result depends on the device")
+    eps = machine_epsilon(x) if eps is None else eps
+    kept = spared(x, x.dtype.itemsize > 2, weight)  # in half precision torch saves a widened copy
+    if x.is_contiguous() or is_transformed() or not 0 < len(shape) <= x.dim():
+        return normalize_rows("rms", kept, shape, weight, None, eps, act and {"act": act})
+    if 0 in x.stride() or tuple(x.shape[-len(shape) :]) != tuple(shape):
+        raise ArgumentError("its input is expanded, or of another width")
+    order = _order_of_torchs_rms_norm(tuple(min(size, 2) for size in x.shape), order_of(x), len(shape))
+    name, slope = parse(act)
+    options = Rowwise(tuple(shape), eps, "rms", act=name, negative_slope=slope)
+    return normalize_in_order(options, {"x": kept, "weight": weight}, x.dim() - len(shape), order)
+
+
+def _batch_norm_layer(act: Any, x: Tensor, layer: Any) -> Tensor:
     layer._check_input_dim(x)
-    return batch_norm(layer, _in_torchs_layout(x), fusion)
+    return _batch_norm(act, x, *affine_of(layer), layer.eps, *statistics_of(layer))
 
 
-def _instance_norm_layer(x: Tensor, layer: Any, **fusion: Any) -> Tensor:
+def _instance_norm_layer(act: Any, x: Tensor, layer: Any) -> Tensor:
     layer._check_input_dim(x)
     if layer.track_running_stats and layer.momentum is None:
         raise ArgumentError("torch never updates these statistics")
-    return instance_norm(layer, x.contiguous(), fusion)
+    if type(act) is nn.PReLU and x.dim() == unbatched_rank(layer):
+        raise ArgumentError("the PReLU would take another axis for the channels")
+    y = instance_norm_of_layer(layer, x.contiguous(), {"act": act})
+    return with_spare_output(y, act, layer.weight) if layer.track_running_stats and not layer.training else y
 
 
-def _group_norm(x: Tensor, *operands: Any, **fusion: Any) -> Tensor:
-    return functional.group_norm(_in_torchs_layout(x) if x.is_cpu else x.contiguous(), *operands, **fusion)
+def _group_norm_layer(act: Any, x: Tensor, layer: Any) -> Tensor:
+    return _group_norm(act, x, layer.num_groups, *affine_of(layer), layer.eps)
 
 
-def _group_norm_layer(x: Tensor, layer: Any, **fusion: Any) -> Tensor:
-    return _group_norm(x, layer.num_groups, *affine_of(layer), layer.eps, **fusion)
-
-
-def _layer_norm_layer(x: Tensor, layer: Any, **fusion: Any) -> Any:
+def _layer_norm_layer(act: Any, x: Tensor, layer: Any) -> Tensor:
     weight, bias = affine_of(layer)
-    return normalize_rows("std", x, layer.normalized_shape, weight, bias, layer.eps, fusion)
+    return _layer_norm(act, x, layer.normalized_shape, weight, bias, layer.eps)
 
 
-def spared(x: Tensor, *parameters: Any, residual: Any = None) -> Tensor:
-    """A copy for the kernels to save. Where the original saves none of its input, the model may change that later."""
-    if not torch.is_grad_enabled() or not any(getattr(t, "requires_grad", False) for t in (x, residual, *parameters)):
-        return x
-    if residual is not None:
-        raise ArgumentError("the kernels would save the sum itself")
-    return x.clone()
+def _rms_norm_layer(act: Any, x: Tensor, layer: Any) -> Tensor:
+    return _rms_norm(act, x, layer.normalized_shape, parameter(layer, "weight"), layer.eps)
 
 
-def _rms_norm(x: Tensor, *operands: Any, residual: Any = None) -> Any:
-    if not x.is_contiguous():
-        raise ArgumentError("the layout of torch's result depends on the device and the release")
-    if x.dtype is not torch.float32:  # torch saves a widened copy
-        x = spared(x, *operands, residual=residual)
-    return functional.rms_norm(x, *operands, residual=residual)
-
-
-def _rms_norm_layer(x: Tensor, layer: Any, residual: Any = None) -> Any:
-    return _rms_norm(x, layer.normalized_shape, parameter(layer, "weight"), layer.eps, residual=residual)
-
-
-def _local_response_layer(x: Tensor, layer: Any) -> Tensor:
+def _local_response_layer(act: Any, x: Tensor, layer: Any) -> Tensor:
     return functional.local_response_norm(x, layer.size, layer.alpha, layer.beta, layer.k)
 
 
-def _layer_site(method: str, kind: type[nn.Module], ours: Callable[..., Any]) -> tuple[Any, Site]:
-    return kind.forward, Site(method, lambda x, layer: kind.forward(layer, x), ours, ["layer"])
+def _batch_norm_call(act: Any, x: Tensor, mean: Any, variance: Any, *rest: Any) -> Tensor:
+    weight, bias, training, momentum, eps, *counters = rest
+    return _batch_norm(act, x, weight, bias, eps, training, mean, variance, momentum, *counters)
 
 
-# By the function itself: a subclass that overrides it may compute anything.
-TORCH_LAYERS = dict(
-    [
-        _layer_site("batch", nn.BatchNorm2d, _batch_norm_layer),
-        _layer_site("instance", nn.InstanceNorm2d, _instance_norm_layer),
-        _layer_site("group", nn.GroupNorm, _group_norm_layer),
-        _layer_site("layer", nn.LayerNorm, _layer_norm_layer),
-        _layer_site("rms", nn.RMSNorm, _rms_norm_layer),
-        _layer_site("lrn", nn.LocalResponseNorm, _local_response_layer),
-    ]
-)
+def _instance_norm_call(act: Any, x: Tensor, mean: Any, variance: Any, *rest: Any) -> Tensor:
+    weight, bias, use_input, momentum, eps, *counters = rest
+    running = mean, variance, momentum, *counters
+    y = normalize_planes(True, x.contiguous(), weight, bias, eps, {"act": act}, use_input, *running)
+    return y if use_input else with_spare_output(y, act, weight)
 
-_FUNCTIONS: dict[Any, tuple[str, Callable[..., Any]]] = {
-    F.batch_norm: ("batch", lambda x, *rest, **fusion: functional.batch_norm(_in_torchs_layout(x), *rest, **fusion)),
-    F.instance_norm: ("instance", lambda x, *rest, **fusion: functional.instance_norm(x.contiguous(), *rest, **fusion)),
-    F.group_norm: ("group", _group_norm),
-    F.layer_norm: ("layer", functional.layer_norm),
-    F.rms_norm: ("rms", _rms_norm),
+
+def is_torchs(function: Any) -> bool:
+    """As against a patch, which may have copied the original's name and module."""
+    names = getattr(function, "__globals__", None)
+    module = names.get("__name__") if names else getattr(function, "__module__", None)
+    return str(module).partition(".")[0] == "torch" and not isinstance(function, functools.partial)
+
+
+class Site(NamedTuple):
+    method: str
+    name: str  # in `torch.nn.functional`
+    theirs: Any  # that function. None if it had been patched
+    of_layer: Callable[..., Tensor]  # of the activation, x and torch's layer
+    of_call: Callable[..., Tensor] | None  # of the activation and the function's arguments
+
+
+def _site(method: str, name: str, *ours: Any) -> Site:
+    return Site(method, name, getattr(F, name) if is_torchs(getattr(F, name)) else None, *ours)
+
+
+_SITES: dict[Any, Site] = {
+    nn.BatchNorm2d: _site("batch", "batch_norm", _batch_norm_layer, _batch_norm_call),
+    nn.InstanceNorm2d: _site("instance", "instance_norm", _instance_norm_layer, _instance_norm_call),
+    nn.GroupNorm: _site("group", "group_norm", _group_norm_layer, _group_norm),
+    nn.LayerNorm: _site("layer", "layer_norm", _layer_norm_layer, _layer_norm),
+    nn.RMSNorm: _site("rms", "rms_norm", _rms_norm_layer, _rms_norm),
+    nn.LocalResponseNorm: _site("lrn", "local_response_norm", _local_response_layer, None),
 }
+# By the forward itself: a subclass that overrides it may compute anything.
+TORCH_LAYERS = {kind.forward: site for kind, site in _SITES.items() if is_torchs(kind.forward)}
+TORCH_FUNCTIONS = {site.name: site for site in _SITES.values() if site.of_call is not None}
 
 
-def _count_then_normalize(x: Tensor, *operands: Any) -> Tensor:
-    operands[-2].add_(1)
-    return F.batch_norm(x, *operands[:-2])
+def site_of(function: Any) -> Site | None:
+    site = TORCH_FUNCTIONS.get(getattr(function, "__name__", ""))
+    return site if site is not None and site.theirs is function else None
 
 
-def _normalize_and_count(x: Tensor, *operands: Any, **fusion: Any) -> Tensor:
-    counters: Any = {"num_batches_tracked": operands[-2], "skipped_updates": skipped_updates(operands[-1], operands[0])}
-    return _FUNCTIONS[F.batch_norm][1](x, *operands[:-2], **fusion, **counters)
+def has_rules_at_stake(norm: nn.Module, x: Tensor) -> bool:
+    """Whether a call may be differentiated or update statistics, where torch's operators can be silently wrong."""
+    updates = norm.training and norm._buffers.get("running_mean") is not None
+    return not x.is_meta and (is_grad_enabled() or updates or is_transformed())
 
 
-def mark_functions(graph: Graph) -> None:
-    """Turn each call of one of torch's norm functions into a site."""
-    for step in list(graph.steps):
-        if not inspect.isfunction(step.target) or step.target not in _FUNCTIONS:
-            continue
-        method, ours = _FUNCTIONS[step.target]
-        bound = inspect.signature(step.target).bind(*step.args, **step.kwargs)
-        bound.apply_defaults()
-        fields = list(bound.arguments)[1:]
-        step.target, step.args, step.kwargs = Site(method, step.target, ours, fields), bound.args, {}
-
-        # BatchNorm's forward, copied into a subclass, counts the batch just before. The update's rules cover that too.
-        before = graph.steps[graph.steps.index(step) - 1]
-        counts = before.name == "add_" and is_constant(before.args[1:]) and before.args[1:] == (1,)
-        updates = bound.arguments.get("training") is True and type(bound.arguments["running_mean"]) is Value
-        if counts and updates and before.args[0].code_.startswith("self._buffers") and not graph.is_used(before.result):
-            graph.steps.remove(before)
-            step.target = Site(method, _count_then_normalize, _normalize_and_count, [*fields, "batches", "owner"])
-            step.args = (*step.args, before.args[0], Symbol(graph, "self"))
-
-
-def activation_of(step: Step) -> nn.Module | None:
-    """torch's module for a step that applies a fusable activation to its first argument."""
-    if not step.args or not is_constant((*step.args[1:], *step.kwargs.values())):
+def why_off_kernels(x: Tensor) -> str | None:
+    if is_transformed():
+        return "it ran inside torch.func or forward-mode differentiation"
+    if chosen.name in ("native", "reference"):
+        return f"the {chosen.name} backend is forced"
+    if runs_on_kernels(x):
         return None
-    name = step.name.removesuffix("_")
-    if name == "leaky_relu":
-        return nn.LeakyReLU(step.args[1] if len(step.args) > 1 else step.kwargs.get("negative_slope", 0.01))
-    if name == "gelu":
-        return nn.GELU(step.kwargs.get("approximate", "none"))
-    if name == "hardtanh":
-        return nn.ReLU6() if step.args[1:3] == (0, 6) else None
-    kind = {"relu": nn.ReLU, "relu6": nn.ReLU6, "silu": nn.SiLU, "hardswish": nn.Hardswish}.get(name)
-    return None if kind is None else kind()
+    return f"the kernels do not serve {str(x.dtype).removeprefix('torch.')} on the {x.device.type} device here"
+
+
+def attempt(norm: nn.Module, method: str, ours: Any, act: Any, x: Tensor, *operands: Any) -> Tensor | None:
+    """normkit's result. None if the call is left to torch, and then nothing has changed."""
+    try:
+        if x.is_nested:
+            raise ArgumentError("its input is nested")
+        if runs_on_kernels(x):
+            y = ours(act, x, *operands)
+        elif act is not None or not has_rules_at_stake(norm, x):
+            y = None
+        elif is_transformed() or chosen.name != "auto":
+            y = ours(act, x, *operands)
+        else:
+            with backend("native"):  # the formulas, which float64 would get, keep more for backward than torch
+                y = ours(act, x, *operands)
+    except ArgumentError as error:
+        journal.note(norm, False, str(error))
+        return None
+    if journals:
+        reason = why_off_kernels(x)
+        journal.note(norm, reason is None, reason or journal.described(method, act))
+    return y
+
+
+def call_function(norm: nn.Module, name: str, arguments: Any, act: Any = None, batches: Any = None) -> Tensor:
+    """One of torch's norm functions, on all its arguments, and then `act`. `batches` counts the updates."""
+    site, x = TORCH_FUNCTIONS[name], arguments[0]
+    updates = len(arguments) == 8 and arguments[1] is not None and arguments[5]  # Batch and Instance Norm
+    counters = (batches, skipped_updates(norm, arguments[1])) if updates else ()
+    y = attempt(norm, site.method, site.of_call, act, *arguments, *counters)
+    if y is not None:
+        return y
+    if batches is not None and arguments[6] is None:  # the cumulative average
+        arguments = *arguments[:6], 1 / float(batches + 1), arguments[7]
+    y = site.theirs(x, *arguments[1:])
+    if batches is not None:  # only now, so that a refused batch is not counted
+        batches.add_(1)
+    return y if act is None else act.forward(y)
+
+
+# Each of torch's modules, and the function of `torch.nn.functional` that it calls.
+_FUNCTION_NAMES: dict[Any, str] = {
+    nn.ReLU: "relu",
+    nn.ReLU6: "hardtanh",
+    nn.LeakyReLU: "leaky_relu",
+    nn.PReLU: "prelu",
+    nn.SiLU: "silu",
+    nn.GELU: "gelu",
+    nn.Hardswish: "hardswish",
+}
+_ACTIVATIONS = {
+    kind: (kind.forward, name, getattr(F, name))
+    for kind, name in _FUNCTION_NAMES.items()
+    if is_torchs(kind.forward) and is_torchs(getattr(F, name))
+}
+RECTIFIERS = nn.ReLU, nn.LeakyReLU  # torch may differentiate these from their output
+
+
+def is_fusable(act: Any) -> bool:
+    """Whether the module computes an activation that the kernels have."""
+    kind = type(act)
+    if kind not in _ACTIVATIONS:
+        return False
+    forward, name, function = _ACTIVATIONS[kind]
+    is_as_built = kind is not nn.ReLU6 or (act.min_val, act.max_val) == (0, 6)
+    return kind.forward is forward and getattr(F, name) is function and is_as_built
+
+
+def prelu_fits(act: Any, method: str, x: Tensor) -> bool:
+    """Whether the kernels would give it the dtype and the axis that torch does."""
+    is_channelwise = method in ("batch", "instance", "group")
+    return is_channelwise and act.weight.dtype is x.dtype and not is_any_autocast_enabled()

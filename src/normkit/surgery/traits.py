@@ -14,26 +14,40 @@ from torch.nn.utils import parametrize
 class Trait:
     """A mixin that goes in front of a module's class."""
 
-    @staticmethod
-    def members(base: Any) -> dict[str, Any]:
-        """What the subclass needs that depends on the original class."""
-        return {}
-
     def __reduce_ex__(self, protocol: Any) -> Any:
         return _blank, (original_class(self), traits_of(self)), self.__getstate__()
 
 
+class Retired:
+    """A trait that only pickles of an older format name."""
+
+    @staticmethod
+    def migrate(module: nn.Module) -> None:
+        """Give the unpickled module what has taken the trait's place."""
+
+
 def _blank(base: type, traits: Any) -> Any:
-    return object.__new__(_subclass(base, traits))
+    """Pickles name this function."""
+    retired = [trait for trait in traits if issubclass(trait, Retired)]
+    module: Any = object.__new__(_subclass(base, tuple(trait for trait in traits if trait not in retired)))
+
+    def set_state(state: Any) -> None:
+        del vars(module)["__setstate__"]
+        module.__setstate__(state)
+        for trait in retired:
+            trait.migrate(module)
+
+    if retired:  # pickle looks this up on the instance, once the children are complete
+        vars(module)["__setstate__"] = set_state
+    return module
 
 
 @functools.cache
 def _subclass(base: type, traits: tuple[type[Trait], ...]) -> type:
     if not traits:
         return base
-    members = {name: member for trait in traits for name, member in trait.members(base).items()}
     names = {"__module__": base.__module__, "__qualname__": base.__qualname__, "__doc__": base.__doc__}
-    return type(base)(base.__name__, (*traits, base), {**names, **members, "_derived_from": (base, traits)})
+    return type(base)(base.__name__, (*traits, base), {**names, "_derived_from": (base, traits)})
 
 
 def original_class(module: Any) -> Any:

@@ -1,0 +1,177 @@
+"""Where the calls of an accelerated norm go, and those of an `nn.Sequential` that fuses one with its activation.
+
+Both decide at each call, so children, hooks, attributes and code may all change. Pickles name the two classes.
+"""
+
+from typing import Any
+
+import torch.nn.functional as F
+from torch import Tensor, is_grad_enabled, nn
+
+from normkit.internals import CALL, calls_forward_alone, has_say_in_functions, is_compiled_in_place, is_transformed
+from normkit.layers.across import ChannelNorm
+from normkit.layers.base import ChannelwiseLayer, FusingLayer, is_unobserved
+from normkit.layers.rowwise import RowwiseLayer
+from normkit.ops.backend import runs_on_kernels
+from normkit.registry import method_of
+from normkit.surgery import journal
+from normkit.surgery.dependencies import Dependencies
+from normkit.surgery.interception import Interceptor, call_as_usual
+from normkit.surgery.journal import journals
+from normkit.surgery.plans import Plans
+from normkit.surgery.redirect import Redirect, are_functions_patched, has_ordinary_memory
+from normkit.surgery.sites import (
+    RECTIFIERS,
+    TORCH_FUNCTIONS,
+    TORCH_LAYERS,
+    attempt,
+    has_rules_at_stake,
+    is_fusable,
+    is_torchs,
+    prelu_fits,
+    why_off_kernels,
+)
+from normkit.surgery.subclasses import call_on_plain
+
+_OUR_FORWARDS = {ChannelwiseLayer.forward, RowwiseLayer.forward, ChannelNorm.forward}  # they take `act`
+# None where it had been patched.
+_SEQUENTIAL, _IDENTITY, _DROPOUT = (
+    kind.forward if is_torchs(kind.forward) else None for kind in (nn.Sequential, nn.Identity, nn.Dropout)
+)
+
+
+def calls_torchs_norms(module: nn.Module) -> bool:
+    """Whether its forward may call one of torch's norm functions."""
+    return type(module).forward in TORCH_LAYERS or not Dependencies(module).names.isdisjoint(TORCH_FUNCTIONS)
+
+
+class NormCall(Interceptor):
+    __slots__ = ("_plans", "_redirects")
+
+    def __init__(self, module: nn.Module, fuses_rectifiers: bool = True) -> None:
+        super().__init__(module, fuses_rectifiers)
+        self._plans = Plans(fuses_rectifiers)
+        self._redirects: tuple[Any, bool] = None, False  # a forward, and whether it calls torch's norms
+
+    def forward(self, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        y = self.run(module, args, kwargs, None)
+        if y is None:
+            y = self._run_original(module, args, kwargs, _call_forward)
+        if journals:
+            journal.end_call(module)
+        return y
+
+    def call_patched(self, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        journal.note(module, False, "its forward was replaced on the instance")
+        y = self._run_original(module, args, kwargs, call_as_usual)
+        journal.end_call(module)
+        return y
+
+    def run(self, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any], act: Any) -> Tensor | None:
+        """The module and then `act`, without its own code. None if that cannot be, and then nothing has changed."""
+        x = args[0] if args else next(iter(kwargs.values()), None)
+        if type(x) is not Tensor:
+            return self._run_on_subclass(module, args, kwargs, act)
+        site = TORCH_LAYERS.get(type(module).forward)
+        if site is None:
+            if runs_on_kernels(x) and not is_transformed() and type(act) is not nn.PReLU:
+                return self._plans.run(module, args, kwargs, act)
+            if journals:
+                journal.note(module, False, why_off_kernels(x) or "")
+            return None
+        if kwargs or len(args) != 1 or getattr(F, site.name) is not site.theirs:
+            journal.note(module, False, "torch's function has been patched, or the layer was called by keyword")
+            return None
+        if act is not None and (
+            site.method == "lrn" or (type(act) is nn.PReLU and not prelu_fits(act, site.method, x))
+        ):
+            return None
+        return attempt(module, site.method, site.of_layer, act, x, module)
+
+    def _run_on_subclass(self, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any], act: Any) -> Tensor | None:
+        journal.note(module, False, "its input is no tensor, or of a class that computes torch's functions itself")
+        if not args or not has_ordinary_memory(args[0]):
+            return None
+        if act is None and type(module).forward in TORCH_LAYERS and has_say_in_functions(type(args[0])):
+            return None  # redirected, it reaches the same kernel, and the subclass sees torch's own function
+        return call_on_plain(lambda *plain: self.run(module, plain, kwargs, act), args)
+
+    def _run_original(self, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any], call: Any) -> Any:
+        x: Any = args[0] if args else next(iter(kwargs.values()), None)
+        is_worth_it = has_ordinary_memory(x) and (x.is_cpu or has_rules_at_stake(module, x))
+        if is_worth_it and self._redirects[0] is not type(module).forward:
+            self._redirects = type(module).forward, calls_torchs_norms(module)
+        if not (is_worth_it and self._redirects[1]) or are_functions_patched():
+            return call(module, args, kwargs)
+        with Redirect(module):
+            return call(module, args, kwargs)
+
+
+def _call_forward(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    return type(module).forward(module, *args, **kwargs)
+
+
+def is_sequence(module: Any) -> bool:
+    """Whether its forward is that of `nn.Sequential`."""
+    return getattr(type(module), "forward", False) is _SEQUENTIAL
+
+
+def does_nothing(module: Any) -> bool:
+    forward = getattr(type(module), "forward", False)
+    return forward is _IDENTITY or (forward is _DROPOUT and (module.p == 0 or not module.training))
+
+
+def takes_activation(module: Any) -> bool:
+    """Whether it is an accelerated norm or one of normkit's own, and nothing watches its calls."""
+    if type(module.__dict__.get(CALL)) is NormCall:
+        return calls_forward_alone(module)
+    kind = type(module)
+    is_ours = kind.__call__ is FusingLayer.__call__ and kind.forward in _OUR_FORWARDS
+    return is_ours and is_unobserved(module) and not is_compiled_in_place(module)
+
+
+class SequenceCall(Interceptor):
+    __slots__ = ()
+
+    def forward(self, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if kwargs or len(args) != 1 or not is_sequence(module):
+            return _call_forward(module, args, kwargs)
+        x, pending = args[0], [*module][::-1]
+        while pending:
+            child = pending.pop()
+            forward = getattr(type(child), "forward", False)
+            if forward is _SEQUENTIAL and calls_forward_alone(child):
+                pending += [*child][::-1]
+                continue
+            may_fuse = pending and (forward in _OUR_FORWARDS or CALL in child.__dict__) and takes_activation(child)
+            y = self._fused(child, x, pending) if may_fuse else None
+            x = child(x) if y is None else y
+        return x
+
+    def _fused(self, norm: Any, x: Any, pending: list[Any]) -> Tensor | None:
+        """The norm together with the activation that comes next, which is then taken off `pending`."""
+        while pending and not is_fusable(pending[-1]):
+            following = pending[-1]
+            if not ((is_sequence(following) or does_nothing(following)) and calls_forward_alone(following)):
+                return None
+            pending[-1:] = [*following][::-1] if is_sequence(following) else []
+        if not pending or not calls_forward_alone(act := pending[-1]):
+            return None
+        if not self.fuses_rectifiers and type(act) in RECTIFIERS and is_grad_enabled():
+            return None
+        call = norm.__dict__.get(CALL)
+        y = _run_ours(norm, x, act) if call is None else call.run(norm, (x,), {}, act)
+        if y is not None:
+            pending.pop()
+            if journals:
+                journal.end_call(norm)
+        return y
+
+
+def _run_ours(norm: Any, x: Any, act: Any) -> Tensor | None:
+    if not runs_on_kernels(x) or type(act) is nn.PReLU or (type(act) is nn.LeakyReLU and not norm.training):
+        return None
+    if journals:
+        method = method_of(norm)
+        journal.note(norm, True, journal.described(method.name if method else "a custom", act))
+    return norm(x, act=act)

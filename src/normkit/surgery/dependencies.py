@@ -1,0 +1,232 @@
+"""Everything that a module's forward can reach by name: attributes, methods, children, globals and their like.
+
+A recorded graph stands for the forward only while all of these are the objects that they were.
+"""
+
+import dis
+import enum
+import functools
+import numbers
+import sys
+from collections.abc import Callable, Iterator
+from operator import call, is_
+from types import CodeType, FunctionType, MethodType, ModuleType, SimpleNamespace
+from typing import Any
+
+from torch import Tensor, nn
+
+from normkit.internals import calls_forward_alone
+from normkit.surgery.sites import is_torchs
+
+_INERT = (type(None), numbers.Number, bytes, range, slice, type(...), enum.Enum, Tensor)
+# Packages whose functions and objects neither change with time nor leave a trace.
+_STEADY = {"torch", "numpy", "builtins", "math", "_operator", "itertools", "functools", "_functools", "typing"}
+_STEADY |= {"abc", "collections", "contextlib", "numbers"}
+_UNSTEADY_NAMES = {"print", "open", "input", "globals", "exec", "eval", "distributed", "random"}
+_LISTS_CHILDREN = {"children", "named_children", "modules", "named_modules", "_modules"}
+_MOST_ITEMS, _MOST_OBJECTS = 64, 400
+
+
+@functools.lru_cache(maxsize=4096)
+def _names_in(code: CodeType) -> tuple[set[str], set[str], set[str]]:
+    """All the names in the code and the code nested in it; the globals among them; and its strings."""
+    names, strings = set(code.co_names), {value for value in code.co_consts if type(value) is str}
+    global_names = {step.argval for step in dis.get_instructions(code) if step.opname.endswith("_GLOBAL")}
+    for nested in (value for value in code.co_consts if type(value) is CodeType):
+        for found, more in zip((names, global_names, strings), _names_in(nested), strict=True):
+            found |= more
+    return names, global_names, {string for string in strings if string.isidentifier()}
+
+
+def _own_classes(kind: type) -> Iterator[type]:
+    return (base for base in kind.__mro__ if base not in (nn.Module, object))
+
+
+def names_in_methods(kind: type) -> set[str]:
+    """The names in a class's forward and in the methods that it calls, without torch's own."""
+    names, pending = set(), {"forward"}
+    while pending:
+        names |= pending
+        members = [vars(base).get(name) for base in _own_classes(kind) for name in pending]
+        functions = [member for member in members if type(member) is FunctionType and not is_torchs(member)]
+        functions += [inner for outer in functions if type(inner := vars(outer).get("__wrapped__")) is FunctionType]
+        pending = {name for function in functions for name in _names_in(function.__code__)[0]} - names
+    return names
+
+
+def _package_of(value: Any) -> str:
+    if type(value) is FunctionType:
+        return value.__globals__.get("__name__", "").partition(".")[0]
+    owner = getattr(value, "__module__", None) if callable(value) else None
+    return (owner or type(getattr(value, "__self__", value)).__module__).partition(".")[0]
+
+
+class Dependencies:
+    """It errs towards too many: each name in the code is looked up on each object that the code can reach."""
+
+    def __init__(self, module: nn.Module) -> None:
+        self.names = {"forward", "__call__"}
+        self.obstacle: str | None = None  # to ever recording this forward
+        self._strings: set[str] = set()  # these may name an attribute or a key that is absent now
+        self._reads: dict[tuple[int, Any], tuple[Callable[[Any], Any], Any, Any]] = {}  # a getter, its key, the value
+        self._undo: list[Callable[[], Any]] = []
+        self._children: list[nn.Module] = []
+        self._own: dict[str, Any] = {}  # kept apart, since a reference to the module's attributes would be a cycle
+        seen: dict[int, Any] = {id(module): module}
+        self._holders: list[Any] = [module]  # the objects on which names are looked up
+        self._seen, scanned = seen, (0, 0)
+        while scanned != (len(self.names) + len(self._strings), len(seen)):
+            scanned = len(self.names) + len(self._strings), len(seen)
+            for holder in list(self._holders):
+                self._scan(holder, holder is module)
+        self._getters, self._keys, self._values = zip(*self._reads.values(), strict=True)
+        self._own_values = tuple(self._own.values())
+        del self._seen, self._holders, self._reads
+
+    def hold(self, module: nn.Module) -> bool:
+        """Whether the module's forward would find what it found then."""
+        return (
+            all(map(is_, map(module.__dict__.get, self._own), self._own_values))
+            and all(map(is_, map(call, self._getters, self._keys), self._values))
+            and (not self._children or all(map(calls_forward_alone, self._children)))
+        )
+
+    def undo_changes(self) -> bool:
+        """Put back what a trial call has changed outside its module. True if there was anything."""
+        if all(map(is_, map(call, self._getters, self._keys), self._values)):
+            return False
+        for undo in self._undo:
+            undo()
+        return True
+
+    def _read(self, source: Any, getter: Callable[[Any], Any], key: Any, put: Any = None, follow: bool = True) -> None:
+        if (id(source), key) not in self._reads:
+            value = getter(key)
+            self._reads[id(source), key] = getter, key, value
+            if put is not None:
+                self._undo.append(lambda: getter(key) is value or put(key, value))
+            if follow:
+                self._reach(value)
+
+    def _read_item(self, mapping: dict[Any, Any], key: Any) -> None:
+        if isinstance(mapping.get(key), ModuleType):  # an import stays as it is
+            self._reach(mapping[key])
+        else:
+            put = mapping.__setitem__ if key in mapping else mapping.pop
+            self._read(mapping, mapping.get, key, put)
+
+    def _read_attribute(self, source: Any, name: str, follow: bool = True) -> None:
+        self._read(source, functools.partial(getattr, source), name, functools.partial(setattr, source), follow)
+
+    def _refuse(self, reason: str) -> None:
+        self.obstacle = self.obstacle or reason
+
+    def _reach(self, value: Any) -> None:
+        if type(value) is str:
+            self._strings.add(value)
+        elif len(self._seen) > _MOST_OBJECTS:
+            self._refuse("its forward reaches too much other code")
+        elif not isinstance(value, _INERT) and id(value) not in self._seen:
+            self._seen[id(value)] = value
+            self._explore(value)
+
+    def _explore(self, value: Any) -> None:
+        parts: Any = ()
+        if isinstance(value, (tuple, frozenset, list, set)):
+            parts = self._items(value)
+        elif isinstance(value, functools.partial):
+            parts = value.func, value.args, *value.keywords.values()
+        elif isinstance(value, (staticmethod, classmethod, MethodType, property)):
+            parts = [getattr(value, name, None) for name in ("__func__", "__self__", "fget")]
+        elif isinstance(value, (dict, ModuleType, SimpleNamespace, nn.Module)):
+            self._holders.append(value)
+            if isinstance(value, nn.Module):
+                self._children.append(value)
+                self._read_attribute(value, "__class__", follow=False)
+        elif (package := _package_of(value)) not in _STEADY and package in sys.stdlib_module_names:
+            self._refuse(f"its forward uses {package}, whose effects a graph cannot repeat")
+        elif type(value) is FunctionType:
+            if package not in _STEADY or value.__globals__["__name__"].startswith("torch.nn.modules"):
+                self._enter(value)
+        elif package not in _STEADY:
+            self._holders.append(value)
+        elif hasattr(value, "__setitem__") and not isinstance(value, type):
+            self._refuse(f"its forward uses a {type(value).__name__}, which may change unseen")
+        for part in parts:
+            self._reach(part)
+
+    def _items(self, items: Any) -> Any:
+        if len(items) > _MOST_ITEMS:
+            self._refuse("its forward uses a long collection")
+            return ()
+        if isinstance(items, (list, set)):
+            before = items.copy()
+            self._read(items, lambda _: len(items) == len(before) and all(map(is_, items, before)), None)
+            self._undo.append(functools.partial(type(items).__init__, items, before))
+        return items
+
+    def _enter(self, function: FunctionType) -> None:
+        names, global_names, strings = _names_in(function.__code__)
+        self.names |= names
+        if is_torchs(function):  # of its globals, only the namespaces that patches are made in
+            global_names = global_names & {"F", "torch"}
+        else:
+            self._strings |= strings
+            self._read_attribute(function, "__code__", follow=False)
+        for name in names & _UNSTEADY_NAMES:
+            self._refuse(f"its forward uses {name}, whose effects a graph cannot repeat")
+        for name in global_names & function.__globals__.keys():
+            self._read_item(function.__globals__, name)
+        for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
+            if name != "__class__":
+                self._read_attribute(cell, "cell_contents")
+        self._reach((*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()))
+
+    def _scan(self, holder: Any, is_root: bool) -> None:
+        if isinstance(holder, dict):
+            is_by_name = all(type(key) is str for key in holder) and not self.names & {"items", "values", "keys"}
+            self._read(holder, lambda size: len(holder) == size, len(holder))
+            for key in list(self._strings if is_by_name else self._items(tuple(holder))):
+                self._read_item(holder, key)
+            return
+        names, attributes = self.names | self._strings, getattr(holder, "__dict__", {})
+        if isinstance(holder, ModuleType):
+            # Each check costs a small call time, so those packages count as fixed, but for the functions of layers.
+            is_fixed = holder.__name__.partition(".")[0] in _STEADY and holder is not nn.functional
+            for name in names & attributes.keys():
+                if not is_fixed:
+                    self._read_item(attributes, name)
+                elif isinstance(attributes[name], ModuleType):
+                    self._reach(attributes[name])
+            return
+        members = self._scan_class(holder if isinstance(holder, type) else type(holder), names)
+        if isinstance(holder, type):
+            return
+        if isinstance(holder, nn.Module):
+            children = holder._modules
+            is_container = isinstance(holder, (nn.Sequential, nn.ModuleList, nn.ModuleDict))
+            is_container |= not self.names.isdisjoint(_LISTS_CHILDREN)
+            for name in list(children) if is_container else names & children.keys():
+                self._read_item(children, name)
+            if is_container or "hasattr" in self.names or "getattr" in self.names:
+                self._read(children, lambda size: len(children) == size, len(children))
+        # An attribute may be set later that hides a method, or that the code only asks for.
+        asked = self._strings if "hasattr" in self.names or "getattr" in self.names else set()
+        for name in (names & attributes.keys()) | members | asked:
+            if name in ("forward", "__call__") and isinstance(holder, nn.Module):
+                continue
+            if not is_root:
+                self._read_item(attributes, name)
+            elif name not in self._own and not isinstance(attributes.get(name), Tensor):
+                self._own[name] = attributes.get(name)
+                self._reach(self._own[name])
+
+    def _scan_class(self, kind: type, names: set[str]) -> set[str]:
+        """Notes the members of those names, in each class that has or could override one. Gives their names."""
+        classes, found = list(_own_classes(kind)), set()
+        for depth, base in enumerate(classes):
+            for name in names & vars(base).keys():
+                found.add(name)
+                for nearer in classes[: depth + 1]:
+                    self._read(nearer, vars(nearer).get, name, functools.partial(setattr, nearer))
+        return found

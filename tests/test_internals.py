@@ -280,3 +280,40 @@ def test_a_checkpoint_is_repeated_within_a_context():
     for _ in range(2):
         y.backward(retain_graph=True)
     assert events == ["ran", "entered", "ran", "entered", "ran"]
+
+
+def test_suspending_and_removing_a_function_mode():
+    with torch.device("meta"), internals.without_torch_function():
+        assert torch.ones(1).is_cpu
+    first, second = torch.overrides.BaseTorchFunctionMode().__enter__(), torch.overrides.BaseTorchFunctionMode()
+    with second:
+        internals.remove_function_mode(first)
+        assert internals.function_modes() == [second]
+
+
+def test_saved_tensors():
+    pair, seen = (torch.Tensor.detach, torch.Tensor.clone), []
+    with torch.autograd.graph.saved_tensors_hooks(*pair):
+        assert internals.saved_tensor_hooks() == pair
+    with torch.autograd.graph.disable_saved_tensors_hooks("no"):
+        assert not internals.allows_saved_tensor_hooks()
+    assert internals.saved_tensor_hooks() is None and internals.allows_saved_tensor_hooks()
+
+    y = torch.ones(4, requires_grad=True).exp()
+    assert torch.equal(internals.saved_on(y.grad_fn, "result"), y) and internals.saved_on(y.grad_fn, "input") is None
+    square = internals.unsafe_view(y, [2, 2])
+    assert internals.base_of(y[1:]) is y and internals.base_of(square) is square and square.data_ptr() == y.data_ptr()
+    square.register_hook(lambda _: internals.after_this_backward_pass(lambda: seen.append("end")))
+    y.register_hook(lambda _: seen.append("later node"))
+    square.sum().backward()
+    assert seen == ["later node", "end"]
+
+
+def test_hooks_around_a_module():
+    seen, module = [], nn.Linear(2, 2)
+    internals.set_hooks_around(module, -1, lambda *_: seen.append("before"), lambda *_: seen.append("after"))
+    with pytest.raises(RuntimeError):
+        module(torch.ones(3))
+    assert seen == ["before", "after"]
+    assert internals.remove_hooks_around(module, -1) and not internals.remove_hooks_around(module, -1)
+    assert not internals.has_hooks(module)

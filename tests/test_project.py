@@ -19,8 +19,8 @@ PAGES = [path for path in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))) 
 
 # A package may import only those before it.
 ORDER = ["errors", "release", "internals", "extras", "table", "state", "spec", "reference", "kernels", "ops"]
-ORDER += ["functional", "layers", "extend", "methods", "registry", "weights", "surgery", "compile", "diagnosis"]
-ORDER += ["lab", "cli", "__main__", "__init__"]
+ORDER += ["functional", "layers", "extend", "methods", "registry", "weights", "memory", "surgery", "compile"]
+ORDER += ["diagnosis", "lab", "cli", "__main__", "__init__"]
 PACKAGE = ROOT / "src/normkit"
 
 

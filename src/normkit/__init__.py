@@ -30,6 +30,7 @@ if TYPE_CHECKING:
     from normkit.diagnosis.doctor import doctor
     from normkit.lab.compare.experiment import compare
     from normkit.lab.explain import explain
+    from normkit.memory.save import save_memory
     from normkit.surgery.accelerate import accelerate, restore
     from normkit.surgery.fold import fold
     from normkit.surgery.freeze import freeze, unfreeze
@@ -45,6 +46,7 @@ _TOOLS = {
     "doctor": "diagnosis.doctor",
     "compare": "lab.compare.experiment",
     "explain": "lab.explain",
+    "save_memory": "memory.save",
     "accelerate": "surgery.accelerate",
     "restore": "surgery.accelerate",
     "fold": "surgery.fold",
@@ -105,6 +107,7 @@ __all__ = [
     "masked",
     "recalibrate",
     "restore",
+    "save_memory",
     "spectral_norm",
     "swap",
     "sync",

@@ -7,3 +7,7 @@ class ArgumentError(ValueError, RuntimeError):
 
 class BackendError(RuntimeError):
     """The backend chosen with `normkit.backend` cannot serve the call."""
+
+
+class RewriteError(RuntimeError):
+    """A rewrite changed the model's results, and was undone."""

@@ -157,6 +157,15 @@ def unprofiled() -> Iterator[None]:
 
 count_function_modes = torch._C._len_torch_function_stack
 function_modes = torch.overrides._get_current_function_mode_stack  # from the outside in
+without_torch_function = torch._C.DisableTorchFunction
+
+
+def remove_function_mode(mode: Any) -> None:
+    """Wherever it is on the stack."""
+    modes = [torch.overrides._pop_mode() for _ in range(count_function_modes())]
+    for other in reversed(modes):
+        if other is not mode:
+            torch.overrides._push_mode(other)
 
 
 def only_sets_device(mode: Any) -> bool:
@@ -348,3 +357,50 @@ def checkpoint_contexts(region: torch.fx.GraphModule) -> Any:
 
 def compile_with_inductor(module: torch.fx.GraphModule, example_inputs: Any, mode: str | None) -> Any:
     return torch._TorchCompileInductorWrapper(mode, None, None)(module, example_inputs)
+
+
+# Saved tensors
+
+
+def saved_tensor_hooks() -> Any:
+    """The innermost pair, or None."""
+    return torch._C._autograd._top_saved_tensors_default_hooks(True)
+
+
+def allows_saved_tensor_hooks() -> bool:
+    return torch._C._autograd._saved_tensors_hooks_is_enabled()  # type: ignore[attr-defined]
+
+
+def saved_on(node: Any, name: str) -> Any:
+    """What one of torch's own autograd nodes saved under this name, or None."""
+    return getattr(node, f"_saved_{name}", None)
+
+
+def base_of(tensor: Tensor) -> Tensor:
+    """The tensor that this is a view of, or else itself."""
+    return tensor if tensor._base is None else tensor._base
+
+
+def unsafe_view(tensor: Tensor, shape: Any) -> Tensor:
+    """A view that autograd takes for a new tensor. Nothing may use `tensor` afterwards."""
+    return torch.ops.aten._unsafe_view.default(tensor, shape)
+
+
+def after_this_backward_pass(callback: Callable[[], None]) -> None:
+    torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
+# Hooks under a key of our own. torch numbers its hooks afresh in each process, so a new one can displace a pickled one.
+
+
+def set_hooks_around(module: nn.Module, key: int, before: Callable[..., None], after: Callable[..., None]) -> None:
+    """`after` runs even if the forward raises an `Exception`."""
+    module._forward_pre_hooks[key], module._forward_hooks[key] = before, after
+    module._forward_hooks_always_called[key] = True
+
+
+def remove_hooks_around(module: nn.Module, key: int) -> bool:
+    """Tells whether they were there."""
+    module._forward_hooks.pop(key, None)
+    module._forward_hooks_always_called.pop(key, None)
+    return module._forward_pre_hooks.pop(key, None) is not None

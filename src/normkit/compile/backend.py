@@ -8,8 +8,9 @@ from normkit import internals
 from normkit.compile.checkpoints import checkpoints_in, run_as_checkpoints
 from normkit.compile.rewrite import fuse_norms
 from normkit.errors import ArgumentError
+from normkit.memory.recorder import recording
 
-OPTIONS = ("inductor",)
+OPTIONS = ("inductor", "save_memory")
 
 
 def backend(
@@ -24,7 +25,8 @@ def backend(
     Args:
         module: The graph, which is changed in place.
         example_inputs: What it was traced with.
-        options: With `{"inductor": True}`, Inductor compiles the rest. Otherwise that runs on torch's operators.
+        options: With `{"inductor": True}`, Inductor compiles the rest. Otherwise that runs on torch's operators,
+            and with `{"save_memory": True}` it rebuilds what `normkit.save_memory` does.
         mode: One of Inductor's.
 
     Example:
@@ -35,9 +37,11 @@ def backend(
         raise ArgumentError(f"the normkit backend has no option {min(unknown)!r}; it has {', '.join(OPTIONS)}")
     if mode is not None and not options.get("inductor"):
         raise ArgumentError(f"mode={mode!r} is Inductor's, and the normkit backend runs without it by default")
+    if options.get("inductor") and options.get("save_memory"):
+        raise ArgumentError("Inductor decides for itself what backward keeps; choose either inductor or save_memory")
     for graph in (module, *checkpoints_in(module).values()):
         fuse_norms(graph)
     if options.get("inductor"):
         return internals.compile_with_inductor(module, example_inputs, mode)
     run_as_checkpoints(module)
-    return module.forward
+    return recording()(module.forward) if options.get("save_memory") else module.forward

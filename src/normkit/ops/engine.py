@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor, float64, is_grad_enabled
 
-from normkit.internals import is_watched
+from normkit.internals import count_function_modes, is_watched
 from normkit.ops import native, running
 from normkit.ops.autograd import FormulaBeyondFirstOrder
 from normkit.ops.backend import FORWARD, IS_JIT_DISABLED, KERNEL_BACKENDS, are_plain, choose, chosen, once_for_signature
@@ -15,6 +15,7 @@ from normkit.ops.library import ATTACH
 from normkit.ops.modulation import fitted, unfused
 from normkit.ops.saving import decide_once
 from normkit.ops.tracing import quiet
+from normkit.ops.witness import witnessed
 from normkit.spec import checks
 from normkit.spec.families import CHANNEL_NORM, CHANNELWISE, ROWWISE, Family
 from normkit.spec.operands import PLAIN_TYPES, Operands, Results
@@ -49,7 +50,11 @@ def _run_directly(backend: str, family: Family, options: Options, operands: Oper
     names = tuple(wanted)
     results = FORWARD[backend][family](options, operands, names)
     if names and results is not None:
-        ATTACH[family]((decide_once(family, backend, options, tuple(present), names), operands, results), *tensors)
+        call = decide_once(family, backend, options, tuple(present), names), operands, results
+        if count_function_modes():
+            witnessed(ATTACH[family], call, *tensors)
+        else:
+            ATTACH[family](call, *tensors)
     return results
 
 
@@ -89,5 +94,6 @@ def _run_native(family: Family, options: Options, operands: Operands) -> Results
     results = native.normalize(family, options, operands)
     if family in (ROWWISE, CHANNEL_NORM, CHANNELWISE) and are_plain(operands) and results["y"].requires_grad:
         present = {name: tensor for name, tensor in operands.items() if tensor is not None}
-        results["y"] = FormulaBeyondFirstOrder.apply((family, options, tuple(present)), results["y"], *present.values())
+        call = family, options, tuple(present)
+        results["y"] = witnessed(FormulaBeyondFirstOrder.apply, call, results["y"], *present.values())
     return results

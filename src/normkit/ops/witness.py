@@ -15,7 +15,7 @@ class Witness(TorchFunctionMode):
         raise NotImplementedError
 
 
-def witnessed(attach: Callable[..., Any], call: tuple[Any, ...], *tensors: Tensor) -> Any:
+def witnessed(attach: Callable[..., Any], call: tuple[Any, ...], *tensors: Any) -> Any:
     """`attach(call, *tensors)`, through the innermost witness if there is one."""
     for mode in reversed(function_modes()):
         if isinstance(mode, Witness):

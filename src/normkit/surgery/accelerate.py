@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 from normkit.layers.running import TrackingLayer
+from normkit.memory.hooks import remove_hooks
 from normkit.registry import method_of
 from normkit.state import Example
 from normkit.surgery.calls import NormCall, SequenceCall, calls_torchs_norms, is_sequence, takes_activation
@@ -119,13 +120,14 @@ def accelerate_unpickled(module: nn.Module) -> None:
 
 
 def restore(model: nn.Module) -> Report:
-    """Undo `accelerate`."""
+    """Undo `accelerate` and `save_memory`."""
     report = Report("restored")
     with all_or_nothing(model):
         for found in find_norms(model):
             was_accelerated = interceptor_of(found.module) is not None
             report.add(found, was_accelerated, "" if was_accelerated else "it was not accelerated")
         decelerate(model)
+        remove_hooks(model)
     return report
 
 

@@ -10,16 +10,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from normkit.errors import ArgumentError
+from normkit.errors import ArgumentError, RewriteError
 from normkit.state import Example, Snapshot, require_module, tensors_in, untouched
 from normkit.surgery.recognize import Found, find_norms
 from normkit.table import Table, Tabular
 
 Only = str | Iterable[str] | Callable[[str], bool] | None
-
-
-class RewriteError(RuntimeError):
-    """A rewrite changed the model's output, and was undone."""
 
 
 @dataclasses.dataclass(frozen=True)

@@ -14,6 +14,7 @@ import normkit
 from normkit.compile.backend import backend
 from normkit.errors import ArgumentError
 from normkit.extras import require
+from normkit.lab.bench.peaks import Peaks, measure_peaks
 from normkit.lab.bench.timing import hardware, median_times
 from normkit.lab.factories import build_model
 from normkit.lab.memory import activation_bytes
@@ -37,6 +38,7 @@ class ModelTiming:
     accelerate_seconds: float
     seconds: dict[str, dict[str, float]]  # for each task, "before" and "after" `accelerate`, and each compiled one
     activation_bytes: dict[str, int]
+    peaks: Peaks
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -53,6 +55,7 @@ class ModelTimings(Tabular):
             memory = timing.activation_bytes
             changes = [f"{memory[name] / memory['before'] - 1:+.0%}" for name in others]
             rows.append([timing.model, "activation memory", f"{memory['before'] / 2**20:.0f} MiB", *changes])
+            rows += timing.peaks.rows(timing.model, width=len(rows[-1]))
         slowest = max(timing.accelerate_seconds for timing in self.timings)
         footer = f"Speed-ups from medians on {self.hardware}. accelerate itself took at most {slowest:.2f} s."
         headings = ["accelerate" if name == "after" else name for name in others]
@@ -128,5 +131,6 @@ def bench_models(
                     model.train(task == "training")
                 measured[task] = median_times({when: tasks[when][task] for when in models}, where, seconds)
                 torch.compiler.reset()  # or Dynamo reaches its limit of graphs for one function, and stops compiling
-            timings.append(ModelTiming(name, norms, took, measured, memory))
+            peaks = measure_peaks(models["before"], functools.partial(_tasks, x=x.to(where)), where, seconds)
+            timings.append(ModelTiming(name, norms, took, measured, memory, peaks))
     return ModelTimings(hardware(where), timings)

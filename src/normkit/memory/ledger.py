@@ -1,0 +1,119 @@
+"""Which memory autograd keeps, and which can be rebuilt from that.
+
+The key is the storage, since a layer often saves a view of its input and not the tensor itself.
+"""
+
+import weakref
+
+from torch import Tensor, UntypedStorage, nn
+
+from normkit.internals import base_of, version_of
+from normkit.memory.layout import Layout, fills_its_memory, is_ordinary
+from normkit.memory.values import Kept, Rebuilt, Recipe, Slot, Source, Watch
+
+# In a run of residual blocks each sum is rebuilt from the one before, and backward then holds them all at once. So a
+# chain ends with a tensor that is kept. The cost bounds the work, and the depth of the recursion.
+LONGEST_CHAIN, HIGHEST_COST = 6, 32
+
+# A recipe copies its small inputs, so it does not care whether a parameter is later sharded or a buffer updated.
+SMALL, MOST_COPIED = 1 / 16, 1 / 4  # as shares of the size of its result: one input, and all copies together
+
+
+class _Contents:
+    """What is known of one storage, until it changes."""
+
+    def __init__(self, version: int) -> None:
+        self.version = version
+        self.kept: list[tuple[weakref.ref[Kept], Layout, bool]] = []  # and whether it fills the storage
+        self.rebuilt: Rebuilt | None = None
+        self.watch: Watch | None = None
+
+
+def _cut(value: Kept | Rebuilt, whole: Layout, tensor: Tensor) -> Source:
+    view = Layout.of(tensor)
+    return Source(value) if view == whole else Source(value, view, whole)
+
+
+class Ledger:
+    def __init__(self) -> None:
+        self._contents: weakref.WeakKeyDictionary[UntypedStorage, _Contents] = weakref.WeakKeyDictionary()
+        self._exposed: weakref.WeakSet[UntypedStorage] = weakref.WeakSet()
+
+    def _current(self, tensor: Tensor) -> _Contents | None:
+        contents = self._contents.get(tensor.untyped_storage())
+        return contents if contents is not None and contents.version == version_of(tensor) else None
+
+    def note_kept(self, tensor: Tensor, kept: Kept) -> None:
+        """A parameter is no source: it may have been sharded again by the time that a later layer needs it."""
+        storage = tensor.untyped_storage()
+        if storage not in self._exposed and not isinstance(base_of(tensor), nn.Parameter):
+            contents = self._current(tensor)
+            if contents is None:
+                contents = self._contents[storage] = _Contents(version_of(tensor))
+            contents.kept.append((weakref.ref(kept), Layout.of(tensor), fills_its_memory(tensor)))
+
+    def source_of(self, tensor: Tensor) -> Source | None:
+        """How backward can have this tensor without any more memory being kept."""
+        contents = self._current(tensor) if is_ordinary(tensor) else None
+        if contents is None:
+            return None
+        if contents.rebuilt is not None:
+            layout = contents.rebuilt.layout
+            return _cut(contents.rebuilt, layout, tensor) if layout.dtype is tensor.dtype else None
+        for reference, layout, is_whole in contents.kept:
+            kept = reference()
+            if kept is not None and (layout.dtype is tensor.dtype if is_whole else layout == Layout.of(tensor)):
+                return _cut(kept, layout, tensor)
+        return None
+
+    def note_rebuilt(self, result: Tensor, recipe: Recipe, first: Source | None = None) -> None:
+        """Does nothing unless the recipe's inputs will be at hand. `first` stands for one that was overwritten."""
+        storage = result.untyped_storage()
+        sources: list[Source | None] = [] if first is None else [first]
+        copied = []
+        for tensor in recipe.inputs[len(sources) :]:
+            if tensor is not None and (not is_ordinary(tensor) or tensor.untyped_storage() is storage):
+                return
+            is_large = tensor is not None and tensor.nbytes > SMALL * result.nbytes
+            source = self.source_of(tensor) if tensor is not None and is_large else None
+            if tensor is not None and source is None:
+                copied.append((len(sources), tensor))
+            sources.append(source)
+        if sum(tensor.nbytes for _, tensor in copied) > MOST_COPIED * result.nbytes or not any(sources):
+            return
+        if storage in self._exposed or not fills_its_memory(result):
+            return
+        for index, tensor in copied:
+            sources[index] = Source(Kept(tensor.detach().clone()))
+        rebuilt = Rebuilt(recipe, sources, result)
+        if rebuilt.chain <= LONGEST_CHAIN and rebuilt.cost <= HIGHEST_COST:
+            contents = self._contents[storage] = _Contents(version_of(result))
+            contents.rebuilt = rebuilt
+
+    def release(self, slot: Slot, tensor: Tensor) -> bool:
+        """Make the slot let go of the tensor if that can be rebuilt, and tell whether it can."""
+        contents = self._current(tensor)
+        if contents is None or contents.rebuilt is None or contents.rebuilt.layout.dtype is not tensor.dtype:
+            return False
+        contents.watch = contents.watch or Watch(tensor).release_memory()
+        slot.redirect(_cut(contents.rebuilt, contents.rebuilt.layout, tensor), contents.watch)
+        return True
+
+    def before_change(self, tensor: Tensor) -> None:
+        """Whatever would have been rebuilt from this memory is built while it still can be."""
+        contents = self._contents.pop(tensor.untyped_storage(), None)
+        if contents is not None and contents.version == version_of(tensor):
+            for kept in [reference() for reference, _, _ in contents.kept]:
+                for dependent in list(kept.dependents) if kept is not None else ():
+                    dependent.pin()
+
+    def expose(self, tensor: Tensor) -> None:
+        """From now on this memory can change unnoticed, so it is neither rebuilt nor rebuilt from."""
+        contents, storage = self._current(tensor), tensor.untyped_storage()
+        if contents is not None and contents.rebuilt is not None and contents.rebuilt.slots:
+            whole = contents.rebuilt.layout
+            real = Kept(tensor.new_empty(0, dtype=whole.dtype).set_(storage, 0, whole.shape, whole.strides))
+            for slot in list(contents.rebuilt.slots):
+                slot.redirect(slot.source._replace(value=real), slot.watch)
+        self.before_change(tensor)
+        self._exposed.add(storage)

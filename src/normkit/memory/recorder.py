@@ -1,0 +1,237 @@
+"""Following a forward pass, function by function."""
+
+import contextlib
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from types import FrameType
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.compiler import is_dynamo_compiling
+
+from normkit import internals
+from normkit.internals import base_of, is_watched, version_of, without_torch_function
+from normkit.memory import norms, recipes
+from normkit.memory.layout import is_ordinary
+from normkit.memory.ledger import Ledger
+from normkit.memory.recipes import COPIES, REPEATABLE, Edge, Effect, Function, effect_of, tensors_among
+from normkit.memory.values import Hooks, Kept, Slot, Source
+from normkit.ops.saving import Saving
+from normkit.ops.witness import Witness
+
+_REBUILT = REPEATABLE | COPIES | norms.NORMS.keys()
+_OUR_CALLS = "normkit.ops", "normkit.spec"
+_dynamo_callback = internals.dynamo_probe()
+
+
+@internals.never_compile_alone
+def _is_compiled() -> bool:
+    """Inside `torch.compile`, even in a piece that it has left to Python."""
+    return is_dynamo_compiling() or _dynamo_callback() is not None
+
+
+def _callers() -> Iterator[FrameType]:
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None:
+        yield frame
+        frame = frame.f_back
+
+
+class _Saves:
+    """What one function saves. Only when it has returned is it known which of those tensors can be rebuilt.
+
+    The hooks are in force for that one function. Whatever runs between two of them, such as someone's autograd function
+    or a transform that forbids hooks, finds everything as usual.
+    """
+
+    def __init__(self, ledger: Ledger, outer_hooks: Hooks | None) -> None:
+        self.ledger, self.outer_hooks = ledger, outer_hooks
+        self.unsettled: list[tuple[Slot, Kept, Tensor]] = []
+
+    def _pack(self, tensor: Tensor) -> Slot:
+        with without_torch_function():
+            slot = Slot(kept := Kept(tensor))
+        self.unsettled.append((slot, kept, tensor))
+        return slot
+
+    def during(self, function: Function, *args: Any, **kwargs: Any) -> Any:
+        with torch.autograd.graph.saved_tensors_hooks(self._pack, Slot.read):
+            return function(*args, **kwargs)
+
+    def unchanged(self) -> list[tuple[Slot, Kept, Tensor]]:
+        return [(s, kept, t) for s, kept, t in self.unsettled if is_ordinary(t) and version_of(t) == kept.watch.version]
+
+    def __enter__(self) -> "_Saves":
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        try:
+            with without_torch_function():
+                for slot, kept, tensor in self.unchanged():
+                    if slot.source.value is kept:
+                        self.ledger.release(slot, tensor)
+                for slot, kept, _ in self.unsettled if self.outer_hooks is not None else ():
+                    if slot.source.value is kept or kept.dependents:
+                        kept.hand_to(self.outer_hooks)  # type: ignore[arg-type]
+        finally:
+            for slot, _, _ in self.unsettled:
+                slot.original = None
+            self.unsettled = []  # autograd holds on to `_pack`
+
+
+class Recorder(Witness):
+    """While it is on the stack of torch function modes, autograd saves recipes in place of tensors."""
+
+    def __init__(self, owner: object, frame: FrameType | None) -> None:
+        super().__init__()
+        self.owner, self.frame, self.outer_hooks = owner, frame, internals.saved_tensor_hooks()
+        self.ledger = Ledger()
+
+    def is_abandoned(self) -> bool:
+        """A `KeyboardInterrupt` leaves a module's call without running its hooks."""
+        return self.frame is not None and self.frame not in _callers()
+
+    def _is_in_charge(self) -> bool:
+        """Hooks that came after it, such as a checkpoint's, get every tensor, as they expect."""
+        return (
+            internals.saved_tensor_hooks() == self.outer_hooks
+            and internals.allows_saved_tensor_hooks()
+            and not self.is_abandoned()
+        )
+
+    @internals.never_compile_alone
+    def __torch_function__(self, function: Function, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if _is_compiled() or (effect := effect_of(function)) is Effect.NONE or is_watched():
+            return function(*args, **kwargs)
+        if types and function in _REBUILT and any(map(internals.has_say_in_functions, types)):
+            return NotImplemented  # the subclass goes first, and what it asks of torch comes back here
+
+        if function is torch.batch_norm_elemt and internals.is_inside_autograd_function() and not kwargs:
+            return self._synchronized_batch_norm(*args)
+
+        is_recorded = torch.is_grad_enabled() and self._is_in_charge()
+        is_in_place = effect is Effect.OVERWRITES or bool(kwargs.get("inplace"))
+        overwritten = None
+        if is_in_place or effect is Effect.EXPOSES or "out" in kwargs:
+            with without_torch_function():
+                overwritten = self._prepare(effect, is_in_place, args, kwargs)
+        if not is_recorded:
+            return function(*args, **kwargs)
+
+        with _Saves(self.ledger, self.outer_hooks) as saves:
+            result = saves.during(function, *args, **kwargs)
+            with without_torch_function():
+                if saves.unsettled:
+                    self._note_saved(saves, result, () if is_in_place else (*args, *kwargs.values()), overwritten)
+                can_repeat = function in _REBUILT and "out" not in kwargs and (overwritten or not is_in_place)
+                if can_repeat and is_ordinary(result) and result.grad_fn is not None:
+                    self._note_result(function, args, kwargs, result, overwritten and overwritten[0])
+                    if function is F.instance_norm:
+                        result = norms.apart_from_its_base(result)
+        return result
+
+    def _synchronized_batch_norm(self, x: Tensor, *rest: Any) -> Tensor:
+        """The last step of torch's SyncBatchNorm, whose autograd function goes on to keep x without our seeing it."""
+        y = torch.batch_norm_elemt(x, *rest)
+        with without_torch_function():
+            if self._is_in_charge() and self.outer_hooks is None and x.requires_grad and is_ordinary(x):
+                kept = Kept(x)  # the ledger holds it only weakly
+                self.ledger.note_kept(x, kept)
+                self.ledger.note_rebuilt(y, recipes.repeating(torch.batch_norm_elemt, (x, *rest), {}))
+        return y
+
+    def _prepare(self, effect: Effect, is_in_place: bool, args: Any, kwargs: Any) -> tuple[Source, Edge] | None:
+        """Before memory changes. Gives what is about to be overwritten, if that can be rebuilt."""
+        if effect is Effect.EXPOSES:
+            # Our own checks and kernels look at addresses too, but change no input.
+            if not any(frame.f_globals.get("__package__") in _OUR_CALLS for frame in _callers()):
+                for tensor in filter(is_ordinary, tensors_among((*args, *kwargs.values()))):
+                    self.ledger.expose(tensor)
+            return None
+        target = args[0] if args and is_in_place else kwargs.get("out")
+        source = self.ledger.source_of(target) if is_in_place else None
+        for tensor in filter(is_ordinary, tensors_among([target])):
+            self.ledger.before_change(tensor)
+        return None if source is None or isinstance(source.value, Kept) else (source, recipes.edge_of(target))
+
+    def _note_saved(
+        self, saves: _Saves, result: Any, arguments: Sequence[Any], overwritten: tuple[Source, Edge] | None = None
+    ) -> None:
+        """Each saved tensor is rebuilt, or is a copy of an argument that is at hand, or else is kept."""
+        given = [tensor for tensor in tensors_among(arguments) if is_ordinary(tensor)]
+        memories = [tensor.untyped_storage() for tensor in given]
+        for slot, kept, tensor in saves.unchanged():
+            if self.ledger.release(slot, tensor):
+                continue
+            whole = base_of(tensor)
+            if whole.grad_fn is not None and tensor.untyped_storage() not in memories:
+                if overwritten is not None:
+                    is_its_clone = whole is tensor and tensor.dtype is result.dtype and tensor.shape == result.shape
+                    if is_its_clone and recipes.copied_from(tensor, [overwritten[1]]) is not None:
+                        slot.redirect(overwritten[0], None)
+                        continue
+                elif (index := recipes.copied_from(whole, [*map(recipes.edge_of, given)])) is not None:
+                    if recipe := recipes.copying(given[index], whole):
+                        self.ledger.note_rebuilt(whole, recipe)
+                    if self.ledger.release(slot, tensor):
+                        continue
+            self.ledger.note_kept(tensor, kept)
+
+    def _note_result(self, function: Function, args: Any, kwargs: Any, result: Tensor, first: Source | None) -> None:
+        if function in norms.NORMS:
+            for tensor, recipe in norms.NORMS[function](result, *args, **kwargs):
+                self.ledger.note_rebuilt(tensor, recipe)
+        elif function in REPEATABLE:
+            self.ledger.note_rebuilt(result, recipes.repeating(function, args, kwargs), first)
+        elif args and is_ordinary(args[0]) and (copy := recipes.copying(args[0], result)):
+            self.ledger.note_rebuilt(result, copy)
+
+    def attaching(self, attach: Callable[..., Any], call: tuple[Any, ...], *tensors: Tensor) -> Any:
+        if _is_compiled() or not self._is_in_charge():
+            return attach(call, *tensors)
+        with without_torch_function(), _Saves(self.ledger, self.outer_hooks) as saves:
+            attached = saves.during(attach, call, *tensors)
+            self._note_saved(saves, None, ())
+            for tensor, recipe in norms.of_kernel(*call) if isinstance(call[0], Saving) else ():
+                self.ledger.note_rebuilt(tensor, recipe)
+        return attached
+
+
+@internals.never_compile_alone
+def start(owner: object, frame: FrameType | None) -> None:
+    """Record until `stop(owner)`, or until `frame` has ended, unless there is nothing to gain or no way to be sure."""
+    if _is_compiled():
+        return
+    for mode in internals.function_modes():
+        if isinstance(mode, Recorder) and mode.is_abandoned():
+            internals.remove_function_mode(mode)
+    if not torch.is_grad_enabled() or is_watched():
+        return
+    hooks = internals.saved_tensor_hooks()
+    for mode in internals.function_modes():
+        # A mode below ours could give a function another meaning, and would be gone when backward repeats the call.
+        if mode.outer_hooks == hooks if isinstance(mode, Recorder) else not internals.only_sets_device(mode):
+            return
+    if hooks is None or not internals.open_checkpoints():
+        Recorder(owner, frame).__enter__()
+
+
+@internals.never_compile_alone
+def stop(owner: object) -> None:
+    if not _is_compiled():
+        for mode in internals.function_modes():
+            if isinstance(mode, Recorder) and mode.owner is owner:
+                internals.remove_function_mode(mode)
+
+
+@contextlib.contextmanager
+def recording() -> Iterator[None]:
+    """Saves memory in whatever the block, or the function that it decorates, runs."""
+    start(owner := object(), None)
+    try:
+        yield
+    finally:
+        stop(owner)

@@ -215,6 +215,7 @@ CASES = {
     "channels-last": (lambda t: F.silu(F.group_norm(last(t.x), 2)), ["silu"]),
     "a planar skip after it": (lambda t: (t.z + F.group_norm(F.group_norm(last(t.x), 2), 4)).view(-1), ["", "skip"]),
     "sequence": (lambda t: F.group_norm(t.x[0].transpose(1, 2), 2).view(-1), [""]),
+    "batch norm makes a sequence planar": (lambda t: bn(t, t.x[:, :, :, :4].flatten(1, 2).transpose(1, 2)), [""]),
     "transposed": (lambda t: ln(t, t.x.transpose(1, 2)).view(-1), [""]),
     "queries": (lambda t: t.w * rms(t.x.transpose(1, 2)), [""]),
     "the skip's layout wins": (lambda t: last(t.z) + bn(t), ["skip"]),

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch
+from torch import Tensor
 from torch.fx import Node
 
 from normkit.compile.nodes import either_way, example, is_tensor, readers
@@ -71,10 +72,10 @@ class Match:
         return dataclasses.replace(self.skipping(self.y).taking([node]), y=node)
 
 
-def slowest_first(node: Node, axes: Iterable[int]) -> list[int]:
-    """These axes of its result, in the order in which they lie in memory."""
-    value = example(node)
-    return sorted(axes) if value.is_contiguous() else sorted(axes, key=value.stride, reverse=True)
+def slowest_first(tensor: Tensor) -> list[int]:
+    """Its axes, in the order in which they lie in memory."""
+    axes = range(tensor.dim())
+    return list(axes) if tensor.is_contiguous() else sorted(axes, key=tensor.stride, reverse=True)
 
 
 def along_axes(x: Node, y: Node, dims: Iterable[int], divisor: Divisor, eps: float) -> Match | None:
@@ -84,7 +85,7 @@ def along_axes(x: Node, y: Node, dims: Iterable[int], divisor: Divisor, eps: flo
     others = [axis for axis in range(value.dim()) if axis not in axes]
     options = Rowwise(tuple(value.shape[axis] for axis in axes), eps, divisor)
     if axes == tuple(range(len(others), value.dim())) or (len(axes) == 1 and example(y).stride(axes[0]) == 1):
-        order = (*slowest_first(y, others), *axes)
+        order = (*[axis for axis in slowest_first(example(y)) if axis in others], *axes)
         return Match(
             ROWWISE, options, {"x": x}, y, frozenset([y]), axes, None if order == tuple(sorted(order)) else order
         )

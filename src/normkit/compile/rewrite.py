@@ -59,7 +59,7 @@ def _grown(match: Match, effects: Effects) -> Match:
 
 
 def _replace(graph: Graph, match: Match, effects: Effects) -> None:
-    function = call_for(match).as_function(match.momentum is None)
+    function = call_for(match).as_function()
     keywords: Any = {**match.operands, **({} if match.momentum is None else {"momentum": match.momentum})}
     with graph.inserting_before(position_of(match)):
         call = graph.call_function(function, (), keywords)

@@ -5,8 +5,9 @@ from collections.abc import Iterator
 import torch
 from torch.fx import Node
 
-from normkit.compile.call import Call, call_for, examples_of, has_kernels_layout
+from normkit.compile.call import Call, call_for, examples_of
 from normkit.compile.effects import Effects, is_barrier, is_opaque
+from normkit.compile.layouts import has_kernels_layout, is_dense
 from normkit.compile.match import Match
 from normkit.compile.nodes import asks_for_sizes, example, has_shape_of, is_in_place, is_tensor, name_of
 from normkit.errors import ArgumentError, BackendError
@@ -52,7 +53,7 @@ def _is_self_contained(match: Match) -> bool:
 def _is_well_known(match: Match, effects: Effects) -> bool:
     tensors = [*match.operands.values(), match.y]
     is_known = all(map(is_tensor, tensors)) and all(map(effects.has_true_example, [*tensors, *match.members]))
-    return is_known and has_shape_of(match.y, match.x)
+    return is_known and has_shape_of(match.y, match.x) and is_dense(example(match.y))
 
 
 def _keeps_visible_rounding(match: Match) -> bool:
@@ -61,8 +62,7 @@ def _keeps_visible_rounding(match: Match) -> bool:
 
 
 def _suits_the_kernels(match: Match, call: Call) -> bool:
-    operands = call.arranged(examples_of(match))
-    options = call.options_for(operands["x"])
+    options, operands = call.arranged(examples_of(match))
     try:
         checks.call(match.family, options, operands)
         # The graph outlives a block of `normkit.backend`, and each call asks again.
@@ -73,8 +73,7 @@ def _suits_the_kernels(match: Match, call: Call) -> bool:
         return False
     fused = fitted(match.family, options, operands)
     # A modulation that the kernels must expand over rows could take as much memory as x.
-    is_fusable = fused is not None and (fused[1] is operands or not match.family.by_rows)
-    return is_fusable and (call.y_order is None or example(match.y).permute(call.y_order).is_contiguous())
+    return fused is not None and (fused[1] is operands or not match.family.by_rows)
 
 
 def _between(first: Node, last: Node) -> Iterator[Node]:

@@ -64,3 +64,10 @@ def _interpreter_rounds_like_a_gpu():
         return TensorHandle(torch.tensor(source.data).bfloat16().view(torch.uint16).numpy(), tl.bfloat16)
 
     InterpreterBuilder.cast_impl = rounding_cast
+
+
+@pytest.fixture(params=["reference", pytest.param("auto", marks=pytest.mark.heavy)])
+def either_backend(request):
+    """For tests of what is called, where the kernels for so many kinds of call would take minutes to compile."""
+    with normkit.backend(request.param):
+        yield request.param

@@ -72,6 +72,13 @@ def added_in_place(t):
     return F.silu(y, True)
 
 
+def summed_from_zero(t):
+    total = 0
+    for x in (t.x, t.z):
+        total += ln(t, x)
+    return total
+
+
 def used_twice(t):
     y = bn(t)
     return y.relu(), y
@@ -224,6 +231,7 @@ CASES = {
     # changes in place, and order
     "relu_": (result_of_relu_discarded, ["relu"]),
     "+=": (added_in_place, ["skip+silu"]),
+    "a sum that starts from 0": (summed_from_zero, ["", "skip"]),
     "used twice": (used_twice, [""]),
     "a view sees the relu": (view_sees_the_relu, [""]),
     "skip changed first": (skip_is_changed_first, ["skip"]),
@@ -293,7 +301,7 @@ def test_the_same_with_symbolic_sizes_and_with_inductor(case, settings, monkeypa
     assert_as_before(CASES[case][0], compiled(CASES[case][0], monkeypatch, **settings)[0])
 
 
-def test_a_copy_in_float32_is_kept_if_the_original_changes(monkeypatch):
+def test_a_copy_in_float32_is_kept_if_the_original_changes(either_backend, monkeypatch):
     def block(t):
         h = t.x * 2
         y = rms(h.float())
@@ -303,6 +311,15 @@ def test_a_copy_in_float32_is_kept_if_the_original_changes(monkeypatch):
     t = inputs(torch.bfloat16)
     rewritten(t)[0].sum().backward()
     assert fused == [""] and t.x.grad.isfinite().all()
+
+
+def test_a_gate_in_float32_between_two_casts(either_backend, monkeypatch):
+    def gated(t):
+        return (t.w * rms(t.x.float()).to(t.x.dtype) * F.silu(t.z.float())).to(t.x.dtype)
+
+    rewritten, fused = compiled(gated, monkeypatch)
+    assert_as_before(gated, rewritten, torch.bfloat16, tolerance=2 * torch.finfo(torch.bfloat16).eps)
+    assert fused == ["gate"]
 
 
 ROUNDINGS = {

@@ -26,6 +26,12 @@ def patched():
     return norm
 
 
+def accelerated():
+    model = nn.Sequential(nn.BatchNorm1d(4), nn.ReLU())
+    normkit.accelerate(model)
+    return model
+
+
 NORMS = {
     "batch": lambda: nn.BatchNorm1d(4),
     "cumulative": lambda: nn.BatchNorm1d(4, momentum=None),
@@ -36,6 +42,7 @@ NORMS = {
     "timm": lambda: timm.layers.GroupNormAct(4, 2),
     "ours": lambda: normkit.Sequential(normkit.BatchNorm1d(4), nn.ReLU()),
     "patched": patched,
+    "accelerated": accelerated,
 }
 
 
@@ -44,7 +51,7 @@ def padded():
 
 
 @pytest.mark.parametrize("build", NORMS.values(), ids=NORMS)
-def test_the_result_is_that_without_padding(build):
+def test_the_result_is_that_without_padding(build, either_backend):
     model, exact, x, dy = build(), build().double(), padded(), torch.randn(3, 4, 12)
     attributes = [set(vars(module)) - {"skipped_updates"} for module in model.modules()]
     with normkit.masked(model, VALID):

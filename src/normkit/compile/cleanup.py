@@ -31,7 +31,7 @@ def remove_clutter(graph: Graph) -> None:
         if _returns_its_input(node):
             node.replace_all_uses_with(node.args[0])
             graph.erase_node(node)
-        elif is_in_place(node) and name_of(node) in _RETURN_THEIR_ARGUMENT and node.args and tensors_of(node):
+        elif is_in_place(node) and name_of(node) in _RETURN_THEIR_ARGUMENT and node.args and tensors_of(node.args[0]):
             # After `y.relu_()`, later nodes still name y. They are users of the ReLU.
             for user in [user for user in node.args[0].users if user > node]:
                 user.replace_input_with(node.args[0], node)

@@ -14,7 +14,7 @@ from normkit.compile.cleanup import remove_clutter
 from normkit.compile.effects import Effects
 from normkit.compile.match import Match
 from normkit.compile.nodes import example
-from normkit.compile.patterns import local_response
+from normkit.compile.patterns import casts, local_response
 from normkit.compile.soundness import is_sound, position_of
 
 _log = logging.getLogger("normkit.compile")
@@ -47,9 +47,15 @@ def _first_sound(proposals: Iterable[Match], effects: Effects) -> Match | None:
     return next((match for match in proposals if is_sound(match, effects)), None)
 
 
+def _with_cast(match: Match) -> Iterable[Match]:
+    return casts.after(match) if match.far_activation is None else ()
+
+
 def _grown(match: Match, effects: Effects) -> Match:
     def by_one_step(side: Iterable[Any]) -> Match | None:
-        return _first_sound((proposal for pattern in side for proposal in pattern(match)), effects)
+        proposals = (proposal for pattern in side for proposal in pattern(match))
+        # A step that widens the result may be sound only together with the cast that narrows it again.
+        return _first_sound((each for one in proposals for each in (one, *_with_cast(one))), effects)
 
     while match.far_activation is None and (larger := by_one_step(patterns.AFTER)):
         match = larger

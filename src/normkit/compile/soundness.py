@@ -40,8 +40,10 @@ def _outside_users(match: Match, node: Node) -> list[Node]:
 
 
 def position_of(match: Match) -> Node:
-    """The node before which the call goes: as late as possible, but before anything uses the sum."""
-    return min([max(match.members), *(_outside_users(match, match.h) if match.h else [])])
+    """The node before which the call goes: as late as possible, but before anything uses its results."""
+    return min(
+        [max(match.members), *[user for node in (match.y, match.h) if node for user in _outside_users(match, node)]]
+    )
 
 
 def _is_self_contained(match: Match) -> bool:
@@ -129,7 +131,7 @@ def _kept(match: Match, options: object) -> dict[str, Node]:
         return {}
     present = (*match.operands, *(["weight"] if match.factor != 1 else []))
     wanted = tuple(name for name, node in match.operands.items() if example(node).requires_grad)
-    nodes = {**match.operands, "y": match.y, "h": match.h}
+    nodes = {**match.operands, "y": match.far_activation or match.y, "h": match.h}
     kept = saving.decide(match.family, "cpu", options, present, wanted).kept
     return {name: node for name in kept if (node := nodes.get(name)) is not None}
 

@@ -67,10 +67,15 @@ def test_it_keeps_no_more_than_accelerate(build, monkeypatch):
     model, inputs = build()
     accelerated = copy.deepcopy(model)
     normkit.accelerate(accelerated)
-    rewritten, _ = compiled(model, monkeypatch)
-    rewritten(*inputs)
-    kept = activation_bytes(model, lambda: rewritten(*inputs))
-    assert kept <= activation_bytes(accelerated, lambda: accelerated(*inputs))
+
+    def kept(owner, run):
+        run(*inputs)
+        return activation_bytes(owner, lambda: run(*inputs))
+
+    ours = kept(model, compiled(model, monkeypatch)[0])
+    # Under any backend, transformers builds a causal mask that it does without in eager.
+    by_dynamo = kept(model, torch.compile(model, backend="eager")) - kept(model, model)
+    assert ours <= kept(accelerated, accelerated) + by_dynamo
 
 
 @each_model(models.yolo)

@@ -64,7 +64,7 @@ def test_cubes(run, tmp_path):
 
 def test_every_benchmark_case_agrees_with_its_peer(run):
     names = {case.name for case in itertools.chain(*SETS.values())}
-    cases = [Case.parse(name, (3, 64, 5, 6)) for name in sorted(names)]
+    cases = [Case.parse(name, (3, 64, 5, 8)) for name in sorted(names)]
     assert all(
         timing.agrees for timing in bench_layers({"all": cases}, [torch.float32], compiled=False, seconds=0).timings
     )

@@ -134,6 +134,26 @@ def test_patches_of_torch(owner, name, monkeypatch):
     assert_same_step(model, original, images())
 
 
+@pytest.mark.parametrize(
+    "norm, x",
+    [
+        (nn.BatchNorm1d(4), torch.ones(2, 5)),
+        (nn.BatchNorm1d(4), torch.ones(2, 4).double()),
+        (nn.BatchNorm2d(4), torch.ones(2, 4)),
+        (nn.GroupNorm(4, 4), torch.ones(1, 4)),
+        (nn.LayerNorm(4).bfloat16(), torch.ones(2, 4)),
+        (nn.LayerNorm(4), None),
+        (hand_written(NORMS["llama"]), torch.ones(2, 5)),
+    ],
+)
+def test_mistakes_raise_what_they_did(norm, x):
+    with pytest.raises(Exception) as expected:
+        norm(x)
+    with pytest.raises(expected.type) as found:
+        accelerated(norm)(x)
+    assert str(found.value) == str(expected.value)
+
+
 def test_a_hooked_norm_stays_on_the_kernels():
     model, seen = accelerated(hand_written(NORMS["llama"])), []
     model(torch.randn(3, 16))
@@ -327,7 +347,7 @@ def test_the_report_says_what_ran():
         (True, "batch norm, fused with relu"),
         (True, "layer norm"),
         (True, "layer norm"),
-        (False, "the example did not call it"),
+        (False, "the example did not call it, or only in compiled code"),
         (False, "the kernels do not serve float64 on the cpu device here"),
     ]
     assert "first and 1 more" in str(report) and "3 of 5" in str(report) and "gradient differs by" in str(report)

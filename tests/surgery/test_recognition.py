@@ -91,6 +91,8 @@ def test_modern_norms(detail, forward):
     assert entry.changed and entry.detail == detail
     for shape in ((2, 16, 3, 16), (1, 16, 5, 16)):
         assert_same_step(model, original, *torch.randn(count, *shape))
+    if forward is not evolved:  # whose own code refuses it
+        assert model(*torch.randn(count, 0, 16, 3, 16)).shape == (0, 16, 3, 16)
     inputs = torch.randn(count, 4, 16, 16, 16, requires_grad=True) * 1
     kept = [activation_bytes(module, lambda module=module: module(*inputs)) for module in (model, original)]
     assert kept[0] <= 1.15 * kept[1]  # in rows of 16, two statistics are an eighth

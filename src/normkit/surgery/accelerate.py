@@ -20,6 +20,8 @@ from normkit.surgery.rewrite import Report, all_or_nothing
 from normkit.surgery.sites import is_fusable
 from normkit.surgery.trial import Trial
 
+_NOT_CALLED = "the example did not call it, or only in compiled code"
+
 
 def accelerate(model: nn.Module, example_inputs: Any = None, *, kwargs: Mapping[str, Any] | None = None) -> Report:
     """Run the model's norms on normkit's kernels, fused with their own activations and those in an `nn.Sequential`.
@@ -65,7 +67,7 @@ def accelerate(model: nn.Module, example_inputs: Any = None, *, kwargs: Mapping[
             if trial is None:
                 report.add(found, *_expected(found, obstacle, activations.get(found.module)))
             else:
-                report.add(found, *trial.outcome(found.module) or (False, obstacle or "the example did not call it"))
+                report.add(found, *trial.outcome(found.module) or (False, obstacle or _NOT_CALLED))
         if trial is None and any(parameter.device.type != "cpu" for parameter in model.parameters()):
             report.notes.append("Off the CPU, torch's operators run unless a backend is forced.")
     return report

@@ -100,7 +100,10 @@ def find_formula(trace: Trace) -> Proof | None:
         if len(_proofs) >= _MOST_PROOFS:
             _proofs.clear()
         with undisturbed(), torch.no_grad(), backend("reference"):
-            proof = _search(trace, nodes, x)
+            try:
+                proof = _search(trace, nodes, x)
+            except (RuntimeError, IndexError, TypeError):  # a step cannot be repeated on other data
+                proof = None
         _proofs[key] = proof and (proof.node.name, proof.formula, [node and node.name for node in proof.operands])
     if _proofs[key] is None:
         return None
@@ -265,7 +268,7 @@ def _through_casts(node: Any) -> Any:
 
 def _as_moment(trace: Trace, node: fx.Node) -> Moment | None:
     start: Any = node if name_of(node) == "var" else node.args[0]
-    is_square = name_of(start) == "square" or (name_of(start) == "pow" and start.args[1] == 2)
+    is_square = name_of(start) == "square" or (name_of(start) == "pow" and start.args[1:] == (2,))
     if name_of(node) not in ("var", "mean") or not (start is node or is_square) or len(node.args) > 2:
         return None
     source = start.args[0]

@@ -83,14 +83,13 @@ def _sizes_in(module: nn.Module, loose: tuple[str, ...]) -> list[Any]:
 def _kind_of(value: Any) -> Any:
     """What a plan may assume of an argument. Raises `Unrecordable`."""
     if type(value) in PLAIN_TYPES:
-        dtype = value.dtype
-        if dtype not in KERNEL_DTYPES or value.is_nested or value.layout is not torch.strided:
-            raise Unrecordable(f"one of its arguments is nested, sparse or of {dtype}")
+        if value.is_nested:
+            raise Unrecordable("its input is nested")
         if value.is_contiguous():
-            return dtype, value.ndim, None, value.is_cpu
-        if 0 in value.stride():
-            raise Unrecordable("its input is expanded")
-        return dtype, value.ndim, order_of(value), value.is_cpu
+            return value.dtype, value.ndim, None, value.is_cpu
+        if value.layout is not torch.strided or 0 in value.stride():
+            raise Unrecordable("its input is expanded or sparse")
+        return value.dtype, value.ndim, order_of(value), value.is_cpu
     if value is None or type(value) in (bool, int, float, str):
         return type(value), value
     raise Unrecordable(f"it is given a {type(value).__name__}")
@@ -137,6 +136,9 @@ class Plans:
     def _make(self, key: Any, module: nn.Module, args: Any, kwargs: Any, is_exact: bool) -> Plan:
         if not all(calls_forward_alone(child) for child in module.modules() if child is not module):
             raise Unrecordable("one of its children has hooks or a patched forward")
+        for tensor in (value for value in (*args, *kwargs.values()) if isinstance(value, Tensor)):
+            if tensor.dtype not in KERNEL_DTYPES or (is_exact and tensor.numel() == 0):
+                raise Unrecordable("one of its arguments is empty, or of a dtype that the kernels do not serve")
         if self._made >= _MOST_PLANS:
             raise Unrecordable("its attributes or the sizes that it reads have changed too often")
         self._made += 1

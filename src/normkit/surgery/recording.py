@@ -170,6 +170,8 @@ class Trace(TorchFunctionMode):
         if not all(isinstance(part, Tensor) for part in (result if isinstance(result, tuple) else (result,))):
             self.refuse(f"its forward uses {name.strip('_')} of a tensor, which a graph cannot repeat")
 
+        if "input" in keywords and not operands:  # so that a step's data is always its first argument
+            operands = (keywords.pop("input"),)
         if is_attribute:
             node = self.graph.call_function(getattr, (operands[0], name))
         elif site_of(function) is not None:

@@ -81,7 +81,17 @@ def with_spare_output(y: Tensor, act: Any, weight: Tensor | None) -> Tensor:
     return y.clone() if is_saved and not act.inplace else y
 
 
+def _require_torchs_mix(x: Tensor, weight: Tensor) -> None:
+    """normkit would take any two dtypes. Where torch raises, it must go on raising."""
+    if weight.dtype is not torch.float32 or x.dtype.itemsize != 2:
+        raise ArgumentError(f"its weight is of {weight.dtype}, and its input of {x.dtype}")
+
+
 def _batch_norm(act: Any, x: Tensor, weight: Any, bias: Any, eps: float, training: bool, *running: Any) -> Tensor:
+    if weight is not None and weight.dtype is not x.dtype:
+        _require_torchs_mix(x, weight)
+    if eps == 0:
+        raise ArgumentError("torch may refuse eps=0")
     y = normalize_planes(False, x, weight, bias, eps, {} if act is None else {"act": act}, training, *running)
     if not _has_torchs_layout(x):  # the result is copied and not x, since torch saves x as it is
         y = _in_torchs_layout(y, x)
@@ -89,13 +99,18 @@ def _batch_norm(act: Any, x: Tensor, weight: Any, bias: Any, eps: float, trainin
 
 
 def _group_norm(act: Any, x: Tensor, groups: int, weight: Any, bias: Any, eps: float) -> Tensor:
+    if weight is not None and weight.dtype is not x.dtype:
+        _require_torchs_mix(x, weight)
+    if x.numel() == groups:
+        raise ArgumentError("torch refuses a single value in each group")
     dense = x.contiguous() if not x.is_cpu else x if _has_torchs_layout(x) else _in_torchs_layout(x, x)
     return normalize_groups(dense, groups, weight, bias, eps, {} if act is None else {"act": act})
 
 
 def _layer_norm(act: Any, x: Tensor, shape: Any, weight: Any, bias: Any, eps: float) -> Tensor:
-    y = normalize_rows("std", x, shape, weight, bias, eps, act and {"act": act})
-    return y.contiguous()  # the formula, unlike the kernels, follows the layout of its input
+    if weight is not None and weight.dtype is not x.dtype:
+        _require_torchs_mix(x, weight)
+    return normalize_rows("std", x, shape, weight, bias, eps, act and {"act": act})
 
 
 @functools.lru_cache(maxsize=256)
@@ -221,14 +236,13 @@ def why_off_kernels(x: Tensor) -> str | None:
 def attempt(norm: nn.Module, method: str, ours: Any, act: Any, x: Tensor, *operands: Any) -> Tensor | None:
     """normkit's result. None if the call is left to torch, and then nothing has changed."""
     try:
-        if x.is_nested:
-            raise ArgumentError("its input is nested")
-        if runs_on_kernels(x):
+        if runs_on_kernels(x) and not is_transformed():
             y = ours(act, x, *operands)
         elif act is not None or not has_rules_at_stake(norm, x):
             y = None
         elif is_transformed() or chosen.name != "auto":
             y = ours(act, x, *operands)
+            y = y.contiguous() if method == "layer" else y  # the formula follows the layout of its input
         else:
             with backend("native"):  # the formulas, which float64 would get, keep more for backward than torch
                 y = ours(act, x, *operands)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from normkit.internals import InstanceNormBase, is_any_autocast_enabled
-from normkit.state import Example, tensors_in, untouched, unwrapped
+from normkit.state import Example, tensors_in, untouched
 from normkit.surgery import journal
 from normkit.surgery.journal import Outcome
 from normkit.surgery.rewrite import compare_outputs, difference_between, outputs_of, require_explained
@@ -28,8 +28,10 @@ def _gradients_of(model: nn.Module, example: Example) -> list[Tensor]:
     # Weights and biases of one axis lie at every depth, and take no memory to speak of.
     chosen = [parameter for parameter in trained if parameter.dim() <= 1] or trained
     generator = torch.Generator().manual_seed(0)
+    # DistributedDataParallel would wait for a backward pass that fills `.grad`.
+    inner = model.module if isinstance(model, nn.parallel.DistributedDataParallel) else model
     with untouched(model), torch.enable_grad():
-        outputs = [t for t in tensors_in(example.run(unwrapped(model))) if t.requires_grad and t.is_floating_point()]
+        outputs = [t for t in tensors_in(example.run(inner)) if t.requires_grad and t.is_floating_point()]
         if not outputs or not chosen or outputs[0].is_meta:
             return []
         directions = [torch.randn(t.shape, generator=generator, device="cpu").to(t) for t in outputs]

@@ -98,6 +98,13 @@ def test_modern_norms(detail, forward):
     assert kept[0] <= 1.15 * kept[1]  # in rows of 16, two statistics are an eighth
 
 
+def test_a_gated_norm_that_trains_alone_keeps_one_tensor():
+    original, inputs = hand_written(in_groups), torch.randn(2, 2, 3, 16)
+    models = accelerated(original), original
+    torch.testing.assert_close(*[(y := m(*inputs), torch.autograd.grad(y.sum(), m.w)) for m in models])
+    assert activation_bytes(models[0], lambda: models[0](*inputs)) == inputs[0].nbytes
+
+
 class StraightThrough(torch.autograd.Function):
     forward = staticmethod(lambda ctx, x: rms(x, 1e-3))
     backward = staticmethod(lambda ctx, gradient: gradient)

@@ -91,11 +91,6 @@ def is_exported() -> bool:
     return torch.compiler.is_exporting() or torch.jit.is_tracing()
 
 
-def is_graphed() -> bool:
-    """Whether a compiler, an exporter or a transform is turning the running code into a graph."""
-    return torch.compiler.is_compiling() or internals.tracing_state() is not None or is_transformed()
-
-
 def runs_on_kernels(x: object) -> bool:
     """Whether a norm of `x` would go to a backend that is either fused or forced."""
     if type(x) is not Tensor or x.dtype not in KERNEL_DTYPES:

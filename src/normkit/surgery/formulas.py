@@ -49,6 +49,12 @@ class Formula(NamedTuple):
     def normalize(self, act: Any, x: Tensor, gate: Any, weight: Any, bias: Any, mean: Any, variance: Any) -> Tensor:
         if self.kind == "batch":
             return self._frozen(act, x, *[tensor.reshape(-1) for tensor in (weight, bias, mean, variance)])
+        if self.gate_first and self.dims == 1 and bias is None and _trains_alone(weight, x, gate):
+            # The kernels would save x and the gate, where the original saves one tensor, the normalized values.
+            bare = self._replace(factor=1.0, unit_offset=False, round_to=None, out_dtype=self.round_to or torch.float32)
+            normalized = bare.normalize(None, x, gate, None, None, None, None)
+            y = (normalized * ((weight.float() + self.unit_offset) * self.factor).reshape(-1)).to(self.out_dtype)
+            return y if act is None else act.forward(y)
         x = spared(x, self.saved[0], weight, bias, gate)
         if self.kind.endswith("response"):
             rule = filter_response if self.kind == "filter-response" else global_response
@@ -80,6 +86,11 @@ class Formula(NamedTuple):
             x = spared(x, self.saved[0], weight, bias)
         y = normalize_planes(False, x, weight, bias, self.eps, {"act": act}, False, mean, variance)
         return with_spare_output(y, act, weight)
+
+
+def _trains_alone(weight: Tensor | None, *inputs: Tensor) -> bool:
+    is_trained = weight is not None and weight.requires_grad and torch.is_grad_enabled()
+    return is_trained and not any(tensor.requires_grad for tensor in inputs)
 
 
 def _is_told_by_sign(act: Any) -> bool:

@@ -3,6 +3,7 @@
 import copy
 import sys
 
+import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
@@ -60,4 +61,6 @@ if __name__ == "__main__":
     compare(blocks(lambda: normkit.GroupNorm(4, 16)), sharded, 5)
     compare(blocks(lambda: normkit.SyncBatchNorm(16)), nn.parallel.DistributedDataParallel, 5)
     compare(blocks(lambda: nn.Sequential(nn.BatchNorm2d(16), Reduces())), lambda model: model, 0)
+    with pytest.raises(normkit.ArgumentError, match="before sharding"):
+        normkit.save_memory(sharded(blocks(nn.Identity)), (torch.randn(SHAPE),))
     dist.destroy_process_group()

@@ -115,6 +115,18 @@ def test_memory_is_freed_without_the_garbage_collector(model, runs_backward):
         gc.enable()
 
 
+def test_an_output_that_the_caller_keeps_does_not_keep_its_norms_input(model):
+    def work():
+        outputs = []
+        model.body = lambda self, x: outputs.extend([self.norm(x), self.last.bias.exp()]) or outputs[0]
+        model(x).sum().backward()  # the second output's node, with what it saved, outlives this
+        return outputs
+
+    normkit.save_memory(model)
+    step(model, x := torch.randn(SHAPE))
+    assert held_bytes(work) < 1.25 * UNIT
+
+
 def test_higher_derivatives(model):
     def penalized(twin):
         (slope,) = torch.autograd.grad(twin(x).square().sum(), x, create_graph=True)
@@ -417,5 +429,7 @@ def test_bad_input(model):
     with pytest.raises(RuntimeError, match="channels"):
         normkit.save_memory(model, (torch.randn(2, 3, 4, 4),))
     assert not is_saving(model)
+    with pytest.raises(normkit.ArgumentError, match="compiled model"):
+        normkit.save_memory(torch.compile(model, backend="eager"))
     with pytest.raises(normkit.ArgumentError, match="no parameter to train"):
         normkit.save_memory(model.requires_grad_(False), (torch.randn(SHAPE),))

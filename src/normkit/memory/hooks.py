@@ -49,7 +49,9 @@ def add_hooks(model: nn.Module) -> None:
         internals.set_hooks_around(module, _KEY, start_recording, stop_recording)
 
 
-def remove_hooks(model: nn.Module) -> None:
-    for module in model.modules():
-        if internals.remove_hooks_around(module, _KEY):
-            recorder.stop(module)  # an interrupted call may have left one
+def remove_hooks(model: nn.Module) -> bool:
+    """Tells whether there were any."""
+    hooked = [module for module in model.modules() if internals.remove_hooks_around(module, _KEY)]
+    for module in hooked:
+        recorder.stop(module)  # an interrupted call may have left its recorder behind
+    return bool(hooked)

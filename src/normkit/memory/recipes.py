@@ -45,7 +45,8 @@ class Effect(enum.Enum):
 
 _EXPOSING = frozenset(
     (
-        *_named("data_ptr storage untyped_storage set_ numpy __array__ __dlpack__ unsafe_chunk unsafe_split"),
+        *_named("data_ptr storage untyped_storage set_ numpy __array__ __dlpack__"),
+        *_named("unsafe_chunk unsafe_split unsafe_split_with_sizes"),
         Tensor.data.__get__,  # type: ignore[attr-defined]
         Tensor.data.__set__,  # type: ignore[attr-defined]
         Tensor.__cuda_array_interface__.__get__,

@@ -78,7 +78,7 @@ class _Saves:
         finally:
             for slot, _, _ in self.unsettled:
                 slot.original = None
-            self.unsettled = []  # autograd holds on to `_pack`
+            del self.unsettled, self.ledger  # autograd holds on to `_pack`, and through it to these
 
 
 class Recorder(Witness):

@@ -9,8 +9,10 @@ import torch
 from torch import Tensor, nn
 
 from normkit.errors import ArgumentError, RewriteError
+from normkit.internals import is_compiled_in_place
 from normkit.memory.hooks import add_hooks, remove_hooks
 from normkit.memory.peak import peak_bytes
+from normkit.ops.backend import has_own_dispatch
 from normkit.state import Example, Snapshot, require_module, tensors_in, untouched, unwrapped
 from normkit.table import Table, Tabular
 
@@ -58,6 +60,11 @@ def save_memory(
         >>> report = normkit.save_memory(torch.nn.Sequential(*layers), (torch.randn(8, 3, 32, 32),))
     """
     require_module(model)
+    if is_compiled_in_place(model) or hasattr(model, "_orig_mod"):
+        raise ArgumentError(
+            'save_memory does nothing in a compiled model; compile it with backend="normkit" and '
+            'options={"save_memory": True}'
+        )
     model = unwrapped(model)
     if isinstance(model, torch.jit.ScriptModule):
         raise ArgumentError("a scripted model does not run in Python; give save_memory the model that it was made from")
@@ -77,6 +84,8 @@ def _checked(model: nn.Module, example: Example) -> MemoryReport:
     parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
     if not parameters:
         raise ArgumentError("the model has no parameter to train, so there is no gradient to check; give no example")
+    if any(map(has_own_dispatch, parameters)):
+        raise ArgumentError("sharded gradients cannot be checked; give the example before sharding the model, or none")
 
     def gradients() -> list[Tensor | None]:
         with torch.inference_mode(False), untouched(model), torch.enable_grad():
@@ -89,6 +98,8 @@ def _checked(model: nn.Module, example: Example) -> MemoryReport:
 
     remove_hooks(model)
     before, peak_before = gradients(), peak()
+    if all(gradient is None for gradient in before):
+        raise ArgumentError("no parameter has a gradient on the example, so there is nothing to check")
     noise = _difference(before, gradients())  # some operators never repeat exactly
     add_hooks(model)
     difference = _difference(before, gradients())

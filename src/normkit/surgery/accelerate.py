@@ -129,7 +129,8 @@ def restore(model: nn.Module) -> Report:
             was_accelerated = interceptor_of(found.module) is not None
             report.add(found, was_accelerated, "" if was_accelerated else "it was not accelerated")
         decelerate(model)
-        remove_hooks(model)
+        if remove_hooks(model):
+            report.notes.append("The model no longer saves memory.")
     return report
 
 

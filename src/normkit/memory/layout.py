@@ -55,6 +55,8 @@ def fills_its_memory(tensor: Tensor) -> bool:
     """Whether each byte of the storage belongs to exactly one element, so that any other view can be cut from it."""
     if tensor.storage_offset() != 0 or not 0 < tensor.nbytes == tensor.untyped_storage().nbytes():
         return False
+    if tensor.is_contiguous() or tensor.is_contiguous(memory_format=torch.channels_last):
+        return True
     expected = 1
     for stride, size in sorted(zip(tensor.stride(), tensor.shape, strict=True)):
         if size != 1 and stride != expected:

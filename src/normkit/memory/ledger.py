@@ -9,7 +9,7 @@ from torch import Tensor, UntypedStorage, nn
 
 from normkit.internals import base_of, version_of
 from normkit.memory.layout import Layout, fills_its_memory, is_ordinary
-from normkit.memory.values import Kept, Rebuilt, Recipe, Slot, Source, Watch
+from normkit.memory.values import Constant, Kept, Rebuilt, Recipe, Slot, Source, Watch, alive
 
 # In a run of residual blocks each sum is rebuilt from the one before, and backward then holds them all at once. So a
 # chain ends with a tensor that is kept. The cost bounds the work, and the depth of the recursion.
@@ -54,7 +54,10 @@ class Ledger:
 
     def source_of(self, tensor: Tensor) -> Source | None:
         """How backward can have this tensor without any more memory being kept."""
-        contents = self._current(tensor) if is_ordinary(tensor) else None
+        return self._source_of_ordinary(tensor) if is_ordinary(tensor) else None
+
+    def _source_of_ordinary(self, tensor: Tensor) -> Source | None:
+        contents = self._current(tensor)
         if contents is None:
             return None
         if contents.rebuilt is not None:
@@ -68,23 +71,23 @@ class Ledger:
 
     def note_rebuilt(self, result: Tensor, recipe: Recipe, first: Source | None = None) -> None:
         """Does nothing unless the recipe's inputs will be at hand. `first` stands for one that was overwritten."""
-        storage = result.untyped_storage()
-        sources: list[Source | None] = [] if first is None else [first]
-        copied = []
+        storage, size = result.untyped_storage(), result.nbytes
+        sources: list[Source | Constant | None] = [] if first is None else [first]
+        to_copy, budget = {}, MOST_COPIED * size
         for tensor in recipe.inputs[len(sources) :]:
-            if tensor is not None and (not is_ordinary(tensor) or tensor.untyped_storage() is storage):
-                return
-            is_large = tensor is not None and tensor.nbytes > SMALL * result.nbytes
-            source = self.source_of(tensor) if tensor is not None and is_large else None
-            if tensor is not None and source is None:
-                copied.append((len(sources), tensor))
+            source = None
+            if tensor is not None:
+                if not is_ordinary(tensor) or tensor.untyped_storage() is storage:
+                    return
+                if tensor.nbytes <= SMALL * size or (source := self._source_of_ordinary(tensor)) is None:
+                    to_copy[len(sources)], budget = tensor, budget - tensor.nbytes
+                if budget < 0:
+                    return
             sources.append(source)
-        if sum(tensor.nbytes for _, tensor in copied) > MOST_COPIED * result.nbytes or not any(sources):
+        if not any(sources) or storage in self._exposed or not fills_its_memory(result):
             return
-        if storage in self._exposed or not fills_its_memory(result):
-            return
-        for index, tensor in copied:
-            sources[index] = Source(Kept(tensor.detach().clone()))
+        for index, tensor in to_copy.items():
+            sources[index] = Constant(tensor.detach().clone())
         rebuilt = Rebuilt(recipe, sources, result)
         if rebuilt.chain <= LONGEST_CHAIN and rebuilt.cost <= HIGHEST_COST:
             contents = self._contents[storage] = _Contents(version_of(result))
@@ -103,8 +106,8 @@ class Ledger:
         """Whatever would have been rebuilt from this memory is built while it still can be."""
         contents = self._contents.pop(tensor.untyped_storage(), None)
         if contents is not None and contents.version == version_of(tensor):
-            for kept in [reference() for reference, _, _ in contents.kept]:
-                for dependent in list(kept.dependents) if kept is not None else ():
+            for kept in alive(reference for reference, _, _ in contents.kept):
+                for dependent in alive(kept.dependents):
                     dependent.pin()
 
     def expose(self, tensor: Tensor) -> None:
@@ -113,7 +116,7 @@ class Ledger:
         if contents is not None and contents.rebuilt is not None and contents.rebuilt.slots:
             whole = contents.rebuilt.layout
             real = Kept(tensor.new_empty(0, dtype=whole.dtype).set_(storage, 0, whole.shape, whole.strides))
-            for slot in list(contents.rebuilt.slots):
+            for slot in alive(contents.rebuilt.slots):
                 slot.redirect(slot.source._replace(value=real), slot.watch)
         self.before_change(tensor)
         self._exposed.add(storage)

@@ -9,8 +9,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from normkit.internals import version_of
-from normkit.memory.layout import Layout
+from normkit.internals import never_compile_alone, version_of
+from normkit.memory.layout import Layout, is_ordinary
 from normkit.memory.values import Recipe
 
 Function = Callable[..., Any]
@@ -56,6 +56,7 @@ _HARMLESS = frozenset(("__get__", "size", "dim", "numel", "stride", "is_contiguo
 
 
 @functools.lru_cache(maxsize=4096)
+@never_compile_alone
 def effect_of(function: Function) -> Effect:
     name, module = getattr(function, "__name__", ""), getattr(function, "__module__", None) or ""
     # Collectives and the operators of extensions may write through pointers.
@@ -103,7 +104,7 @@ def repeating(function: Function, args: Sequence[Any], kwargs: Mapping[str, Any]
 
 def copying(original: Tensor, copy: Tensor) -> Recipe | None:
     """For a copy in another layout, shape or dtype."""
-    is_alike = original.device == copy.device and original.numel() == copy.numel()
+    is_alike = is_ordinary(original) and original.device == copy.device and original.numel() == copy.numel()
     return Recipe(Layout.of(copy).copy_of, [original]) if is_alike else None
 
 

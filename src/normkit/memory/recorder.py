@@ -2,13 +2,14 @@
 
 import contextlib
 import sys
+import traceback
 from collections.abc import Callable, Iterator, Sequence
 from types import FrameType
 from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 
 from normkit import internals
@@ -17,7 +18,7 @@ from normkit.memory import norms, recipes
 from normkit.memory.layout import is_ordinary
 from normkit.memory.ledger import Ledger
 from normkit.memory.recipes import COPIES, REPEATABLE, Edge, Effect, Function, effect_of, tensors_among
-from normkit.memory.values import Hooks, Kept, Slot, Source
+from normkit.memory.values import Hooks, Kept, PlainSlot, Slot, Source
 from normkit.ops.saving import Saving
 from normkit.ops.witness import Witness
 
@@ -32,11 +33,12 @@ def _is_compiled() -> bool:
     return is_dynamo_compiling() or _dynamo_callback() is not None
 
 
-def _callers() -> Iterator[FrameType]:
-    frame: FrameType | None = sys._getframe(1)
-    while frame is not None:
-        yield frame
-        frame = frame.f_back
+def _is_called_by_us() -> bool:
+    return any(frame.f_globals.get("__package__") in _OUR_CALLS for frame, _ in traceback.walk_stack(sys._getframe()))
+
+
+def _read(slot: Slot | PlainSlot) -> Tensor:
+    return slot.read()
 
 
 class _Saves:
@@ -48,20 +50,30 @@ class _Saves:
 
     def __init__(self, ledger: Ledger, outer_hooks: Hooks | None) -> None:
         self.ledger, self.outer_hooks = ledger, outer_hooks
-        self.unsettled: list[tuple[Slot, Kept, Tensor]] = []
+        self.slots: list[tuple[Slot, Kept]] = []
+        self.followed: list[tuple[Slot, Kept, Tensor]] = []  # those of ordinary tensors
 
-    def _pack(self, tensor: Tensor) -> Slot:
+    def _pack(self, tensor: Tensor) -> Slot | PlainSlot:
         with without_torch_function():
+            if self.outer_hooks is None and (type(tensor) is nn.Parameter or tensor.dim() < 2):
+                return PlainSlot(tensor)
             slot = Slot(kept := Kept(tensor))
-        self.unsettled.append((slot, kept, tensor))
-        return slot
+            self.slots.append((slot, kept))
+            if is_ordinary(tensor):
+                self.followed.append((slot, kept, tensor))
+            return slot
 
-    def during(self, function: Function, *args: Any, **kwargs: Any) -> Any:
-        with torch.autograd.graph.saved_tensors_hooks(self._pack, Slot.read):
+    def during(self, function: Function, /, *args: Any, **kwargs: Any) -> Any:
+        with torch.autograd.graph.saved_tensors_hooks(self._pack, _read):
             return function(*args, **kwargs)
 
-    def unchanged(self) -> list[tuple[Slot, Kept, Tensor]]:
-        return [(s, kept, t) for s, kept, t in self.unsettled if is_ordinary(t) and version_of(t) == kept.watch.version]
+    def unsettled(self) -> list[tuple[Slot, Kept, Tensor]]:
+        """The slots that still hold their tensors, unless those have changed since."""
+        return [
+            (slot, kept, tensor)
+            for slot, kept, tensor in self.followed
+            if slot.source.value is kept and version_of(tensor) == kept.watch.version
+        ]
 
     def __enter__(self) -> "_Saves":
         return self
@@ -69,16 +81,14 @@ class _Saves:
     def __exit__(self, *exception: object) -> None:
         try:
             with without_torch_function():
-                for slot, kept, tensor in self.unchanged():
-                    if slot.source.value is kept:
-                        self.ledger.release(slot, tensor)
-                for slot, kept, _ in self.unsettled if self.outer_hooks is not None else ():
-                    if slot.source.value is kept or kept.dependents:
-                        kept.hand_to(self.outer_hooks)  # type: ignore[arg-type]
+                for slot, _, tensor in self.unsettled():
+                    self.ledger.release(slot, tensor)
+                for slot, kept in self.slots:
+                    slot.original = None
+                    if self.outer_hooks is not None and (slot.source.value is kept or kept.dependents):
+                        kept.hand_to(self.outer_hooks)
         finally:
-            for slot, _, _ in self.unsettled:
-                slot.original = None
-            del self.unsettled, self.ledger  # autograd holds on to `_pack`, and through it to these
+            del self.slots, self.followed, self.ledger  # autograd holds on to `_pack`, and through it to these
 
 
 class Recorder(Witness):
@@ -88,10 +98,16 @@ class Recorder(Witness):
         super().__init__()
         self.owner, self.frame, self.outer_hooks = owner, frame, internals.saved_tensor_hooks()
         self.ledger = Ledger()
+        self._expected: Kept | None = None  # the ledger holds it only weakly
 
     def is_abandoned(self) -> bool:
         """A `KeyboardInterrupt` leaves a module's call without running its hooks."""
-        return self.frame is not None and self.frame not in _callers()
+        own, caller = self.frame, sys._getframe().f_back
+        while own is not None and caller is not own:
+            if caller is None:
+                return True
+            caller = caller.f_back
+        return False
 
     def _is_in_charge(self) -> bool:
         """Hooks that came after it, such as a checkpoint's, get every tensor, as they expect."""
@@ -104,7 +120,7 @@ class Recorder(Witness):
     @internals.never_compile_alone
     def __torch_function__(self, function: Function, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if _is_compiled() or (effect := effect_of(function)) is Effect.NONE or is_watched():
+        if is_dynamo_compiling() or (effect := effect_of(function)) is Effect.NONE or _is_compiled() or is_watched():
             return function(*args, **kwargs)
         if types and function in _REBUILT and any(map(internals.has_say_in_functions, types)):
             return NotImplemented  # the subclass goes first, and what it asks of torch comes back here
@@ -124,7 +140,7 @@ class Recorder(Witness):
         with _Saves(self.ledger, self.outer_hooks) as saves:
             result = saves.during(function, *args, **kwargs)
             with without_torch_function():
-                if saves.unsettled:
+                if saves.followed:
                     self._note_saved(saves, result, () if is_in_place else (*args, *kwargs.values()), overwritten)
                 can_repeat = function in _REBUILT and "out" not in kwargs and (overwritten or not is_in_place)
                 if can_repeat and is_ordinary(result) and result.grad_fn is not None:
@@ -133,13 +149,24 @@ class Recorder(Witness):
                         result = norms.apart_from_its_base(result)
         return result
 
+    def _expect(self, tensor: Tensor) -> bool:
+        """Count it as kept already. Under other hooks that would hold it on the device, so there it does not."""
+        if not (self.outer_hooks is None and self._is_in_charge() and is_ordinary(tensor) and tensor.requires_grad):
+            return False
+        self._expected = Kept(tensor)
+        self.ledger.note_kept(tensor, self._expected)
+        return True
+
+    def expect_kept(self, tensor: Tensor) -> None:
+        with without_torch_function():
+            if torch.is_grad_enabled() and self.ledger.source_of(tensor) is None:
+                self._expect(tensor)
+
     def _synchronized_batch_norm(self, x: Tensor, *rest: Any) -> Tensor:
         """The last step of torch's SyncBatchNorm, whose autograd function goes on to keep x without our seeing it."""
         y = torch.batch_norm_elemt(x, *rest)
         with without_torch_function():
-            if self._is_in_charge() and self.outer_hooks is None and x.requires_grad and is_ordinary(x):
-                kept = Kept(x)  # the ledger holds it only weakly
-                self.ledger.note_kept(x, kept)
+            if self._expect(x):
                 self.ledger.note_rebuilt(y, recipes.repeating(torch.batch_norm_elemt, (x, *rest), {}))
         return y
 
@@ -147,7 +174,7 @@ class Recorder(Witness):
         """Before memory changes. Gives what is about to be overwritten, if that can be rebuilt."""
         if effect is Effect.EXPOSES:
             # Our own checks and kernels look at addresses too, but change no input.
-            if not any(frame.f_globals.get("__package__") in _OUR_CALLS for frame in _callers()):
+            if not _is_called_by_us():
                 for tensor in filter(is_ordinary, tensors_among((*args, *kwargs.values()))):
                     self.ledger.expose(tensor)
             return None
@@ -161,13 +188,12 @@ class Recorder(Witness):
         self, saves: _Saves, result: Any, arguments: Sequence[Any], overwritten: tuple[Source, Edge] | None = None
     ) -> None:
         """Each saved tensor is rebuilt, or is a copy of an argument that is at hand, or else is kept."""
-        given = [tensor for tensor in tensors_among(arguments) if is_ordinary(tensor)]
-        memories = [tensor.untyped_storage() for tensor in given]
-        for slot, kept, tensor in saves.unchanged():
+        given = tensors_among(arguments)
+        for slot, kept, tensor in saves.unsettled():
             if self.ledger.release(slot, tensor):
                 continue
             whole = base_of(tensor)
-            if whole.grad_fn is not None and tensor.untyped_storage() not in memories:
+            if whole.grad_fn is not None and not any(whole is base_of(argument) for argument in given):
                 if overwritten is not None:
                     is_its_clone = whole is tensor and tensor.dtype is result.dtype and tensor.shape == result.shape
                     if is_its_clone and recipes.copied_from(tensor, [overwritten[1]]) is not None:

@@ -3,8 +3,8 @@
 import contextlib
 import functools
 import weakref
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
@@ -14,16 +14,16 @@ from normkit.internals import current_backward_pass, version_of
 from normkit.memory.layout import Layout, is_ordinary
 
 Hooks = tuple[Callable[[Tensor], Any], Callable[[Any], Tensor]]  # someone else's pack and unpack
+Item = TypeVar("Item")
 
 
 class Watch:
     """Notices a change in place, which autograd itself stops checking once a saved tensor goes through hooks."""
 
-    __slots__ = "counter", "shape", "version"
+    __slots__ = "counter", "version"
 
     def __init__(self, tensor: Tensor) -> None:
         self.counter, self.version = tensor, version_of(tensor)
-        self.shape = None if tensor.is_nested else list(tensor.shape)
 
     def release_memory(self) -> "Watch":
         self.counter = self.counter.detach()
@@ -34,9 +34,41 @@ class Watch:
         if version_of(self.counter) != self.version:
             raise RuntimeError(
                 "one of the variables needed for gradient computation has been modified by an inplace operation: "
-                f"a {self.counter.dtype} tensor of shape {self.shape} is at version {version_of(self.counter)}; "
-                f"expected version {self.version} instead. Change a copy of it."
+                f"a {self.counter.dtype} tensor is at version {version_of(self.counter)}; expected version "
+                f"{self.version} instead. torch.autograd.set_detect_anomaly(True) shows which operation saved it."
             )
+
+
+def _without_node(tensor: Tensor) -> Tensor:
+    """An output would hold its own node. A leaf stays itself, since sharding tools swap a parameter's `data`."""
+    return tensor if tensor.grad_fn is None else tensor.detach()
+
+
+class PlainSlot(Watch):
+    """What autograd stores in place of a parameter or of statistics, which nothing is gained by following."""
+
+    __slots__ = ()
+
+    def __init__(self, tensor: Tensor) -> None:
+        super().__init__(_without_node(tensor))
+
+    def read(self) -> Tensor:
+        self.check()
+        return self.counter
+
+
+class Constant(NamedTuple):
+    """A recipe's own copy of a small input."""
+
+    tensor: Tensor
+
+    def load(self) -> Tensor:
+        return self.tensor
+
+
+def alive(references: Iterable["weakref.ref[Item]"]) -> list[Item]:
+    """A list of weak references costs a fraction of a `WeakSet`, and every saved tensor has two."""
+    return [item for reference in references if (item := reference()) is not None]
 
 
 class Value:
@@ -46,7 +78,7 @@ class Value:
     chain = 0  # the most saved tensors that are rebuilt one from the other on the way
 
     def __init__(self) -> None:
-        self.slots: weakref.WeakSet[Slot] = weakref.WeakSet()
+        self.slots: list[weakref.ref[Slot]] = []
         self.fetched: tuple[Tensor, Any] | None = None
 
     def fetch(self) -> Tensor:
@@ -56,7 +88,7 @@ class Value:
         backward_pass, fetched = current_backward_pass(), self.fetched
         is_at_hand = fetched is not None and fetched[1] == _state_of(fetched[0])
         tensor = fetched[0] if fetched is not None and is_at_hand else self.fetch()
-        if backward_pass == -1 or all(slot.last_read == backward_pass for slot in self.slots):
+        if backward_pass == -1 or all(slot.last_read == backward_pass for slot in alive(self.slots)):
             self.fetched = None
         elif not is_at_hand:
             self.fetched = tensor, _state_of(tensor)
@@ -80,12 +112,11 @@ class Kept(Value):
 
     def __init__(self, tensor: Tensor) -> None:
         super().__init__()
-        # An output would hold its own node. A leaf stays itself, since sharding tools swap a parameter's `data`.
-        self.held: Any = tensor if tensor.grad_fn is None else tensor.detach()
+        self.held: Any = _without_node(tensor)
         self.watch = Watch(self.held)
         self.unpack: Callable[[Any], Tensor] | None = None
         self.memory: weakref.ref[torch.UntypedStorage] | None = None
-        self.dependents: weakref.WeakSet[Rebuilt] = weakref.WeakSet()
+        self.dependents: list[weakref.ref[Rebuilt]] = []
 
     def hand_to(self, hooks: Hooks) -> None:
         pack, self.unpack = hooks
@@ -134,23 +165,26 @@ class Recipe(NamedTuple):
     in_place: Callable[..., Tensor] | None = None  # does the same in the memory of the first input
 
 
+_has_autocast = functools.cache(torch.amp.is_autocast_available)
+
+
 def _autocast_dtype(device_type: str) -> torch.dtype | None:
-    is_on = torch.amp.is_autocast_available(device_type) and torch.is_autocast_enabled(device_type)
+    is_on = _has_autocast(device_type) and torch.is_autocast_enabled(device_type)
     return torch.get_autocast_dtype(device_type) if is_on else None
 
 
 class Rebuilt(Value):
     """A tensor that is made again when backward needs it."""
 
-    def __init__(self, recipe: Recipe, sources: Sequence[Source | None], like: Tensor) -> None:
+    def __init__(self, recipe: Recipe, sources: Sequence[Source | Constant | None], like: Tensor) -> None:
         super().__init__()
         self.function, self.in_place, self.sources = recipe.function, recipe.in_place, sources
         self.layout, self.device_type = Layout.of(like), like.device.type
         self.autocast = _autocast_dtype(self.device_type)
         self.pinned: Kept | None = None
-        for value in [source.value for source in sources if source is not None]:
+        for value in [source.value for source in sources if isinstance(source, Source)]:
             if isinstance(value, Kept):
-                value.dependents.add(self)
+                value.dependents.append(weakref.ref(self))
             else:
                 self.cost, self.chain = self.cost + value.cost, max(self.chain, value.chain + bool(value.slots))
         self.cost += 1
@@ -162,7 +196,7 @@ class Rebuilt(Value):
 
     def is_private(self) -> bool:
         """Whether `load` would give memory that nothing else can see."""
-        return not self.slots and self.fetched is None and self.pinned is None
+        return not alive(self.slots) and self.fetched is None and self.pinned is None
 
     def _same_autocast(self) -> contextlib.AbstractContextManager[Any]:
         if _autocast_dtype(self.device_type) == self.autocast:
@@ -172,7 +206,7 @@ class Rebuilt(Value):
     def fetch(self) -> Tensor:
         if self.pinned is not None:
             return self.pinned.load()
-        first = self.sources[0] and self.sources[0].value
+        first = getattr(self.sources[0], "value", None)
         can_overwrite = isinstance(first, Rebuilt) and first.is_private()
         function = self.in_place if self.in_place is not None and can_overwrite else self.function
         with torch.no_grad():
@@ -191,12 +225,12 @@ class Slot:
         self.source, self.last_read = Source(kept), -1
         self.original: Kept | None = kept  # until the function that saves it has been dealt with
         self.watch: Watch | None = None
-        kept.slots.add(self)
+        kept.slots.append(weakref.ref(self))
 
     def redirect(self, source: Source, watch: Watch | None) -> None:
-        self.source.value.slots.discard(self)
+        self.source.value.slots.remove(weakref.ref(self))
         self.source, self.watch = source, watch
-        source.value.slots.add(self)
+        source.value.slots.append(weakref.ref(self))
 
     def read(self) -> Tensor:
         with internals.without_torch_function():

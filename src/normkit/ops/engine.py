@@ -15,7 +15,7 @@ from normkit.ops.library import ATTACH
 from normkit.ops.modulation import fitted, unfused
 from normkit.ops.saving import decide_once
 from normkit.ops.tracing import quiet
-from normkit.ops.witness import witnessed
+from normkit.ops.witness import announce_kept, witnessed
 from normkit.spec import checks
 from normkit.spec.families import CHANNEL_NORM, CHANNELWISE, ROWWISE, Family
 from normkit.spec.operands import PLAIN_TYPES, Operands, Results
@@ -91,8 +91,11 @@ def _run_checked(family: Family, options: Options, operands: Operands) -> Result
 
 
 def _run_native(family: Family, options: Options, operands: Operands) -> Results:
+    keeps_operands = family in (ROWWISE, CHANNEL_NORM, CHANNELWISE) and are_plain(operands)
+    if keeps_operands and count_function_modes():
+        announce_kept(input_of(operands))
     results = native.normalize(family, options, operands)
-    if family in (ROWWISE, CHANNEL_NORM, CHANNELWISE) and are_plain(operands) and results["y"].requires_grad:
+    if keeps_operands and results["y"].requires_grad:
         present = {name: tensor for name, tensor in operands.items() if tensor is not None}
         call = family, options, tuple(present)
         results["y"] = witnessed(FormulaBeyondFirstOrder.apply, call, results["y"], *present.values())

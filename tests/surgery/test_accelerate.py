@@ -359,6 +359,12 @@ def test_the_report_tells_inference_from_training():
     assert details == {"without gradients: not called\nwith gradients: layer norm"}
 
 
+def test_a_wrapper_runs_its_own_code_for_one_small_sample():
+    model = hand_written(NORMS["permuted"]).eval()
+    details = [normkit.accelerate(model, (torch.randn(count, 16, 3, 3),)).entries[0].detail for count in (1, 2)]
+    assert details[0].startswith("without gradients: for one small sample") and details[1] == "layer norm"
+
+
 def test_a_model_on_the_meta_device():
     (entry,) = normkit.accelerate(network().to("meta"), (images().to("meta"),))
     assert not entry.changed and "meta" in entry.detail

@@ -11,7 +11,7 @@ from normkit.layers.running import TrackingLayer
 from normkit.memory.hooks import remove_hooks
 from normkit.registry import method_of
 from normkit.state import Example
-from normkit.surgery.calls import NormCall, SequenceCall, calls_torchs_norms, is_sequence, takes_activation
+from normkit.surgery.calls import NormCall, SequenceCall, is_sequence, takes_activation, torchs_norms_in
 from normkit.surgery.dependencies import names_in_methods
 from normkit.surgery.interception import install, interceptor_of, uninstall
 from normkit.surgery.journal import Outcome, described
@@ -84,7 +84,7 @@ def _obstacle(found: Found) -> str | None:
     # A norm whose forward is not understood still runs, with only its calls of torch's norm functions redirected.
     is_norm_itself = method_of(module) is not None or not any(module.children())
     is_python = not isinstance(module, torch.jit.ScriptModule)
-    return None if is_norm_itself and is_python and calls_torchs_norms(module) else found.reason
+    return None if is_norm_itself and is_python and torchs_norms_in(module) else found.reason
 
 
 def _flattened(sequence: Any) -> Iterator[nn.Module]:

@@ -12,7 +12,7 @@ from normkit.internals import CALL, calls_forward_alone, has_say_in_functions, i
 from normkit.layers.across import ChannelNorm
 from normkit.layers.base import ChannelwiseLayer, FusingLayer, is_unobserved
 from normkit.layers.rowwise import RowwiseLayer
-from normkit.ops.backend import runs_on_kernels
+from normkit.ops.backend import chosen, runs_on_kernels
 from normkit.registry import method_of
 from normkit.surgery import journal
 from normkit.surgery.dependencies import Dependencies
@@ -40,28 +40,54 @@ _SEQUENTIAL, _IDENTITY, _DROPOUT = (
 )
 
 
-def calls_torchs_norms(module: nn.Module) -> bool:
-    """Whether its forward may call one of torch's norm functions."""
-    return type(module).forward in TORCH_LAYERS or not Dependencies(module).names.isdisjoint(TORCH_FUNCTIONS)
+# Between convolutions the caches are cold, and finding and checking a plan takes some 20 µs more than a subclass's own
+# call of torch's Batch or Layer Norm. In timm's models at batch 1, the kernels make up for that from about this size.
+_LEAST_FOR_PLAN = 2**18
+_QUICK_IN_TORCH = {"batch_norm", "layer_norm"}
+
+
+def torchs_norms_in(module: nn.Module) -> set[str]:
+    """The norm functions of torch that its forward may call."""
+    site = TORCH_LAYERS.get(type(module).forward)
+    return {site.name} if site is not None else Dependencies(module).names & TORCH_FUNCTIONS.keys()
+
+
+def _is_one_small_sample(x: Any) -> bool:
+    is_small = type(x) is Tensor and x.numel() < _LEAST_FOR_PLAN and x.ndim > 1 and x.size(0) == 1
+    return is_small and chosen.name == "auto" and not is_transformed()
 
 
 class NormCall(Interceptor):
-    __slots__ = ("_plans", "_redirects")
+    __slots__ = ("_calls_torch", "_is_wrapper", "_known_forward", "_plans")
 
     def __init__(self, module: nn.Module, fuses_rectifiers: bool = True) -> None:
         super().__init__(module, fuses_rectifiers)
         self._plans = Plans(fuses_rectifiers)
-        self._redirects: tuple[Any, bool] = None, False  # a forward, and whether it calls torch's norms
+        self._known_forward: Any = None  # which the two flags describe
+        self._calls_torch = self._is_wrapper = False
+
+    def _learn_forward(self, module: nn.Module) -> None:
+        functions, self._known_forward = torchs_norms_in(module), type(module).forward
+        self._calls_torch = bool(functions)
+        self._is_wrapper = self._known_forward not in TORCH_LAYERS and not functions.isdisjoint(_QUICK_IN_TORCH)
 
     def forward(self, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        y = self.run(module, args, kwargs, None)
-        if y is None:
+        original = type(module).forward
+        if original is not self._known_forward:
+            self._learn_forward(module)
+        if self._is_wrapper and not (is_grad_enabled() or module.training) and args and _is_one_small_sample(args[0]):
+            y = original(module, *args, **kwargs)
+            if journals:
+                journal.note(module, False, "for one small sample its own code is faster")
+        elif (y := self.run(module, args, kwargs, None)) is None:
             y = self._run_original(module, args, kwargs, _call_forward)
         if journals:
             journal.end_call(module)
         return y
 
     def call_patched(self, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if type(module).forward is not self._known_forward:
+            self._learn_forward(module)
         journal.note(module, False, "its forward was replaced on the instance")
         y = self._run_original(module, args, kwargs, call_as_usual)
         journal.end_call(module)
@@ -99,9 +125,7 @@ class NormCall(Interceptor):
     def _run_original(self, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any], call: Any) -> Any:
         x: Any = args[0] if args else next(iter(kwargs.values()), None)
         is_worth_it = has_ordinary_memory(x) and (x.is_cpu or has_rules_at_stake(module, x))
-        if is_worth_it and self._redirects[0] is not type(module).forward:
-            self._redirects = type(module).forward, calls_torchs_norms(module)
-        if not (is_worth_it and self._redirects[1]) or are_functions_patched():
+        if not (is_worth_it and self._calls_torch) or are_functions_patched():
             return call(module, args, kwargs)
         with Redirect(module):
             return call(module, args, kwargs)

@@ -184,8 +184,18 @@ def test_transforms_inside_the_graph(either_backend, monkeypatch):
     assert_close(compiled(function, monkeypatch)[0](x), function(x), "per-sample gradients")
 
 
-def test_inductor_is_given_the_fused_graph(monkeypatch):
-    model, twin = twins(nn.Sequential(normkit.BatchNorm2d(4), nn.ReLU()))
-    rewritten, fused = compiled(twin, monkeypatch, options={"inductor": True})
-    assert_same_step(model, twin, rewritten, [torch.randn(2, 4, 3, 3)])
-    assert fused == ["relu"]
+def test_inductors_cache_tells_calls_apart_that_differ_only_in_their_options(monkeypatch):
+    for eps in (1e-5, 0.5):
+        model, twin = twins(nn.Sequential(normkit.BatchNorm2d(4, eps), nn.ReLU()))
+        rewritten, fused = compiled(twin, monkeypatch, options={"inductor": True})
+        assert_same_step(model, twin, rewritten, [torch.randn(2, 4, 3, 3)])
+        assert fused == ["relu"]
+
+
+@pytest.mark.heavy
+def test_inductor_with_symbolic_sizes(monkeypatch):
+    model, twin = twins(Block())
+    rewritten, _ = compiled(twin, monkeypatch, options={"inductor": True}, dynamic=True)
+    for shape, momentum in [((3, 4, 5, 6), 0.1), ((5, 4, 7, 2), 0.1), ((5, 4, 7, 2), 0.5)]:
+        model.norm.momentum = twin.norm.momentum = momentum
+        assert_same_step(model, twin, rewritten, [torch.randn(shape)])

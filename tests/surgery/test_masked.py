@@ -10,6 +10,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import normkit
+from normkit.compile.backend import backend
 from tests.support import assert_near
 
 VALID = (torch.arange(12) < 7).expand(3, 12)
@@ -146,7 +147,7 @@ def test_a_reentrant_checkpoint_needs_backward_inside_the_block():
 def test_a_compiled_model_follows_the_block(name):
     torch.compiler.reset()
     model, x = nn.Sequential(NORMS[name]()), padded()
-    compiled = torch.compile(lambda x: model(x), backend="eager")
+    compiled = torch.compile(lambda x: model(x), backend=backend)
     unmasked = compiled(x)
     for mask in (VALID, VALID.flip(1)):
         with normkit.masked(model, mask):

@@ -147,7 +147,7 @@ def test_a_reentrant_checkpoint_needs_backward_inside_the_block():
 def test_a_compiled_model_follows_the_block(name):
     torch.compiler.reset()
     model, x = nn.Sequential(NORMS[name]()), padded()
-    compiled = torch.compile(lambda x: model(x), backend=backend)
+    compiled = torch.compile(lambda x: model(x), backend=backend, fullgraph=True)
     unmasked = compiled(x)
     for mask in (VALID, VALID.flip(1)):
         with normkit.masked(model, mask):

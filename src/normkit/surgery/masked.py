@@ -159,8 +159,9 @@ class _Masking:
             return SyncBatchNorm.normalize(module, x, None, None, self._mask_for(found, x))
         count = getattr(module, "num_batches_tracked", None) if module.training else None
         before = None if count is None else count.clone()
+        functions = _MaskedFunctions(functools.partial(self._mask_for, found))  # under Dynamo, `as` would give None
         try:
-            with _MaskedFunctions(functools.partial(self._mask_for, found)) as functions:
+            with functions:
                 y = forward(*args, **kwargs)
         except ArgumentError:
             if count is not None:  # torch's layer counts a batch before it has seen whether that is refused

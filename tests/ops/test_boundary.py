@@ -174,6 +174,7 @@ def test_the_compiled_call_leaks_no_reference():
                 continue
 
     def state():
+        sys._clear_type_cache()  # it holds each new string by which torch looks up an attribute
         gc.collect()
         return [*map(sys.getrefcount, watched), len(gc.get_objects()) // 100], tracemalloc.get_traced_memory()[0]
 

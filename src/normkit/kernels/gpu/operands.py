@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from normkit.kernels.gpu.memory import Block, Pointer
+from normkit.kernels.gpu.memory import Block, Pointer, load_wide
 from normkit.spec.families import FAMILIES
 
 _NAMES = dict.fromkeys(name for family in FAMILIES for name in family.table)
@@ -37,7 +37,16 @@ def span_of(gradient: Tensor, rows: int, features: int) -> int:
 
 @triton.jit
 def at_row(pointer: Pointer, terms: tl.tuple, row: Block) -> Pointer:
-    if pointer is not None:
-        for term in tl.static_range(len(terms)):
-            pointer += row // terms[term][0] * terms[term][1]
+    for term in tl.static_range(len(terms)):
+        pointer += row // terms[term][0] * terms[term][1]
     return pointer
+
+
+@triton.jit
+def load_row(
+    pointer: Pointer, terms: tl.tuple, row: Block, offsets: Block, inside: Block, absent: tl.constexpr = 0.0
+) -> Block:
+    """`load_wide` from a row of an optional operand. Triton 3.6 cannot return None, so `at_row` must not get it."""
+    if pointer is not None:
+        pointer = at_row(pointer, terms, row)
+    return load_wide(pointer, offsets, inside, absent)

@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 
 from normkit.kernels.gpu.memory import Block, Pointer, Size, inverse_root, load, load_wide, store
-from normkit.kernels.gpu.operands import at_row
+from normkit.kernels.gpu.operands import load_row
 
 
 @triton.jit
@@ -78,7 +78,7 @@ def adopt_moments(
 
 @triton.jit
 def _scales(at: tl.tuple, terms: tl.tuple, index: Block, channel: Block, inside: Block) -> Block:
-    return load_wide(at_row(at.scale, terms.scale, index), channel + 0 * index, inside, 1.0)
+    return load_row(at.scale, terms.scale, index, channel + 0 * index, inside, 1.0)
 
 
 @triton.jit

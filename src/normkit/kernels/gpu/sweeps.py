@@ -10,8 +10,8 @@ import triton
 import triton.language as tl
 
 from normkit.kernels.gpu.epilogue import differentiated, finished
-from normkit.kernels.gpu.memory import Block, Pointer, Size, load, load_wide, store
-from normkit.kernels.gpu.operands import at_row
+from normkit.kernels.gpu.memory import Block, Pointer, Size, load, store
+from normkit.kernels.gpu.operands import load_row
 from normkit.kernels.gpu.pooling import group_statistics
 from normkit.kernels.gpu.running import move_statistics
 
@@ -64,14 +64,18 @@ def _coefficients(
     """z = (x − centre)·gain + offset. Then centre − mean, 1/√(variance + eps) or else 1, and the negative slope."""
     cell, exists, table = _cell(sizes, index, channel)
     if at.statistics is None:
-        mean, unit = load_wide(at_row(at.centre, terms.centre, index), channel, exists), 1.0
+        mean, unit = load_row(at.centre, terms.centre, index, channel, exists), 1.0
     else:
         _, mean, unit = group_statistics(at.statistics, cell, exists, table, eps)
-    scale = load(at_row(at.scale, terms.scale, index), channel, exists, 1.0)
+    scale = load_row(at.scale, terms.scale, index, channel, exists, 1.0).to(tl.float32)
     gain, centre = load(at.weight, channel, exists, 1.0) * scale * unit, mean.to(tl.float32)
     rounding = (centre.to(tl.float64) - mean).to(tl.float32)
-    offset = load(at.bias, channel, exists) * scale + load(at_row(at.shift, terms.shift, index), channel, exists)
-    slope = negative_slope if at.prelu is None else load(at_row(at.prelu, terms.prelu, index), channel, exists)
+    shift = load_row(at.shift, terms.shift, index, channel, exists).to(tl.float32)
+    offset = load(at.bias, channel, exists) * scale + shift
+    if at.prelu is None:
+        slope = negative_slope
+    else:
+        slope = load_row(at.prelu, terms.prelu, index, channel, exists).to(tl.float32)
     return centre, gain, offset + rounding * gain, rounding, unit, slope
 
 
@@ -181,8 +185,8 @@ def input_gradient(
     coefficients = _coefficients(at, terms, sizes, index, channel, eps, negative_slope)
     gain, rounding, unit = coefficients[1], coefficients[3], coefficients[4]
     group, exists = channel // sizes[4], channel < sizes[2]
-    factor = load_wide(at_row(at.dx_factor, terms.dx_factor, index), group, exists)
-    offset = (load_wide(at_row(at.dx_offset, terms.dx_offset, index), group, exists) + rounding * factor).to(tl.float32)
+    factor = load_row(at.dx_factor, terms.dx_factor, index, group, exists)
+    offset = (load_row(at.dx_offset, terms.dx_offset, index, group, exists) + rounding * factor).to(tl.float32)
     # The factor as unit·rest, because for large x it is itself too small for float32.
     rest = (factor * tl.where(unit == 0, 0.0, 1 / unit)).to(tl.float32)
     for step in range(sizes[6]):

@@ -108,6 +108,7 @@ def test_a_full_disk_only_loses_the_caching(folders, monkeypatch):
 def test_a_child_forked_while_another_thread_compiles(warmed, tmp_path):
     code = """
 torch.set_num_threads(1)
+torch.testing.assert_close(torch.ones(1), torch.ones(1))  # its first call imports, which no fork may interrupt
 thread = threading.Thread(target=check)
 thread.start()
 wait_for_the_compiler()

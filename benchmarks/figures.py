@@ -44,8 +44,8 @@ def speed():
 
 
 def experiments():
-    sizes = (32, 16, 8, 4, 2)
-    options = {"methods": ("batch", "group"), "batch_sizes": sizes, "train_size": 10000, "epochs": 2}
+    methods, sizes = ("batch", "batch-renorm", "group"), (32, 16, 8, 4, 2)
+    options = {"methods": methods, "batch_sizes": sizes, "train_size": 10000, "epochs": 2}
     normkit.compare("fashion-mnist", results=RESULTS / "fashion-mnist.json", **options).plot(FOLDER / "batch-size.png")
     options = {"batch_sizes": [32], "results": RESULTS / "digits.json"}
     rates = normkit.compare(learning_rates=(0.005, 0.05, 0.5, 5), **options)

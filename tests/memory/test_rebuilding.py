@@ -150,13 +150,16 @@ def test_a_long_run_of_residual_blocks_is_rebuilt_once_and_in_pieces(monkeypatch
     blocks, x = 70, torch.randn(SHAPE)
     model = nn.Sequential(*[Residual() for _ in range(blocks)])
     assert units_saved(model) >= blocks * (1 - 1 / ledger.LONGEST_CHAIN) - 1
+    plain_loss = model(x).sum()
+    plain_loss.backward(retain_graph=True)
+    scratch = peak_bytes(lambda: plain_loss.backward(retain_graph=True), CPU)  # torch's, which varies with the threads
     normkit.save_memory(model)
     fetched, fetch = [], values.Rebuilt.fetch
     monkeypatch.setattr(values.Rebuilt, "fetch", lambda self: fetched.append(self) or fetch(self))
     loss = model(x).sum()
     loss.backward(retain_graph=True)
     assert len(fetched) == len(set(fetched)) > 2 * blocks
-    assert peak_bytes(lambda: loss.backward(retain_graph=True), CPU) < (ledger.LONGEST_CHAIN + 5) * UNIT
+    assert peak_bytes(lambda: loss.backward(retain_graph=True), CPU) - scratch < (ledger.LONGEST_CHAIN + 2) * UNIT
 
 
 def test_a_long_run_of_activations_does_not_overflow_the_stack():

@@ -17,6 +17,41 @@ class SeriesStatistics(NamedTuple):
     spread: Tensor  # √(variance + eps)
 
 
+def _planes(series: Tensor, features: int, eps: float) -> Tensor:
+    extend.check_channels(series, features, axis=-1)
+    extend.check_number("eps", eps)
+    return extend.channels_to_front(series, series)
+
+
+def _normalize(
+    series: Tensor, mask: Tensor | None, weight: Tensor | None, bias: Tensor | None, features: int, eps: float
+) -> tuple[Tensor, SeriesStatistics]:
+    x = _planes(series, features, eps)
+    _, mean, variance = extend.plane_moments(x.detach(), mask)
+    inverse = extend.inverse_root(variance, eps)
+    z = extend.apply_pooling(x, Pooling(mean, inverse).affine(weight, bias), mask=mask)
+    dtype = torch.promote_types(series.dtype, torch.float32)
+    return z.movedim(1, z.dim() - 1), SeriesStatistics(*(t.to(dtype).unsqueeze(1) for t in (mean, 1 / inverse)))
+
+
+def _invert(
+    series: Tensor, statistics: SeriesStatistics, weight: Tensor | None, bias: Tensor | None, features: int, eps: float
+) -> Tensor:
+    x, expected = _planes(series, features, eps), (series.shape[0], 1, features)
+    if not torch.jit.is_tracing() and [getattr(part, "shape", None) for part in statistics] != [expected] * 2:
+        raise ArgumentError(f"statistics must be the two {expected} tensors that forward gave for this batch")
+    mean, spread = (part.squeeze(1) for part in statistics)
+    if weight is not None:
+        spread = spread / (weight.to(spread.dtype) + eps**2)
+    y = extend.apply_pooling(x, Pooling(0.0 if bias is None else bias, spread, mean))
+    return y.movedim(1, y.dim() - 1)
+
+
+# They read shapes, so torch.fx must record each as one call.
+torch.fx.wrap("_normalize")
+torch.fx.wrap("_invert")
+
+
 class RevIN(nn.Module):
     """Normalizes each series over time, and puts its level and scale back on a forecast. Kim et al., 2022.
 
@@ -58,30 +93,13 @@ class RevIN(nn.Module):
         for name, parameter in self.named_parameters(recurse=False):
             nn.init.constant_(parameter, name == "affine_weight")
 
-    def _planes(self, series: Tensor) -> Tensor:
-        extend.check_channels(series, self.num_features, axis=-1)
-        extend.check_number("eps", self.eps)
-        return extend.channels_to_front(series, series)
-
     def forward(self, input: Tensor, mask: Tensor | None = None) -> tuple[Tensor, SeriesStatistics]:
         """The normalized series and their statistics. Steps where `mask`, (N, T), is False stay out, and give 0."""
-        x = self._planes(input)
-        _, mean, variance = extend.plane_moments(x.detach(), mask)
-        inverse = extend.inverse_root(variance, self.eps)
-        z = extend.apply_pooling(x, Pooling(mean, inverse).affine(self.affine_weight, self.affine_bias), mask=mask)
-        dtype = torch.promote_types(input.dtype, torch.float32)
-        return z.movedim(1, z.dim() - 1), SeriesStatistics(*(t.to(dtype).unsqueeze(1) for t in (mean, 1 / inverse)))
+        return _normalize(input, mask, self.affine_weight, self.affine_bias, self.num_features, self.eps)
 
     def invert(self, input: Tensor, statistics: SeriesStatistics) -> Tensor:
         """Undo `forward` on a series of any length, with the statistics that it returned."""
-        x, expected = self._planes(input), (len(input), 1, self.num_features)
-        if [getattr(part, "shape", None) for part in statistics] != [expected] * 2:
-            raise ArgumentError(f"statistics must be the two {expected} tensors that forward gave for this batch")
-        mean, spread = (part.squeeze(1) for part in statistics)
-        if self.affine_weight is not None:
-            spread = spread / (self.affine_weight.to(spread.dtype) + self.eps**2)
-        y = extend.apply_pooling(x, Pooling(0.0 if self.affine_bias is None else self.affine_bias, spread, mean))
-        return y.movedim(1, y.dim() - 1)
+        return _invert(input, statistics, self.affine_weight, self.affine_bias, self.num_features, self.eps)
 
     def extra_repr(self) -> str:
         return f"{self.num_features}, eps={self.eps}, affine={self.affine}"

@@ -3,10 +3,13 @@
 import contextlib
 import copy
 import itertools
+import operator
 import random
-from collections import OrderedDict
-from collections.abc import Iterator, Mapping
-from typing import Any, NamedTuple
+import sys
+from collections import deque
+from collections.abc import Callable, Iterator, Mapping
+from types import SimpleNamespace
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -15,6 +18,13 @@ from normkit.errors import ArgumentError
 from normkit.internals import ConvolutionBase, tree_leaves, tree_map
 
 LINEAR_LAYERS = (nn.Linear, ConvolutionBase)
+
+Result = TypeVar("Result")
+
+_CONTAINERS = (dict, list, set, deque)
+# A model may refer to its trainer, and that to a data set, so the search for state has to end somewhere.
+_DEEPEST_OBJECT, _LONGEST_SEARCHED = 3, 4096
+_MOST_BYTES_COPIED = 2**30
 
 
 class Example(NamedTuple):
@@ -44,6 +54,29 @@ def _copied(argument: Any) -> Any:
     return argument if callable(argument) else copy.deepcopy(argument)
 
 
+def with_gradients_if_needed(run: Callable[[], Result]) -> Result:
+    """Runs without gradients, or again with them if the forward differentiates, as a force field's does."""
+    try:
+        with torch.no_grad():
+            return run()
+    except RuntimeError as error:
+        if "grad" not in str(error):  # torch has half a dozen messages for it
+            raise
+    with torch.enable_grad():
+        return run()
+
+
+def offloaded_modules(model: nn.Module) -> set[nn.Module]:
+    """Those with tensors on the meta device that a hook, their own or an ancestor's, can fetch for each call."""
+    hooked = [module for module in model.modules() if module._forward_pre_hooks or "forward" in vars(module)]
+    return {below for module in hooked for below in module.modules() if has_meta_tensors(below)}
+
+
+def has_meta_tensors(module: nn.Module) -> bool:
+    """Among its own, not its children's."""
+    return any(tensor.is_meta for tensor in (*module.parameters(recurse=False), *module.buffers(recurse=False)))
+
+
 def unwrapped(model: Any) -> nn.Module:
     """Without the wrappers that communicate or compile, and that hide the forward's signature."""
     if isinstance(model, (nn.parallel.DistributedDataParallel, nn.DataParallel)):
@@ -70,26 +103,42 @@ def require_module(model: Any) -> None:
             raise ArgumentError(f"{name} is not initialized yet; run the model once first")
 
 
+def _contents(container: Any) -> list[Any]:
+    return [*container, *container.values()] if isinstance(container, dict) else [*container]
+
+
+class _Containers:
+    """What some dicts, lists, sets and deques hold."""
+
+    def __init__(self, containers: list[Any]) -> None:
+        self._held = [(container, _contents(container)) for container in containers]
+
+    def restore(self) -> None:
+        for container, before in self._held:
+            now, half = _contents(container), len(before) // 2
+            if len(now) == len(before) and all(map(operator.is_, now, before)):
+                continue
+            container.clear()
+            if isinstance(container, dict):
+                for key, value in zip(before[:half], before[half:], strict=True):
+                    container[key] = value
+            else:
+                (container.update if isinstance(container, set) else container.extend)(before)
+
+
 class Snapshot:
     """The structure of a model: each module's class, attributes, children and hooks, but not its tensors' values."""
 
     def __init__(self, model: nn.Module) -> None:
-        self._modules = [(module, type(module), dict(vars(module))) for module in model.modules()]
-        self._containers = [
-            (value, value.copy())
-            for _, _, attributes in self._modules
-            for value in attributes.values()
-            if type(value) in (dict, list, set, OrderedDict)
-        ]
+        self._classes = [(module, type(module)) for module in model.modules()]
+        tables = [vars(module) for module, _ in self._classes]
+        attributes = [value for table in tables for value in table.values() if isinstance(value, _CONTAINERS)]
+        self._containers = _Containers([*tables, *attributes])
 
     def restore(self) -> None:
-        for module, kind, attributes in self._modules:
+        for module, kind in self._classes:
             module.__class__ = kind
-            vars(module).clear()
-            vars(module).update(attributes)
-        for container, contents in self._containers:
-            container.clear()
-            (container.extend if isinstance(container, list) else container.update)(contents)
+        self._containers.restore()
 
 
 @contextlib.contextmanager
@@ -126,19 +175,85 @@ def scratch_buffers(model: nn.Module) -> Iterator[None]:
         snapshot.restore()
 
 
+def _is_plain_object(value: Any) -> bool:
+    """A cache, a meter or a configuration, say. Code, and the objects of Python's and torch's own, are not."""
+    if isinstance(value, (nn.Module, SimpleNamespace)):
+        return True
+    package = type(value).__module__.partition(".")[0]
+    return hasattr(value, "__dict__") and package != "torch" and package not in sys.stdlib_module_names
+
+
+def _held_by(model: nn.Module) -> Iterator[Any]:
+    """Everything that the modules' attributes lead to. The attributes of an object come as their dict."""
+    pending: deque[tuple[Any, int]] = deque((module, 0) for module in model.modules())
+    seen = set()
+    while pending:
+        value, depth = pending.popleft()
+        if id(value) in seen:
+            continue
+        seen.add(id(value))
+        yield value
+        if isinstance(value, (*_CONTAINERS, tuple)):
+            pending.extend((part, depth) for part in (_contents(value) if len(value) <= _LONGEST_SEARCHED else ()))
+        elif depth <= _DEEPEST_OBJECT and not isinstance(value, (Tensor, type)) and _is_plain_object(value):
+            pending.append((vars(value), depth + 1))
+
+
+def _bits(tensor: Tensor) -> Tensor:
+    """Unlike floats, they equal themselves, and their sum is exact."""
+    tensor = torch.view_as_real(tensor) if tensor.is_complex() else tensor
+    return tensor.view({2: torch.int16, 4: torch.int32, 8: torch.int64}.get(tensor.itemsize, torch.uint8))
+
+
+def _has_plain_values(tensor: Tensor) -> bool:
+    is_special = tensor.is_meta or tensor.is_quantized or tensor.is_nested or tensor.is_conj() or tensor.is_neg()
+    return type(tensor) is Tensor and tensor.layout is torch.strided and not is_special
+
+
+@contextlib.contextmanager
+def _same_values(tensors: list[Tensor]) -> Iterator[None]:
+    """A forward may change any tensor in place: clip a weight, renormalize an embedding, count its steps."""
+    memories = [(tensor, tensor.data) for tensor in tensors if not nn.parameter.is_lazy(tensor)]
+    by_size = sorted((memory for _, memory in memories if _has_plain_values(memory)), key=Tensor.numel)
+    copied = sum(total <= _MOST_BYTES_COPIED for total in itertools.accumulate(memory.nbytes for memory in by_size))
+    copies = [(memory, memory.clone()) for memory in by_size[:copied]]
+    sums = [(memory, _bits(memory).sum(dtype=torch.int32)) for memory in by_size[copied:]]
+    try:
+        yield
+    finally:
+        for tensor, memory in memories:
+            if type(memory) is Tensor and tensor.is_meta == memory.is_meta:
+                tensor.data = memory
+        for memory, values in copies:
+            if not torch.equal(_bits(memory), _bits(values)):
+                with torch.inference_mode(memory.is_inference()):
+                    memory.copy_(values)
+    for memory, checksum in sums:
+        if _bits(memory).sum(dtype=torch.int32) != checksum:
+            raise ArgumentError(
+                f"the forward changed a tensor of shape {tuple(memory.shape)} in place, and it stays changed: only "
+                f"the smallest {_MOST_BYTES_COPIED >> 30} GiB of a model's tensors are copied for a trial run"
+            )
+
+
 @contextlib.contextmanager
 def untouched(model: nn.Module) -> Iterator[None]:
-    """Forward passes inside the block change no statistics, modes or random state."""
-    # Some layers change a parameter as they run: a projected gate, a codebook, a renormalized embedding. Linear and
-    # convolution weights, which are most of a model's memory, are not copied.
-    bulk = {id(module._parameters.get("weight")) for module in model.modules() if isinstance(module, LINEAR_LAYERS)}
-    kept = [(p, p.data, p.detach().clone()) for p in model.parameters() if id(p) not in bulk]
-    try:
-        with same_randomness(model), scratch_buffers(model):
+    """Forward and backward passes inside the block change no tensor, gradient, attribute, mode or random state."""
+    import numpy as np
+
+    held, buffers = list(_held_by(model)), {*map(id, model.buffers())}
+    tensors = [value for value in held if isinstance(value, Tensor) and id(value) not in buffers]
+    containers = _Containers([value for value in held if isinstance(value, _CONTAINERS)])
+    arrays = [value for value in held if type(value) is np.ndarray and value.flags.writeable]
+    with contextlib.ExitStack() as stack:
+        stack.callback(containers.restore)
+        stack.callback(torch.clear_autocast_cache)  # or an enclosing autocast would keep its casts of changed weights
+        for array in arrays:
+            stack.callback(np.copyto, array, array.copy())
+        for generator in (value for value in held if isinstance(value, torch.Generator)):
+            stack.callback(generator.set_state, generator.get_state())
+        for parameter in model.parameters():
+            stack.callback(setattr, parameter, "grad", parameter.grad)
+            parameter.grad = None
+        with _same_values(tensors), same_randomness(model), scratch_buffers(model):
             yield
-    finally:
-        torch.clear_autocast_cache()  # or an enclosing autocast would go on using its casts of weights that then change
-        for parameter, memory, values in kept:
-            parameter.data = memory
-            if not memory.is_meta and not torch.equal(memory, values):
-                memory.copy_(values)

@@ -85,3 +85,59 @@ def operators_in(function):
     with torch.profiler.profile() as profile:
         function()
     return {event.name.removeprefix("aten::") for event in profile.events()}
+
+
+def network():
+    layers = (
+        nn.Conv2d(3, 12, 1),
+        nn.BatchNorm2d(12),
+        nn.ReLU(),
+        nn.Dropout(0.5),
+        nn.Conv2d(12, 100, 1),
+        nn.BatchNorm2d(100),
+    )
+    return with_random_statistics(nn.Sequential(*layers))
+
+
+class Transposing(nn.BatchNorm1d):
+    def forward(self, x):
+        return super().forward(x.mT).mT
+
+
+class Slimmable(nn.BatchNorm1d):
+    """As in a supernet, it uses as many channels as its input has."""
+
+    def forward(self, x):
+        tensors = [t[: x.shape[1]] for t in (self.running_mean, self.running_var, self.weight, self.bias)]
+        return nn.functional.batch_norm(x, *tensors, self.training, self.momentum, self.eps)
+
+
+class Casting(nn.BatchNorm1d):
+    def forward(self, x):
+        tensors = [t.to(torch.float64) for t in (x, self.running_mean, self.running_var, self.weight, self.bias)]
+        return nn.functional.batch_norm(*tensors, self.training, self.momentum, self.eps).to(x.dtype)
+
+
+class Borrowing(nn.Module):
+    """It normalizes with its child's tensors, but by its own mode."""
+
+    def __init__(self, channels):
+        super().__init__()
+        self.bn = nn.BatchNorm1d(channels)
+
+    def forward(self, x):
+        return nn.functional.batch_norm(x, self.bn.running_mean, self.bn.running_var, training=self.training)
+
+
+class Forces(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.linear, self.bn = nn.Linear(4, 4), nn.BatchNorm1d(4)
+
+    def forward(self, x):
+        x = x.detach().requires_grad_()
+        return torch.autograd.grad(self.bn(self.linear(x)).tanh().sum(), x)[0]
+
+
+def offloaded(model, **options):
+    return pytest.importorskip("accelerate").cpu_offload(model, execution_device="cpu", **options)

@@ -42,7 +42,7 @@ def accelerate(model: nn.Module, example_inputs: Any = None, *, kwargs: Mapping[
     """
     report = Report("accelerated")
     with all_or_nothing(model):
-        norms = list(find_norms(model))
+        norms = [_unless_patched(found) for found in find_norms(model)]
         obstacles = {found.module: _obstacle(found) for found in norms}
         has_example = example_inputs is not None or kwargs is not None
         trial = Trial(model, Example.of(example_inputs, kwargs)) if has_example else None
@@ -71,6 +71,12 @@ def accelerate(model: nn.Module, example_inputs: Any = None, *, kwargs: Mapping[
         if trial is None and any(parameter.device.type != "cpu" for parameter in model.parameters()):
             report.notes.append("Off the CPU, torch's operators run unless a backend is forced.")
     return report
+
+
+def _unless_patched(found: Found) -> Found:
+    """No plan serves a module that has a `forward` of its own."""
+    is_patched = "forward" in vars(found.module)
+    return found._replace(norm=None, reason="its forward was replaced on the instance") if is_patched else found
 
 
 def _obstacle(found: Found) -> str | None:

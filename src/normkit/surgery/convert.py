@@ -36,7 +36,9 @@ class WithTail(Trait):
 def obstacle_to_converting(found: Found) -> str | None:
     if found.norm is None:
         return found.reason
-    if found.norm.tail is None:
+    if "forward" in vars(found.module):
+        return "its forward was replaced on the instance"
+    if found.norm.tail is None or found.norm.unit_offset or found.norm.factor != 1:
         return "its forward does more than normalize its input and apply an activation"
     if parametrize.is_parametrized(found.module):
         return "it has parametrizations"

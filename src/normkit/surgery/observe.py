@@ -3,20 +3,49 @@
 import contextlib
 import functools
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
+from torch.utils.weak import WeakTensorKeyDictionary
 
-from normkit.internals import InstanceNormBase, unbatched_rank
+from normkit.internals import InstanceNormBase, tree_map_only, unbatched_rank
 from normkit.ops.pooled import plane_moments
 from normkit.reference.moments import Moments
+from normkit.surgery.identify import CASTS
 from normkit.surgery.recognize import Found
+from normkit.surgery.recording import function_name
 
-Observer = Callable[
-    [Found, Tensor, Tensor | None, bool], None
-]  # the norm, its data, the mask, and if it is per instance
+_BUFFERS, _AFFINE = ("running_mean", "running_var"), ("weight", "bias")
+_OPERANDS = {
+    F.batch_norm: ("input", *_BUFFERS, *_AFFINE, "training", "momentum", "eps"),
+    F.instance_norm: ("input", *_BUFFERS, *_AFFINE, "use_input_stats", "momentum", "eps"),
+    torch.batch_norm: ("input", *_AFFINE, *_BUFFERS, "training", "momentum", "eps", "cudnn_enabled"),
+}
+_COPIES = CASTS | {"clone", "detach", "data", "cpu", "cuda"}
+_SELECTIONS = {"__getitem__", "narrow", "select", "index_select", "view", "reshape", "flatten", "squeeze"}
+
+
+class Statistics(NamedTuple):
+    """The running statistics that one call of a norm uses."""
+
+    found: Found
+    buffers: tuple[str, str]  # the names of the mean and the variance
+    positions: Tensor  # of each channel of the call, in the flattened buffers
+
+
+class _Part(NamedTuple):
+    """A buffer, or a tensor that holds some of its values."""
+
+    found: Found
+    name: str
+    positions: Tensor
+
+
+# It is given the statistics, the data, the mask, and whether the norm is per instance.
+Observer = Callable[[Statistics, Tensor, Tensor | None, bool], None]
 
 
 def batch_moments(x: Tensor, mask: Tensor | None, per_instance: bool) -> Moments:
@@ -28,18 +57,39 @@ def batch_moments(x: Tensor, mask: Tensor | None, per_instance: bool) -> Moments
 
 
 class _Calls(TorchFunctionMode):
-    """A foreign norm may transpose or cast its input first, so it is watched where it calls torch's function."""
+    """A foreign norm may transpose its input or slice its buffers, so it is watched where it calls torch's function."""
 
-    def __init__(self, norms: dict[int, Found], observe: Observer) -> None:
+    def __init__(self, norms: list[Found], observe: Observer) -> None:
         super().__init__()
-        self.norms, self.observe = norms, observe
+        self._observe, self._parts = observe, WeakTensorKeyDictionary()
+        for found in norms:
+            for name, buffer in found.module.named_buffers(recurse=False):
+                self._parts[buffer] = _Part(found, name, torch.arange(buffer.numel(), device="cpu").view(buffer.shape))
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if function is F.batch_norm or function is F.instance_norm:
-            found = self.norms.get(id(args[1] if len(args) > 1 else kwargs["running_mean"]))
-            if found is not None:
-                self.observe(found, args[0], None, function is F.instance_norm)
-        return function(*args, **(kwargs or {}))
+        kwargs = kwargs or {}
+        if function in _OPERANDS:
+            return self._call_norm(function, dict(zip(_OPERANDS[function], args, strict=False)) | kwargs)
+        result = function(*args, **kwargs)
+        part = self._parts.get(args[0]) if args and isinstance(args[0], Tensor) else None
+        if part is not None and isinstance(result, Tensor):
+            name = function_name(function)
+            if name in _COPIES:
+                self._parts[result] = part
+            elif name in _SELECTIONS:
+                rest, keywords = tree_map_only(Tensor, Tensor.cpu, (args[1:], kwargs))
+                self._parts[result] = part._replace(positions=function(part.positions, *rest, **keywords))
+        return result
+
+    def _call_norm(self, function: Any, given: dict[str, Any]) -> Tensor:
+        buffers = given.get("running_mean"), given.get("running_var")
+        mean, variance = (None if buffer is None else self._parts.get(buffer) for buffer in buffers)
+        if mean is not None and variance is not None and torch.equal(mean.positions, variance.positions):
+            per_instance = function is F.instance_norm
+            statistics = Statistics(mean.found, (mean.name, variance.name), mean.positions.flatten())
+            self._observe(statistics, given["input"], None, per_instance)
+            given["use_input_stats" if per_instance else "training"] = True  # whichever module's mode it went by
+        return function(**given)
 
 
 def _from_hook(found: Found, observe: Observer, module: Any, args: Any, kwargs: Any) -> None:
@@ -47,19 +97,20 @@ def _from_hook(found: Found, observe: Observer, module: Any, args: Any, kwargs: 
     per_instance = isinstance(module, InstanceNormBase)
     if per_instance and x.dim() == unbatched_rank(module):
         x, mask = x.unsqueeze(0), None if mask is None else mask.unsqueeze(0)
-    observe(found, x, mask, per_instance)
+    channels = torch.arange(module.running_mean.numel(), device="cpu")
+    observe(Statistics(found, ("running_mean", "running_var"), channels), x, mask, per_instance)
 
 
 @contextlib.contextmanager
 def watching_statistics(norms: list[Found], observe: Observer) -> Iterator[None]:
-    """Calls `observe` whenever one of the norms runs. None of them may be accelerated."""
-    foreign: dict[int, Found] = {}
+    """Calls `observe` whenever one of the norms runs. They must be in training mode, and not accelerated."""
+    foreign = []
     with contextlib.ExitStack() as stack:
         for found in norms:
             if (found.norm is not None and found.norm.is_ours) or isinstance(found.module, nn.SyncBatchNorm):
                 hook = functools.partial(_from_hook, found, observe)
                 stack.enter_context(found.module.register_forward_pre_hook(hook, with_kwargs=True))
             else:
-                foreign |= {id(buffer): found for buffer in found.module.buffers()}
+                foreign.append(found)
         with _Calls(foreign, observe):
             yield

@@ -4,22 +4,23 @@ import dataclasses
 import inspect
 import itertools
 from collections.abc import Iterator
+from types import MethodType
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, fx, nn
 
 from normkit.internals import InstanceNormBase
-from normkit.layers.across import LocalResponseNorm
+from normkit.layers.across import ChannelNorm, LocalResponseNorm
 from normkit.layers.base import ChannelwiseLayer
 from normkit.layers.rowwise import RMSNorm
 from normkit.registry import METHODS, method_of
 from normkit.state import LINEAR_LAYERS
 from normkit.surgery.dependencies import Dependencies
 from normkit.surgery.formulas import ROLES
-from normkit.surgery.identify import HINTS, Proof, find_formula, find_moments
+from normkit.surgery.identify import CASTS, HINTS, VIEWS, Proof, find_formula, find_moments
 from normkit.surgery.plans import activation_of, counting_step, function_calls, widths_of
-from normkit.surgery.recording import Probe, Rejected, Trace, Unrecordable, record
+from normkit.surgery.recording import Probe, Rejected, Trace, Unrecordable, name_of, record
 from normkit.surgery.redirect import arguments_of
 from normkit.surgery.sites import TORCH_FUNCTIONS, TORCH_LAYERS, is_torchs
 from normkit.surgery.traits import original_forward
@@ -29,6 +30,7 @@ _OUR_FORWARDS = {ChannelwiseLayer.forward, LocalResponseNorm.forward} | {
 }
 _NO_NORM = "its forward is not provably one of the norms"
 _WIDEST = 2**16  # a larger number among the attributes is no width
+_DEVICE_HOOKS = "_hf_hook", "_diffusers_hook"
 _FIELDS = ("weight", "bias", "running_mean", "running_var", "eps", "num_groups", "normalized_shape")
 
 
@@ -46,6 +48,12 @@ class Norm:
     eps: Any = None
     num_groups: int | None = None
     normalized_shape: Any = None
+    ignores_mode: bool = False  # it takes the batch's statistics, and updates its own, in eval too
+    is_centred: bool = True  # False for RMS norms, also those over the channels
+    axis: int | None = None  # of an L2 norm that is written by hand: 1 or −1
+    # It multiplies by (weight + unit_offset)·factor.
+    unit_offset: bool = False
+    factor: float = 1.0
 
 
 class Found(NamedTuple):
@@ -64,10 +72,16 @@ def find_norms(model: nn.Module) -> Iterator[Found]:
         is_named_so = "norm" in type(module).__name__.lower() and not _has_stateful_children(module)
         if (
             norm is not None
+            or _has_running_statistics(module)
             or method_of(module) is not None
             or (is_named_so and ".parametrizations." not in f".{name}")
         ):
             yield Found(name, type(module).__name__, module, norm, reason)
+
+
+def _has_running_statistics(module: nn.Module) -> bool:
+    is_python = not isinstance(module, torch.jit.ScriptModule)
+    return is_python and {"running_mean", "running_var"} <= module._buffers.keys()
 
 
 def _has_stateful_children(module: nn.Module) -> bool:
@@ -79,19 +93,34 @@ def _fields_of(module: nn.Module) -> dict[str, Any]:
     return {name: getattr(module, name, None) for name in _FIELDS}
 
 
+def instance_forward(module: nn.Module) -> Any:
+    """What has been put in place of its `forward`, or None. Hooks that are removed leave the original there."""
+    forward = vars(module).get("forward")
+    return None if forward == MethodType(type(module).forward, module) else forward
+
+
 def recognize(module: nn.Module) -> tuple[Norm | None, str]:
-    """The description, or None and the reason."""
-    if "forward" in vars(module) or isinstance(module, torch.jit.ScriptModule):
-        return None, "its forward is scripted or was replaced on the instance"
+    """The description of what its class computes, or None and the reason."""
+    if isinstance(module, torch.jit.ScriptModule):
+        return None, "its forward is scripted"
+    norm, reason = _recognize_class(module)
+    # Hugging Face's hooks move tensors between devices. Any other wrapper may do anything.
+    if norm is not None and instance_forward(module) is not None and vars(module).keys().isdisjoint(_DEVICE_HOOKS):
+        norm = dataclasses.replace(norm, tail=None)
+    return norm, reason
+
+
+def _recognize_class(module: nn.Module) -> tuple[Norm | None, str]:
     forward = original_forward(module)
     if forward in _OUR_FORWARDS or forward in TORCH_LAYERS or forward is nn.SyncBatchNorm.forward:
         method = method_of(module)
         if method is None and forward is not ChannelwiseLayer.forward:
             return None, "it borrows the forward of another class"
-        tail = getattr(module, "tail_names", ())
-        if isinstance(module, RMSNorm) and (module.unit_offset or module.groups != 1):
-            tail = None  # no other layer could take over its weight as it is
-        return Norm(method.name if method else "custom", forward in _OUR_FORWARDS, tail, **_fields_of(module)), ""
+        name, is_ours, fields = method.name if method else "custom", forward in _OUR_FORWARDS, _fields_of(module)
+        is_grouped = isinstance(module, RMSNorm) and module.groups != 1
+        fields["is_centred"] = name != "rms" and (not isinstance(module, ChannelNorm) or module.centred)
+        fields["unit_offset"] = isinstance(module, RMSNorm) and module.unit_offset
+        return Norm(name, is_ours, None if is_grouped else getattr(module, "tail_names", ()), **fields), ""
     if _has_stateful_children(module):
         return None, "it is a block with layers of its own"
     if is_torchs(forward) or isinstance(module, LINEAR_LAYERS):
@@ -124,7 +153,9 @@ def _recognize_by_trial(module: nn.Module, dependencies: Dependencies) -> Norm:
             raise Unrecordable("it computes something else in training than in eval")
         is_alike = repr(in_training.tail) == repr(in_eval.tail) and in_training.eps == in_eval.eps
         is_plain = is_alike and _is_same_for_every_call(module, dependencies, trace, in_eval)
-        return dataclasses.replace(in_eval, is_fixed=in_training.is_fixed, tail=in_eval.tail if is_plain else None)
+        ignores_mode = in_eval.method == "batch" and in_eval.running_mean is not None and not in_eval.is_fixed
+        tail = in_eval.tail if is_plain else None
+        return dataclasses.replace(in_eval, is_fixed=in_training.is_fixed, tail=tail, ignores_mode=ignores_mode)
     raise failure
 
 
@@ -178,26 +209,43 @@ def _describe_call(module: nn.Module, trace: Trace, call: fx.Node) -> Norm:
     method = TORCH_FUNCTIONS[call.target.__name__].method  # type: ignore[union-attr]
     operands = arguments_of(call.target, call.args, {})
     fields: dict[str, Any] = {name: operands.get(name) for name in _FIELDS}
-    before = [node for node in trace.graph.nodes if node.op != "placeholder" and node < call]
-    is_first = call.args[0] is next(iter(trace.inputs)) and before in ([], [counting_step(trace, call)])
+    steps = [node for node in trace.graph.nodes if node.op != "placeholder" and node < call]
+    before = [step for step in steps if not _is_exact_cast(trace, step)]
+    is_first = _behind(call.args[0], CASTS) is next(iter(trace.inputs)) and before in ([], [counting_step(trace, call)])
     tail = _tail(trace, call) if is_first else None
     for name, operand in fields.items():
-        if isinstance(operand, fx.Node):  # otherwise it is computed, as 1 + weight is
-            fields[name] = getattr(module, trace.tensors[operand]) if operand in trace.tensors else None
-    return Norm(method, tail=tail, is_fixed=method == "batch" and not operands["training"], **fields)
+        if isinstance(operand, fx.Node):
+            # A supernet slices its tensors. One that is computed, as 1 + weight is, has no name.
+            source = _behind(operand, CASTS | VIEWS if name.startswith("running") else CASTS)
+            fields[name] = getattr(module, trace.tensors[source]) if source in trace.tensors else None
+    is_fixed = method == "batch" and not operands["training"]
+    return Norm(method, tail=tail, is_fixed=is_fixed, is_centred=method != "rms", **fields)
+
+
+def _behind(node: Any, steps: set[str]) -> fx.Node:
+    while name_of(node) in steps:
+        node = node.args[0]
+    return node
+
+
+def _is_exact_cast(trace: Trace, step: fx.Node) -> bool:
+    """The outline is in float32."""
+    return name_of(step) in CASTS and trace.values[step].dtype in (torch.float32, torch.float64)
 
 
 def _describe_formula(module: nn.Module, trace: Trace, proof: Proof) -> Norm:
     formula = proof.formula
     tensors = [node and getattr(module, trace.tensors[node]) for node in proof.operands[2:]]
     fields: dict[str, Any] = dict(zip(ROLES, tensors, strict=True))
-    shape = None if fields["weight"] is None else tuple(fields["weight"].shape)
-    has_layer = formula.kind in ("std", "batch") or formula.method == "rms"  # that could take its tensors as they are
-    is_bare = not formula.unit_offset and (formula.groups, formula.factor, formula.gate_act) == (1, 1, None)
-    is_on_usual_axis = formula.is_last_axis or formula.axis == 1
-    tail = _tail(trace, proof.node) if has_layer and is_bare and is_on_usual_axis else None
-    is_fixed = formula.kind == "batch"
-    return Norm(formula.method, tail=tail, is_fixed=is_fixed, eps=formula.eps, normalized_shape=shape, **fields)
+    fields["normalized_shape"] = None if fields["weight"] is None else tuple(fields["weight"].shape)
+    fields |= {"eps": formula.eps, "unit_offset": formula.unit_offset, "factor": formula.factor}
+    is_bare = (formula.groups, formula.gate_act) == (1, None) and not formula.kind.endswith("response")
+    is_on_usual_axis = formula.is_last_axis or (formula.axis, formula.dims) == (1, 1)
+    if formula.method == "l2" and is_on_usual_axis:
+        fields["axis"] = -1 if formula.is_last_axis else 1
+    tail = _tail(trace, proof.node) if is_bare and is_on_usual_axis else None
+    is_centred = formula.kind in ("std", "batch")
+    return Norm(formula.method, tail=tail, is_fixed=formula.kind == "batch", is_centred=is_centred, **fields)
 
 
 def _tail(trace: Trace, norm: fx.Node) -> tuple[str | nn.Module, ...] | None:
@@ -206,8 +254,8 @@ def _tail(trace: Trace, norm: fx.Node) -> tuple[str | nn.Module, ...] | None:
     while (step := current.next).op != "output":
         is_child = step.op == "call_module" and len(step.args) == 1 and str(step.target).isidentifier()
         piece = str(step.target) if is_child else activation_of(step)
-        if piece is None or step.args[0] is not current:
+        if step.args[:1] != (current,) or (piece is None and not _is_exact_cast(trace, step)):
             return None
-        tail.append(piece)
+        tail += [] if piece is None else [piece]
         current = step
-    return tuple(tail) if trace.result is current else None
+    return tuple(tail) if trace.result is current and trace.values[current].dtype is torch.float32 else None

@@ -82,6 +82,12 @@ def name_of(node: fx.Node) -> str:
     return node.meta.get("name", "")
 
 
+def function_name(function: Any) -> str:
+    """Of what torch reports to a mode. A tensor's attribute comes as the `__get__` of its descriptor."""
+    name = getattr(function, "__name__", "")
+    return getattr(function.__self__, "__name__", name) if name == "__get__" else name
+
+
 def tensor_names(module: nn.Module, dependencies: Dependencies) -> tuple[str, ...]:
     """The attributes that hold a tensor and are neither parameter nor buffer, as a pruned weight is."""
     return tuple(
@@ -150,7 +156,7 @@ class Trace(TorchFunctionMode):
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, is_attribute = kwargs or {}, function.__name__ == "__get__"
-        name = function.__self__.__name__ if is_attribute else function.__name__
+        name = function_name(function)
         operands = self.symbolic(args)
         keywords = {key: self.symbolic(value) for key, value in kwargs.items()}
         result = function(*args, **kwargs)

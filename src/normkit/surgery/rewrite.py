@@ -11,7 +11,16 @@ import torch
 from torch import Tensor, nn
 
 from normkit.errors import ArgumentError, RewriteError
-from normkit.state import Example, Snapshot, require_module, tensors_in, untouched
+from normkit.state import (
+    Example,
+    Snapshot,
+    has_meta_tensors,
+    offloaded_modules,
+    require_module,
+    tensors_in,
+    untouched,
+    with_gradients_if_needed,
+)
 from normkit.surgery.recognize import Found, find_norms
 from normkit.table import Table, Tabular
 
@@ -84,6 +93,14 @@ def all_or_nothing(model: nn.Module) -> Iterator[Callable[[Tensor, Tensor], None
         raise
 
 
+def require_values(model: nn.Module) -> None:
+    """For a rewrite that runs the model."""
+    offloaded = offloaded_modules(model)
+    for name, module in model.named_modules():
+        if has_meta_tensors(module) and module not in offloaded:
+            raise ArgumentError(f"{name or 'the model'} is on the meta device, and has no values; load them first")
+
+
 def selected_norms(model: nn.Module, only: Only, report: Report) -> Iterator[Found]:
     """The norms that `only` picks. The others go into the report.
 
@@ -110,16 +127,11 @@ def selected_norms(model: nn.Module, only: Only, report: Report) -> Iterator[Fou
 
 
 def outputs_of(model: nn.Module, example: Example) -> list[Tensor]:
-    def outputs(with_gradients: bool) -> list[Tensor]:
-        with untouched(model), torch.set_grad_enabled(with_gradients):
+    def outputs() -> list[Tensor]:
+        with untouched(model):
             return [tensor.detach() for tensor in tensors_in(example.run(model)) if tensor.is_floating_point()]
 
-    try:
-        return outputs(False)
-    except RuntimeError as error:
-        if "does not require grad" not in str(error):
-            raise
-    return outputs(True)  # the forward differentiates, as a force field's does
+    return with_gradients_if_needed(outputs)
 
 
 def difference_between(first: list[Tensor], second: list[Tensor]) -> float:

@@ -1,0 +1,55 @@
+import collections
+import types
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+
+import normkit
+from normkit import state
+
+
+class Cache:
+    def __init__(self):
+        self.layers = [types.SimpleNamespace(keys=torch.zeros(1))]
+
+
+class Restless(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.linear, self.steps, self.histogram = nn.Linear(3, 3), torch.zeros(()), np.zeros(2)
+        self.frames, self.counts, self.nested = collections.deque(maxlen=2), collections.Counter(a=1), {"seen": [[]]}
+        self.cache, self.generator = Cache(), torch.Generator()
+
+    def forward(self, x):
+        self.linear.weight.data.clamp_(-0.01, 0.01)
+        self.linear.bias.data = self.linear.bias.data * 2
+        self.steps += 1
+        self.histogram += 1
+        self.counts["a"] += 1
+        self.frames.append(x)
+        self.nested["seen"][0].append(x)
+        self.cache.layers[0].keys = x
+        self.linear(x + torch.randn(3, generator=self.generator)).sum().backward()
+
+    def summary(self):
+        tensors = *self.parameters(), self.linear.bias.grad, self.steps, self.cache.layers, self.generator.get_state()
+        return repr((tensors, self.linear.weight.grad, self.histogram, self.frames, self.counts, self.nested))
+
+
+def test_a_trial_run_leaves_no_trace():
+    model = Restless()
+    model.linear.bias.grad = torch.ones(3)
+    before = model.summary()
+    with state.untouched(model):
+        model(torch.ones(3))
+        assert model.summary() != before
+    assert model.summary() == before
+
+
+def test_a_change_to_a_tensor_too_large_to_copy_is_reported(monkeypatch):
+    monkeypatch.setattr(state, "_MOST_BYTES_COPIED", 20)
+    model = Restless()
+    with pytest.raises(normkit.ArgumentError, match=r"shape \(3, 3\) in place"), state.untouched(model):
+        model(torch.ones(3))

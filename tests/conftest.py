@@ -31,6 +31,7 @@ def _forced(request):
 
 
 fused_device = pytest.fixture(_forced, name="fused_device", params=[CPU, TRITON])
+cpu_or_native = pytest.fixture(_forced, name="cpu_or_native", params=[CPU, NATIVE])
 careful_device = pytest.fixture(_forced, name="careful_device", params=[CPU, TRITON, REFERENCE])
 device = pytest.fixture(_forced, name="device", params=[CPU, TRITON, REFERENCE, NATIVE, *ON_GPU])
 

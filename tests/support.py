@@ -3,9 +3,11 @@
 import subprocess
 import sys
 
+import pytest
 import torch
 
 DTYPES = [torch.float32, torch.bfloat16, torch.float16]
+on_cpu_backends = pytest.mark.usefixtures("cpu_or_native")
 
 
 def interleave(x):

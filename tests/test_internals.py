@@ -190,7 +190,29 @@ def test_autocast():
     assert internals.has_autocast_rule("layer_norm", "cuda") and not internals.has_autocast_rule("relu", "cpu")
     assert not internals.is_any_autocast_enabled()
     with torch.autocast("cpu"):
-        assert internals.is_any_autocast_enabled()
+        assert internals.is_any_autocast_enabled() and internals.is_autocast_enabled_even_on_mps()
+    torch.set_autocast_enabled("mps", True)
+    is_seen = internals.is_autocast_enabled_even_on_mps()
+    torch.set_autocast_enabled("mps", False)
+    assert is_seen and not internals.is_autocast_enabled_even_on_mps()
+
+
+def test_constants_and_regions_under_dynamo():
+    is_in_region = internals.constant_when_compiled(lambda: internals.is_tracing_a_region())
+
+    def add(x):
+        return x + is_in_region() + 10 * internals.is_recorded()
+
+    both = torch.compile(lambda x: (add(x), checkpoint(add, x, use_reentrant=False)), fullgraph=True, backend="eager")
+    assert both(torch.zeros(())) == (10, 11) and not internals.is_recorded()
+
+
+def test_operators():
+    v, g = torch.tensor([[3.0, 4.0]]), torch.tensor([[10.0]])
+    assert internals.has_kernel("native_batch_norm", v) and not internals.has_kernel("batch_norm_stats", v)
+    weight, lengths = internals.fused_weight_norm(v, g, 0)
+    assert weight.tolist() == [[6, 8]] and lengths.tolist() == [[5]]
+    assert internals.fused_weight_norm_backward(v, v, g, lengths, 0)[1].tolist() == [[5]]
 
 
 def test_autograd():

@@ -40,6 +40,7 @@ from normkit.ops.privacy import refuse_mixing
 from normkit.ops.ranks import pool_over_ranks
 from normkit.ops.running import has_buffers, momentum_of
 from normkit.ops.style import per_plane, style_affine
+from normkit.ops.synchronized import fused_batch_norm, has_fused_operators
 from normkit.ops.tracing import traceable
 from normkit.reference import rules
 from normkit.reference.running import Running
@@ -310,10 +311,12 @@ def sync_batch_norm(
         return calls.normalize_planes(False, input, weight, bias, eps, keywords, training, *buffers)
     _check_channelwise(input, eps, weight=weight, bias=bias)
     refuse_mixing(weight, bias)
-    standardize = with_arguments(rules.standardize, (weight, bias), (eps,))
     _, running = _statistics(input, True, *buffers)
     group = dist.group.WORLD if process_group is None else process_group
-    return pool_and_apply(lambda own: standardize(pool_over_ranks(own, group)), input, keywords, running, by_batch=True)
+    if has_fused_operators(input, keywords, eps):
+        return fused_batch_norm(input, weight, bias, eps, keywords, running, group)
+    rule = with_arguments(rules.standardize, (weight, bias), (eps,))
+    return pool_and_apply(lambda own: rule(pool_over_ranks(own, eps, group)), input, keywords, running, by_batch=True)
 
 
 @traceable

@@ -121,6 +121,11 @@ def is_transformed() -> bool:
     return bool(_are_functorch_transforms_active()) or forward_ad._current_level >= 0
 
 
+def is_recorded() -> bool:
+    """Whether operators go into a graph or through a transform. A dispatch mode alone only watches them run."""
+    return torch.compiler.is_compiling() or _is_tracing() or is_transformed()
+
+
 def is_watched() -> bool:
     """Whether anything records or transforms operators. It would not see a kernel write through a pointer."""
     return (
@@ -190,6 +195,35 @@ def never_compile_alone(function: Any) -> Any:
     strategy = frames._FrameExecStrategy(frames._FrameAction.SKIP, frames._FrameAction.DEFAULT)
     frames.set_code_exec_strategy(function.__code__, strategy)
     return function
+
+
+def constant_when_compiled(function: Any) -> Any:
+    """Dynamo calls it while it traces, and keeps the result. torch's own decorator for this would import Dynamo."""
+    function._dynamo_marked_constant = True
+    return function
+
+
+def is_tracing_a_region() -> bool:
+    """Whether Dynamo is now inside a graph within its graph, such as the region of a checkpoint."""
+    return not torch._dynamo.symbolic_convert.InstructionTranslator.current_tx().output.is_root_tracer()
+
+
+# Operators
+
+
+def has_kernel(operator: str, tensor: Tensor) -> bool:
+    """Whether torch's operator has a kernel for this kind of tensor."""
+    key = "Meta" if isinstance(tensor, STAND_INS) else torch._C._dispatch_key_for_device(tensor.device.type)
+    return torch._C._dispatch_has_kernel_for_dispatch_key(f"aten::{operator}", key)
+
+
+def fused_weight_norm(v: Tensor, g: Tensor, dim: int) -> tuple[Tensor, Tensor]:
+    """g·v/‖v‖ and ‖v‖, for contiguous tensors of one dtype, and the first or the last axis."""
+    return torch._weight_norm_interface(v, g, dim)
+
+
+def fused_weight_norm_backward(dw: Tensor, v: Tensor, g: Tensor, lengths: Tensor, dim: int) -> tuple[Tensor, Tensor]:
+    return torch.ops.aten._weight_norm_interface_backward.default(dw, v, g, lengths, dim)
 
 
 # Tensors
@@ -263,7 +297,15 @@ def c_wrapper() -> Any:
 
 # Autocast
 
-is_any_autocast_enabled = torch._C._is_any_autocast_enabled
+
+def is_autocast_enabled_even_on_mps() -> bool:
+    return torch._C._is_any_autocast_enabled() or torch.is_autocast_enabled("mps")
+
+
+# torch's own check leaves out MPS. Where there is none, it serves alone, since every call of a norm asks.
+is_any_autocast_enabled = (
+    is_autocast_enabled_even_on_mps if torch.backends.mps.is_built() else torch._C._is_any_autocast_enabled
+)
 
 
 def has_autocast_rule(operator: str, device_type: str) -> bool:

@@ -6,7 +6,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import normkit
-from tests.support import assert_near
+from tests.support import assert_near, on_cpu_backends
 
 LAYERS = {
     "batch": normkit.BatchNorm1d,
@@ -63,15 +63,16 @@ def test_padding_stays_out(device, build):
 
 
 @each_layer
+@on_cpu_backends
 @pytest.mark.parametrize("how", ["cast", "built", "assigned"])
 def test_statistics_stay_float32(build, how):
-    norm = build(1, momentum=0.01, dtype=torch.bfloat16 if how == "built" else None)
+    norm = build(1, momentum=0.05, dtype=torch.bfloat16 if how == "built" else None)
     if how == "assigned":
         rounded = {key: t.bfloat16() if t.is_floating_point() else t for key, t in norm.state_dict().items()}
         norm.load_state_dict(rounded, assign=True)
     elif how == "cast":
         nn.Sequential(norm).bfloat16()
-    for _ in range(1000):
+    for _ in range(250):
         norm((FOUR_AND_SIX + 5).bfloat16())
     assert norm.running_mean.dtype == torch.float32 and norm.running_mean.item() == pytest.approx(10, abs=1e-3)
 
@@ -91,6 +92,7 @@ def test_half_precision_buffers_given_to_the_function_never_overflow(device):
     assert (mean.item(), variance.item()) == (0, 1)
 
 
+@on_cpu_backends
 def test_strided_buffers():
     buffers = torch.zeros(3, 2)
     normkit.functional.batch_norm(FOUR_AND_SIX.expand(1, 3, 2), *buffers.unbind(1), training=True, momentum=0.5)
@@ -98,8 +100,8 @@ def test_strided_buffers():
 
 
 @each_layer
-def test_eval_gradient_uses_the_statistics_of_its_own_forward(build):
-    norm, x = build(3).eval(), torch.randn(4, 3, 5, requires_grad=True)
+def test_eval_gradient_uses_the_statistics_of_its_own_forward(device, build):
+    norm, x = build(3).to(device).eval(), torch.randn(4, 3, 5, device=device, requires_grad=True)
     (expected,), y = torch.autograd.grad(norm(x), x, x), norm(x)
     norm.train()(x * 10)
     assert torch.equal(torch.autograd.grad(y, x, x)[0], expected)

@@ -93,9 +93,9 @@ def test_a_norm_of_a_tensor_that_is_itself_rebuilt(name):
     assert units_saved(model) >= 2
 
 
-def test_the_copy_that_torchs_group_norm_needs_of_channels_last_input():
+def test_torchs_group_norm_of_channels_last_input():
     with normkit.backend("native"):
-        assert units_saved(Net(lambda self, x: self.norm(x), norm=normkit.GroupNorm(4, 16)), channels_last()) == 2
+        assert units_saved(Net(lambda self, x: self.norm(x), norm=normkit.GroupNorm(4, 16)), channels_last()) == 1
 
 
 def test_a_pooling_rule():

@@ -14,24 +14,28 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor, Shard, distribute_tensor
 from torch.distributed.tensor.parallel import SequenceParallel, parallelize_module
+from torch.utils.checkpoint import checkpoint
 
 import normkit
 from tests import formulas
-from tests.support import assert_near, interleave
+from tests.ops import cuda_stand_ins
+from tests.ops.costs import Launches
+from tests.support import assert_near, interleave, saved_by
 
 
 def check_pooled(shapes, members, group=None, offset=0.0, masked=False, wrap=lambda norm: norm):
     """Rank `members[i]` holds a batch of `shapes[i]`."""
     parts = [[torch.randn(shape) + shift for shift in (offset, 0, 0)] for shape in shapes]  # x, skip and dy
-    masks = [torch.rand(shape[0], shape[2]) > (0.3 if masked else -1) for shape in shapes]
+    has_mask = [masked] * len(shapes) if isinstance(masked, bool) else masked
+    masks = [torch.rand(n, *rest) > (0.3 if has else -1) for (n, _, *rest), has in zip(shapes, has_mask, strict=False)]
     norm = normkit.SyncBatchNorm(4, momentum=None, process_group=group)
-    norm.weight.data.normal_()
+    norm.weight.data.normal_()[0] = 0
     if dist.get_rank() not in members:
         return
     own = members.index(dist.get_rank())
 
     def joined(tensors):
-        return torch.cat([tensor.movedim(1, -1).flatten(0, 1) for tensor in tensors])
+        return torch.cat([tensor.movedim(1, -1).flatten(0, -2) for tensor in tensors])
 
     whole, skips, dys = (joined(tensors).double() for tensors in zip(*parts, strict=True))
     valid, weight = torch.cat([mask.flatten() for mask in masks]), norm.weight.detach().double().requires_grad_()
@@ -40,7 +44,7 @@ def check_pooled(shapes, members, group=None, offset=0.0, masked=False, wrap=lam
 
     x, skip, dy = parts[own]
     x = (interleave(x) if own else x).requires_grad_()
-    y = wrap(norm)(x, act="silu", skip=skip, mask=masks[own] if masked else None)
+    y = wrap(norm)(x, act="silu", skip=skip, mask=masks[own] if has_mask[own] else None)
     y.backward(dy)
     counts = [mask.numel() for mask in masks]
     assert_near(joined([y]), expected.split(counts)[own], floor=1)
@@ -61,13 +65,56 @@ def synchronization(rank, world):
     check_pooled(uneven, everyone, wrap=lambda norm: torch.compile(norm, fullgraph=True, backend="aot_eager"))
     with normkit.backend("native"):
         check_pooled(uneven, everyone)
+    check_collectives_and_higher_derivatives(rank, world)
 
+    with normkit.backend("native"), cuda_stand_ins.registered():
+        check_pooled(uneven, everyone)
+        check_pooled([(2, 4, 3, 5), (1, 4, 2, 2), (2, 4, 1, 1)][:world], everyone)
+        check_pooled([(0, 4, 5), (1, 4, 7), (0, 4, 1)][:world], everyone)
+        check_pooled(uneven, everyone, masked=[True, False, False])  # the formula beside torch's operators
+        check_collectives_and_higher_derivatives(rank, world)
+        check_fused_operators(rank, world)
+
+
+def check_fused_operators(rank, world):
+    whole, dys = torch.randn(2, 600 * world, 4, 1, 1).bfloat16()  # more values than bfloat16 can count
+    for options in ({}, {"affine": False}, {"bias": False, "track_running_stats": False, "dtype": torch.bfloat16}):
+        norm, x = normkit.SyncBatchNorm(4, **options), whole.chunk(world)[rank][3 * rank :].clone().requires_grad_()
+        kept = torch.cat([torch.arange(603 * each, 600 * (each + 1)) for each in range(world)])
+        own = kept // 600 == rank
+        with Launches() as forward:
+            y, saved = saved_by(lambda norm=norm, x=x: norm(x))
+        dy = dys[kept][own]
+        with Launches() as backward:
+            y.backward(dy)
+        exact = whole[kept].double().requires_grad_()
+        (expected := formulas.batch_norm(exact)).backward(dys[kept].double())
+        assert_near(y, expected[own])
+        assert_near(x.grad, exact.grad[own])
+        assert [tensor.data_ptr() for tensor in saved if tensor.numel() > 4] == [x.data_ptr()]
+        assert "batch_norm_elemt" in forward.names and "batch_norm_backward_elemt" in backward.names
+        if not options:
+            assert (len(forward.names), len(backward.names)) == (17, 11)
+
+    norm = normkit.SyncBatchNorm(4)
+    for samples in (0, rank == 1):  # no value on any rank, and one in all
+        y = norm(torch.randn(int(samples), 4, requires_grad=True))
+        y.sum().backward()
+        assert not y.any() and not norm.weight.grad.any()
+    assert norm.skipped_updates.tolist() == [2, 2] and norm.running_var.tolist() == [1] * 4
+
+    x = torch.randn(3, 4, requires_grad=True)
+    checkpoint(lambda x: norm(x).sin(), x, use_reentrant=False).sum().backward()
+    assert norm.num_batches_tracked == 1
+
+
+def check_collectives_and_higher_derivatives(rank, world):
     norm, whole = normkit.SyncBatchNorm(4), torch.randn(2 * world, 4, 3)
     x = whole.chunk(world)[rank].clone().requires_grad_()
     with torch.profiler.profile() as profile:
         norm(x).sin().sum().backward()
     assert [event.name for event in profile.events() if event.name.startswith("c10d::")] == [
-        "c10d::allgather_",
+        "c10d::_allgather_base_",
         "c10d::allreduce_",
     ]
 

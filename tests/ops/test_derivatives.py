@@ -6,7 +6,7 @@ from torch.func import functional_call, grad, jacfwd, jvp, stack_module_state, v
 import normkit
 from normkit import functional as F
 from tests import formulas
-from tests.support import assert_near
+from tests.support import assert_near, on_cpu_backends
 
 MASK = torch.tensor([[True] * 5, [True] * 3 + [False] * 2])
 
@@ -28,6 +28,11 @@ PAIRS = {
     "group+mask+gelu": (
         lambda x, w: F.group_norm(x, 2, w, act="gelu", mask=MASK.to(x.device)),
         lambda x, w: formulas.group_norm(x, 2, w, mask=MASK, act="gelu"),
+    ),
+    "group": (lambda x, w: F.group_norm(x, 2, w, w), lambda x, w: formulas.group_norm(x, 2, w, w)),
+    "eval batch": (
+        lambda x, w: F.batch_norm(x, w.detach(), w.detach().exp(), w, w),
+        lambda x, w: formulas.eval_batch_norm(x, w.detach(), w.detach().exp(), w, w),
     ),
     "switchable": (
         lambda x, w: F.switchable_norm(x, w[:3], w[1:], training=True),
@@ -84,11 +89,13 @@ def test_three_orders(device, ours, exact, inputs):
 
 
 @pytest.mark.parametrize("ours, exact", ACROSS.values(), ids=ACROSS)
+@on_cpu_backends
 def test_three_orders_across_channels(ours, exact, inputs):
     check_three_orders(ours, exact, inputs, "cpu")
 
 
 @each_pair
+@on_cpu_backends
 def test_gradient_penalty(ours, exact, inputs):
     def penalty_gradient(function, x, w):
         (slope,) = torch.autograd.grad(

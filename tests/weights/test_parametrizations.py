@@ -11,6 +11,7 @@ from torch.nn.utils import parametrizations, parametrize
 from torch.utils.checkpoint import checkpoint
 
 import normkit
+from tests.support import on_cpu_backends
 
 LAYERS = {
     "linear": (lambda: nn.Linear(4, 6), (16, 4)),
@@ -84,6 +85,7 @@ def test_torchs_checkpoints_load(name, api, build, shape):
 
 @pytest.mark.parametrize("dim", [0, 1, 2, None])
 @pytest.mark.parametrize("inputs, outputs, groups", [(1, 6, 1), (4, 1, 1), (4, 4, 4), (4, 6, 2)])
+@on_cpu_backends
 def test_torchs_transposed_checkpoints_load_with_any_dim(inputs, outputs, groups, dim):
     build = partial(nn.ConvTranspose1d, inputs, outputs, 3, groups=groups)
     theirs, ours = parametrizations.weight_norm(build(), dim=dim), normkit.weight_norm(build())
@@ -93,6 +95,7 @@ def test_torchs_transposed_checkpoints_load_with_any_dim(inputs, outputs, groups
 
 
 @pytest.mark.parametrize("dim", [0, 1, 2, None])
+@on_cpu_backends
 def test_weight_norm_with_torchs_dim(dim):
     ours, theirs = (
         library.weight_norm(nn.ConvTranspose1d(4, 6, 3), dim=dim) for library in (normkit, parametrizations)
@@ -103,12 +106,32 @@ def test_weight_norm_with_torchs_dim(dim):
 
 
 @each_layer
+@on_cpu_backends
 def test_weight_norm_gives_each_output_unit_its_length(build, shape):
     layer, x = build(), torch.randn(shape)
     before = layer(x)
     torch.testing.assert_close(normkit.weight_norm(layer)(x), before)
     layer.parametrizations.weight.original0.data.view(-1).copy_(torch.arange(1, 7))
     torch.testing.assert_close(unit_weights(layer).norm(dim=1).float(), torch.arange(1.0, 7))
+
+
+@pytest.mark.parametrize("dim", ["output", 0, 1, 2, None])
+def test_weight_norm_on_torchs_operators_has_the_formulas_derivatives(dim):
+    layer = nn.ConvTranspose1d(4, 6, 3, groups=2).double()
+    layer.weight.data[0], layer.weight.data[:, 0], layer.weight.data[..., 0] = 0, 0, 0
+    chain = normkit.weight_norm(layer, dim=dim).parametrizations.weight
+    chain.original0.data.uniform_(1, 2)
+
+    def derivatives(backend):
+        with normkit.backend(backend):
+            found = [layer.weight, *torch.autograd.grad(layer.weight.exp().sum(), list(chain.parameters()))]
+            for _ in range(3):
+                found += torch.autograd.grad(
+                    sum(t.sin().sum() for t in (layer.weight, *found[3:])), chain.original1, create_graph=True
+                )
+        return found
+
+    torch.testing.assert_close(derivatives("native"), derivatives("reference"))
 
 
 def test_weight_norm_of_zero_tiny_and_huge_rows():

@@ -1,14 +1,16 @@
 """What every layer with running statistics shares."""
 
+import weakref
 from collections.abc import Callable
 from typing import Any, Self, Unpack
 
 import torch
 from torch import Tensor, nn
+from torch.compiler import is_dynamo_compiling
 from torch.types import Device
 
 from normkit.errors import ArgumentError
-from normkit.internals import NormBase, affine_of, buffer
+from normkit.internals import NormBase, affine_of, buffer, constant_when_compiled
 from normkit.layers.base import ChannelwiseLayer, reset_affine
 from normkit.ops.calls import normalize_planes
 from normkit.ops.keywords import Modulation
@@ -20,6 +22,8 @@ from normkit.spec.activations import Act
 _HALF = (torch.float16, torch.bfloat16)
 _BUFFERS = ("running_mean", "running_var", "num_batches_tracked")
 
+_counting_on_meta: weakref.WeakSet[nn.Module] = weakref.WeakSet()
+
 
 def skipped_updates(layer: Any, running_mean: Tensor) -> Tensor | None:
     """The layer's count of skipped updates: in all, and since the last one that was made.
@@ -27,6 +31,8 @@ def skipped_updates(layer: Any, running_mean: Tensor) -> Tensor | None:
     It is a plain attribute, so that buffers and state dicts stay those of torch's layers. It follows the buffers to
     their device when it is next needed.
     """
+    if is_dynamo_compiling():
+        _place_counts()
     count = layer.__dict__.get("skipped_updates")
     if count is None or (not (count.is_cpu and running_mean.is_cpu) and count.device != running_mean.device):
         if torch.compiler.is_compiling() or type(running_mean) is not Tensor:
@@ -39,7 +45,20 @@ def restart_count(layer: nn.Module, device: torch.device, previous: Tensor | Non
     with torch.inference_mode(False):
         count = torch.zeros(2, dtype=torch.int64, device=device) if previous is None else previous.to(device)
     layer.__dict__["skipped_updates"] = count
+    if count.is_meta:
+        _counting_on_meta.add(layer)
     return count
+
+
+@constant_when_compiled
+def _place_counts() -> None:
+    """Loaders such as `from_pretrained` put real buffers into a layer behind its back, and a graph cannot follow."""
+    for layer in list(_counting_on_meta):
+        mean = layer._buffers.get("running_mean")
+        if type(mean) is Tensor and not mean.is_meta:
+            _counting_on_meta.discard(layer)
+            if getattr(layer.__dict__.get("skipped_updates"), "is_meta", False):
+                restart_count(layer, mean.device)
 
 
 def statistics_of(layer: Any) -> tuple[bool, Any, Any, Any, Any, Any]:
@@ -120,6 +139,11 @@ class TrackingLayer(ChannelwiseLayer, NormBase):
     def reset_parameters(self) -> None:
         self.reset_running_stats()
         reset_affine(self)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        if getattr(state.get("skipped_updates"), "is_meta", False):
+            _counting_on_meta.add(self)
 
     def _widen_statistics(self) -> None:
         for name in _BUFFERS[:2]:

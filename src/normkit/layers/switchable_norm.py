@@ -49,7 +49,8 @@ class _SwitchableNorm(TrackingLayer):
     def mix(self) -> dict[str, dict[str, float]]:
         """Each term's share of the mean and of the variance: `mix()["mean"]["batch"]`."""
         gates = {"mean": self.mean_weight, "variance": self.var_weight}
-        return {name: dict(zip(TERMS, gate.double().softmax(0).tolist(), strict=False)) for name, gate in gates.items()}
+        shares = {name: gate.cpu().double().softmax(0).tolist() for name, gate in gates.items()}  # MPS has no float64
+        return {name: dict(zip(TERMS, values, strict=False)) for name, values in shares.items()}
 
     def normalize(
         self, input: Tensor, act: Act, skip: Tensor | None, mask: Tensor | None, **modulation: Unpack[Modulation]

@@ -157,11 +157,6 @@ class Recorder(Witness):
         self.ledger.note_kept(tensor, self._expected)
         return True
 
-    def expect_kept(self, tensor: Tensor) -> None:
-        with without_torch_function():
-            if torch.is_grad_enabled() and self.ledger.source_of(tensor) is None:
-                self._expect(tensor)
-
     def _synchronized_batch_norm(self, x: Tensor, *rest: Any) -> Tensor:
         """The last step of torch's SyncBatchNorm, whose autograd function goes on to keep x without our seeing it."""
         y = torch.batch_norm_elemt(x, *rest)

@@ -12,7 +12,9 @@ from normkit.ops.backend import BACKWARD, are_plain, obstacle_to_kernels
 from normkit.ops.formulas import formula_gradients
 from normkit.ops.launch import backward_operator, launch
 from normkit.ops.saving import Saving
+from normkit.ops.witness import witnessed
 from normkit.reference.activation import activate
+from normkit.reference.moments import widened
 from normkit.spec import checks
 from normkit.spec.families import Family
 from normkit.spec.operands import Operands, Results
@@ -111,23 +113,34 @@ class Fused(torch.autograd.Function):
 attach_derivative = internals.direct_apply(Fused)
 
 
-class FormulaBeyondFirstOrder(torch.autograd.Function):
-    """Passes on the output of torch's own operator, whose third derivatives are silently wrong.
-
-    An ordinary backward goes through that operator. One that is itself differentiated goes round it.
-    """
-
+class _FormulaBeyondFirstOrder(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, call: tuple[Family, Options, tuple[str, ...]], y: Tensor, *tensors: Tensor) -> Tensor:
-        ctx.call = call
-        ctx.save_for_backward(*tensors)
+    def forward(ctx: Any, call: tuple[Family, Options], y: Tensor, x: Tensor, weight: Any, bias: Any) -> Tensor:
+        ctx.call, ctx.bias_shape = call, None if bias is None else bias.shape  # no gradient depends on its values
+        ctx.save_for_backward(x, weight)
         return y.detach()
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> Any:
-        family, options, names = ctx.call
         if not is_grad_enabled():
-            return None, dy, *[None] * len(names)
-        wanted = tuple(name for name, need in zip(names, ctx.needs_input_grad[2:], strict=True) if need)
-        found = formula_gradients(family, options, dict(zip(names, ctx.saved_tensors, strict=True)), wanted, dy)
-        return None, None, *[found.get(f"d{name}") for name in names]
+            return None, dy, None, None, None
+        (family, options), (x, weight) = ctx.call, ctx.saved_tensors
+        bias = None if ctx.bias_shape is None else widened(x.new_zeros(ctx.bias_shape))
+        operands = {"x": x, "weight": weight, "bias": bias}
+        wanted = tuple(name for name, need in zip(operands, ctx.needs_input_grad[2:], strict=True) if need)
+        found = formula_gradients(family, options, operands, wanted, dy)
+        return None, None, *[found.get(f"d{name}") for name in operands]
+
+
+_attach_formula = internals.direct_apply(_FormulaBeyondFirstOrder)
+
+
+def with_exact_derivatives(family: Family, options: Options, y: Tensor, x: Tensor, weight: Any, bias: Any) -> Tensor:
+    """y from torch's Layer or Batch Norm, whose third derivatives are silently wrong.
+
+    An ordinary backward goes through torch's operator. One that is itself differentiated goes round it, by the formula.
+    Give it the very tensors that the operator took, so that no more memory is kept.
+    """
+    if not y.requires_grad or not are_plain({"x": x, "weight": weight, "bias": bias}):
+        return y
+    return witnessed(_attach_formula, (family, options), y, x, weight, bias)

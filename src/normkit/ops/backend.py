@@ -106,6 +106,12 @@ def has_own_dispatch(tensor: Tensor) -> bool:
     return kind.__torch_dispatch__ is not Tensor.__torch_dispatch__ or behind_expansion(tensor) is not tensor
 
 
+def prefers_torchs_operators(x: Tensor) -> bool:
+    """For a method with no kernel of ours: torch's fused operators, or else the formula, which a compiler can fuse."""
+    is_native = chosen.name == "native" or (chosen.name == "auto" and not x.is_cpu)
+    return is_native and not internals.is_recorded() and not has_own_dispatch(x)
+
+
 def are_plain(operands: Operands) -> bool:
     """Whether the kernels can be called on them directly, as far as their kinds go."""
     present = [tensor for tensor in operands.values() if tensor is not None]

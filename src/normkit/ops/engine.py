@@ -7,7 +7,6 @@ from torch import Tensor, float64, is_grad_enabled
 
 from normkit.internals import count_function_modes, is_watched
 from normkit.ops import native, running
-from normkit.ops.autograd import FormulaBeyondFirstOrder
 from normkit.ops.backend import FORWARD, IS_JIT_DISABLED, KERNEL_BACKENDS, are_plain, choose, chosen, once_for_signature
 from normkit.ops.formulas import FORMULAS
 from normkit.ops.launch import forward_operator
@@ -15,9 +14,9 @@ from normkit.ops.library import ATTACH
 from normkit.ops.modulation import fitted, unfused
 from normkit.ops.saving import decide_once
 from normkit.ops.tracing import quiet
-from normkit.ops.witness import announce_kept, witnessed
+from normkit.ops.witness import witnessed
 from normkit.spec import checks
-from normkit.spec.families import CHANNEL_NORM, CHANNELWISE, ROWWISE, Family
+from normkit.spec.families import Family
 from normkit.spec.operands import PLAIN_TYPES, Operands, Results
 from normkit.spec.options import Options
 from normkit.spec.shapes import input_of
@@ -82,21 +81,11 @@ def _run_checked(family: Family, options: Options, operands: Operands) -> Result
     if backend == "reference":
         results = FORMULAS[family.name](options, operands)
     elif backend == "native":
-        results = _run_native(family, options, operands)
+        results = native.normalize(family, options, operands, to_update)
     else:  # through the dispatcher, where every tool can follow it
         results = forward_operator(backend, family, options, operands)
-    if to_update is not None:
+    if to_update is not None and "moved" in results:
+        running.accept(to_update, results["moved"])
+    elif to_update is not None:
         running.update(backend, to_update, results.get("statistics"))
-    return results
-
-
-def _run_native(family: Family, options: Options, operands: Operands) -> Results:
-    keeps_operands = family in (ROWWISE, CHANNEL_NORM, CHANNELWISE) and are_plain(operands)
-    if keeps_operands and count_function_modes():
-        announce_kept(input_of(operands))
-    results = native.normalize(family, options, operands)
-    if keeps_operands and results["y"].requires_grad:
-        present = {name: tensor for name, tensor in operands.items() if tensor is not None}
-        call = family, options, tuple(present)
-        results["y"] = witnessed(FormulaBeyondFirstOrder.apply, call, results["y"], *present.values())
     return results

@@ -66,10 +66,12 @@ def _check(options: Channelwise, operands: dict[str, Any], running: Running | No
     checks.call(CHANNELWISE, options, operands if running is None else operands | running.operands())
 
 
-def checked_call(x: Tensor, keywords: Any, out_dtype: torch.dtype | None = None) -> tuple[Channelwise, dict[str, Any]]:
+def checked_call(
+    x: Tensor, keywords: Any, out_dtype: torch.dtype | None = None, running: Running | None = None
+) -> tuple[Channelwise, dict[str, Any]]:
     """The options and operands of what is fused with a norm of x."""
     options, operands = _call(x, keywords, out_dtype)
-    _check(options, operands, None)
+    _checked_backend(options, operands, running)
     return options, operands
 
 

@@ -4,9 +4,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
 from normkit.errors import ArgumentError
 from normkit.internals import current_backward_pass, is_transformed, is_watched
+from normkit.ops import recomputation
 from normkit.ops.backend import FORWARD, KERNEL_BACKENDS, has_own_dispatch, is_exported
 from normkit.ops.library import define
 from normkit.reference import running as reference
@@ -54,12 +56,33 @@ def update(backend: str, running: Running, moments: Tensor | None) -> None:
     """`moments` is (3, sets, C)."""
     if moments is None:
         raise ArgumentError("running statistics cannot be tracked together with per-sample gradients")
-    if is_exported() or is_transformed() or has_own_dispatch(running.mean):
-        # The count of skipped updates is no buffer, so it cannot be part of such a graph.
-        reference.update(running._replace(skipped=None), Moments(*moments))
+    if backend not in KERNEL_BACKENDS or _needs_standard_operators(running):
+        accept(running, reference.moved_towards(running, reference.targets_of(Moments(*moments))))
     else:
-        # Whether this is a repeat can only be asked while the graph runs, so a recorded update is an operator.
         (torch.ops.normkit.update_running if is_watched() else _update_now)(moments.detach(), *running, backend)
+
+
+def accept(running: Running, moved: Tensor) -> None:
+    """`moved` is the (2, C) statistics after the update."""
+    if _needs_standard_operators(running):
+        # The count of skipped updates is no buffer, so it cannot be part of such a graph.
+        reference.accept(running._replace(skipped=None), moved.detach())
+    elif is_dynamo_compiling() and not (recomputation.is_in_play or recomputation.is_inside_graph()):
+        reference.accept(running, moved)  # which a compiler can fuse
+    else:
+        (torch.ops.normkit.accept_running if is_watched() else _accept_now)(moved, *running[:-1])
+
+
+def _needs_standard_operators(running: Running) -> bool:
+    return is_exported() or is_transformed() or has_own_dispatch(running.mean)
+
+
+# Whether a call is a repeat can only be asked while it runs, so what may be recorded and repeated is an operator.
+
+
+def _accept_now(moved: Tensor, mean: Tensor, variance: Tensor, batches: Tensor | None, skipped: Tensor | None) -> None:
+    if not is_recomputing():
+        reference.accept(Running(mean, variance, batches, skipped, None), moved)
 
 
 def _update_now(
@@ -75,7 +98,7 @@ def _update_now(
         return
     running = Running(mean, variance, batches, skipped, momentum)
     operands = running.operands()
-    if backend in KERNEL_BACKENDS and moments.dtype == torch.float64:
+    if moments.dtype == torch.float64:
         options = Channelwise(per_sample=False, momentum=momentum)
         if FORWARD[backend][UPDATE](options, {"x": moments.flatten(0, 1), **operands}, ()) is not None:
             return
@@ -83,10 +106,8 @@ def _update_now(
     reference.update(running, Moments(*moments))
 
 
+_BUFFERS = "Tensor(a!) mean, Tensor(b!) variance, Tensor(c!)? batches, Tensor(d!)? skipped"
+define("accept_running", f"(Tensor moved, {_BUFFERS}) -> ()", _accept_now, lambda *_: None)
 define(
-    "update_running",
-    "(Tensor moments, Tensor(a!) mean, Tensor(b!) variance, Tensor(c!)? batches, Tensor(d!)? skipped,"
-    " float? momentum, str backend) -> ()",
-    _update_now,
-    lambda *_: None,
+    "update_running", f"(Tensor moments, {_BUFFERS}, float? momentum, str backend) -> ()", _update_now, lambda *_: None
 )

@@ -10,9 +10,6 @@ from normkit.internals import function_modes
 
 
 class Witness(TorchFunctionMode):
-    def expect_kept(self, tensor: Tensor) -> None:
-        """Told before torch's operators compute a norm whose derivative, attached afterwards, will keep the tensor."""
-
     def attaching(self, attach: Callable[..., Any], call: tuple[Any, ...], *tensors: Tensor) -> Any:
         """Must return `attach(call, *tensors)`, which gives computed results their derivative."""
         raise NotImplementedError
@@ -24,9 +21,3 @@ def witnessed(attach: Callable[..., Any], call: tuple[Any, ...], *tensors: Any) 
         if isinstance(mode, Witness):
             return mode.attaching(attach, call, *tensors)
     return attach(call, *tensors)
-
-
-def announce_kept(tensor: Tensor) -> None:
-    for mode in function_modes():
-        if isinstance(mode, Witness):
-            mode.expect_kept(tensor)

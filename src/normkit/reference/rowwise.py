@@ -16,10 +16,14 @@ def normalize(options: Rowwise, operands: Operands) -> Results:
     if options.groups == 1:
         normalized = divided(options, source, list(range(-rank, 0)))
     else:
-        normalized = divided(options, source.flatten(-rank).unflatten(-1, (options.groups, -1)), [-1])
-        normalized = normalized.reshape(source.shape)
+        normalized = divided(options, in_groups(options, source), [-1]).reshape(source.shape)
     weighted = with_parameters(options, normalized, operands.get("weight"), operands.get("bias"))
     return {"y": epilogue(ROWWISE, options, operands, weighted), "h": h}
+
+
+def in_groups(options: Rowwise, x: Tensor) -> Tensor:
+    """With (groups, values of a group) in place of the normalized axes."""
+    return x.flatten(-len(options.normalized_shape)).unflatten(-1, (options.groups, -1))
 
 
 def divided(options: Rowwise, x: Tensor, dims: list[int]) -> Tensor:

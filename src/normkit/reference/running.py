@@ -1,10 +1,11 @@
-"""The rules for running statistics. The kernels of every backend follow this one function."""
+"""The rules for running statistics. The kernels of every backend follow these functions."""
 
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from normkit.internals import is_recorded
 from normkit.reference.moments import Moments, widened
 
 
@@ -25,33 +26,52 @@ class Running(NamedTuple):
             "skipped_updates": self.skipped,
         }
 
+    def stacked(self) -> Tensor:
+        """A copy of the mean and the variance, as (2, C)."""
+        return torch.stack([self.mean, self.variance])
 
-@torch.no_grad()
-def update(running: Running, moments: Moments) -> None:
-    """Move the statistics towards the mean and unbiased variance in `moments`, averaged over its rows.
 
-    Rows of fewer than two values have no variance and are left out. If no row remains, or any new value would not be
-    finite, nothing changes but the count of skipped updates. No value is read on the host.
+def targets_of(moments: Moments) -> Tensor:
+    """The mean and the unbiased variance, averaged over the rows of `moments`, as (2, C).
+
+    Rows of fewer than two values have no variance and are left out. If no row remains, the result is NaN.
     """
-    moments = Moments(*[moment.detach() for moment in moments])
     usable = moments.count > 1
-    rows = usable.sum(0)
-    if running.momentum is not None:
-        momentum: Tensor | float = running.momentum
-    else:
+    values = torch.stack([moments.mean, moments.unbiased_variance()]).detach()
+    return torch.where(usable, values, 0.0).sum(1) / usable.sum(0)
+
+
+def moved_towards(running: Running, targets: Tensor) -> Tensor:
+    """Where one update would take the statistics, as (2, C)."""
+    old, momentum = widened(running.stacked()), running.momentum
+    if momentum is None:
         assert running.batches is not None
-        momentum = 1 / (running.batches + 1).to(moments.mean.dtype)
+        return torch.addcdiv(old, targets - old, running.batches + 1)
+    return (1 - momentum) * old + momentum * targets
 
-    def moved(old: Tensor, values: Tensor) -> Tensor:
-        target = torch.where(usable, values, 0.0).sum(0) / rows  # NaN without rows
-        return ((1 - momentum) * widened(old) + momentum * target).to(old.dtype)
 
-    mean, variance = moved(running.mean, moments.mean), moved(running.variance, moments.unbiased_variance())
-    accepted = (mean.isfinite() & variance.isfinite()).all()
-    running.mean.copy_(torch.where(accepted, mean, running.mean))
-    running.variance.copy_(torch.where(accepted, variance, running.variance))
+def accept(running: Running, moved: Tensor) -> None:
+    """Store the (2, C) statistics. If any would not be finite, nothing changes but the count of skipped updates.
+
+    No value is read on the host. On a GPU each operator is a launch, so outside a graph there are only eight.
+    """
+    buffers = running.mean, running.variance
+    if any(buffer.dtype != moved.dtype for buffer in buffers):
+        moved = torch.stack([moved[row].to(buffer.dtype) for row, buffer in enumerate(buffers)])
+    is_eager = not is_recorded() and moved.numel() > 0
+    accepted = torch.linalg.vector_norm(moved, torch.inf) < torch.inf if is_eager else moved.isfinite().all()
+    for row, buffer in enumerate(buffers):
+        if is_eager:
+            torch.where(accepted, moved[row].to(buffer.dtype), buffer, out=buffer)
+        else:
+            buffer.copy_(torch.where(accepted, moved[row], buffer))
     if running.batches is not None:
-        running.batches.add_(accepted.to(running.batches.dtype))
+        running.batches.add_(accepted if is_eager else accepted.to(running.batches.dtype))
     if running.skipped is not None:
-        running.skipped.add_(~accepted)
-        running.skipped[1:].mul_(~accepted)
+        refused = ~accepted
+        running.skipped.add_(refused)
+        running.skipped[1:].mul_(refused)
+
+
+def update(running: Running, moments: Moments) -> None:
+    accept(running, moved_towards(running, targets_of(moments)))

@@ -103,8 +103,9 @@ def _group_norm(act: Any, x: Tensor, groups: int, weight: Any, bias: Any, eps: f
         _require_torchs_mix(x, weight)
     if x.numel() == groups:
         raise ArgumentError("torch refuses a single value in each group")
-    dense = x.contiguous() if not x.is_cpu else x if _has_torchs_layout(x) else _in_torchs_layout(x, x)
-    return normalize_groups(dense, groups, weight, bias, eps, {} if act is None else {"act": act})
+    dense = x if not x.is_cpu or _has_torchs_layout(x) else _in_torchs_layout(x, x)
+    y = normalize_groups(dense, groups, weight, bias, eps, {} if act is None else {"act": act})
+    return y if x.is_cpu else y.contiguous()
 
 
 def _layer_norm(act: Any, x: Tensor, shape: Any, weight: Any, bias: Any, eps: float) -> Tensor:
@@ -243,6 +244,8 @@ def attempt(norm: nn.Module, method: str, ours: Any, act: Any, x: Tensor, *opera
         elif is_transformed() or chosen.name != "auto":
             y = ours(act, x, *operands)
             y = y.contiguous() if method == "layer" else y  # the formula follows the layout of its input
+        elif method in ("rms", "lrn") or (method == "group" and not x.is_cpu):
+            y = None  # torch's derivatives of these are right, and its own call is the cheapest
         else:
             with backend("native"):  # the formulas, which float64 would get, keep more for backward than torch
                 y = ours(act, x, *operands)

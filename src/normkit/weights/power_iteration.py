@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from normkit.ops.backend import is_exported
 from normkit.ops.library import define
 from normkit.ops.replay import ReplayError, identity_of, recall, record
 from normkit.ops.running import is_recomputing
@@ -13,22 +14,32 @@ def as_matrix(weight: Tensor, dim: int) -> Tensor:
     return widened(weight).movedim(dim, 0).reshape(weight.shape[dim], -1)
 
 
-def _unit(vector: Tensor, fallback: Tensor) -> Tensor:
-    """A zero or broken weight leaves the vector as it was, so that the iteration can go on once it is mended."""
-    vector = vector / vector.abs().amax()  # so that no square overflows or vanishes
-    length = torch.linalg.vector_norm(vector)
-    return torch.where(length.isfinite(), vector / length, fallback)
+def without_autocast(weight: Tensor) -> torch.autocast:
+    return torch.autocast("cpu" if weight.is_meta else weight.device.type, enabled=False)
+
+
+def _unit(vector: Tensor) -> Tensor:
+    """NaN for a zero vector. No square overflows or vanishes: they are taken in float64, or else after scaling."""
+    if vector.dtype != torch.float64 and vector.device.type in ("cpu", "cuda") and not is_exported():
+        return vector / torch.linalg.vector_norm(vector, dtype=torch.float64)
+    vector = vector / vector.abs().amax()
+    return vector / torch.linalg.vector_norm(vector)
 
 
 def iterate(weight: Tensor, u: Tensor, v: Tensor, dim: int, steps: int) -> tuple[Tensor, Tensor]:
-    """The singular vectors, `steps` further on."""
-    matrix, left, right = as_matrix(weight.detach(), dim), widened(u), widened(v)
-    right = _unit(right, torch.ones_like(right).cumsum(0).sin())  # torch's checkpoints can hold a dead vector
-    with torch.autocast(weight.device.type if not weight.is_meta else "cpu", enabled=False):
+    """The singular vectors, `steps` further on.
+
+    A zero or broken weight leaves them as they were, so that the iteration can go on once it is mended.
+    """
+    matrix, start = as_matrix(weight.detach(), dim), widened(v)
+    fresh = torch.arange(1, v.shape[0] + 1, dtype=start.dtype, device=v.device).sin()
+    right = torch.where(torch.linalg.vector_norm(start) > 0, start, fresh)  # torch's checkpoints can hold a dead vector
+    with without_autocast(weight):
         for _ in range(steps):
-            left = _unit(matrix @ right, left)
-            right = _unit(left @ matrix, right)
-    return left.to(u.dtype), right.to(v.dtype)
+            left = _unit(torch.mv(matrix, right))
+            right = _unit(torch.mv(matrix.t(), left))
+    is_sound = torch.linalg.vector_norm(right) > 0
+    return torch.where(is_sound, left.to(u.dtype), u), torch.where(is_sound, right.to(v.dtype), v)
 
 
 def iterate_once(
@@ -45,12 +56,12 @@ def iterate_once(
     else:
         used = stored = iterate(weight, u, v, dim, steps)
     record(layer, used)
-    return [vector.clone() for vector in (*used, *stored)]
+    return [*used, *stored]
 
 
 define(
     "power_iteration",
     "(Tensor weight, Tensor u, Tensor v, int dim, int steps, Tensor? marker, str release) -> Tensor[]",
-    iterate_once,
+    lambda *arguments: [vector.clone() for vector in iterate_once(*arguments)],  # results must not share memory
     lambda weight, u, v, *_: [torch.empty_like(vector) for vector in (u, v, u, v)],
 )

@@ -8,13 +8,13 @@ from torch import Tensor, nn
 from torch.nn.utils import parametrize
 
 from normkit.errors import ArgumentError
-from normkit.internals import is_transformed
+from normkit.internals import is_transformed, is_watched
 from normkit.ops.backend import has_own_dispatch, is_exported
 from normkit.ops.launch import RELEASE
 from normkit.reference.moments import widened
 from normkit.spec import checks
 from normkit.weights.parametrization import Units, attach, rename, weight_of
-from normkit.weights.power_iteration import as_matrix, iterate
+from normkit.weights.power_iteration import as_matrix, iterate, iterate_once, without_autocast
 
 Module = TypeVar("Module", bound=nn.Module)
 
@@ -40,15 +40,18 @@ class SpectralNorm(nn.Module):
         if weight.dim() == 1:
             return F.normalize(widened(weight), dim=0, eps=self.eps).to(weight.dtype)
         u, v = self._advance(weight.detach()) if self.training else (self._u.clone(), self._v.clone())
-        sigma = ((as_matrix(weight, self.dim) * v).sum(1) * u).sum()  # not matmul, which autocast would round
-        return (widened(weight) / torch.where(sigma == 0, 1.0, sigma)).to(weight.dtype)
+        wide = widened(weight)
+        with without_autocast(weight):
+            sigma = torch.dot(widened(u), torch.mv(as_matrix(wide, self.dim), widened(v)))
+        return (wide / (sigma + (sigma == 0))).to(weight.dtype)
 
     def _advance(self, weight: Tensor) -> tuple[Tensor, Tensor]:
         arguments = weight, self._u, self._v, self.dim, self.n_power_iterations
         if is_exported() or is_transformed() or has_own_dispatch(weight):
             u, v = iterate(*arguments)
             return self._u.copy_(u).clone(), self._v.copy_(v).clone()
-        u, v, stored_u, stored_v = torch.ops.normkit.power_iteration(*arguments, self.marker, RELEASE)
+        advance = torch.ops.normkit.power_iteration if is_watched() else iterate_once
+        u, v, stored_u, stored_v = advance(*arguments, self.marker, RELEASE)
         # Through `data`, since a compiled graph may have saved the buffers for a repeat, which will ignore them.
         self._u.data.copy_(stored_u)
         self._v.data.copy_(stored_v)

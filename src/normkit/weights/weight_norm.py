@@ -8,7 +8,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils import parametrize
 
+from normkit import internals
 from normkit.errors import ArgumentError
+from normkit.ops.backend import prefers_torchs_operators
 from normkit.reference.moments import centre, widened
 from normkit.spec import checks
 from normkit.state import LINEAR_LAYERS, Example, require_module, scratch_buffers
@@ -27,6 +29,27 @@ def _directions(rows: Tensor) -> tuple[Tensor, Tensor]:
     return rows / length, length * peak
 
 
+class _Fused(torch.autograd.Function):
+    """torch's operator for the first or the last axis, with a zero row mended and higher derivatives made right."""
+
+    @staticmethod
+    def forward(ctx: Any, g: Tensor, v: Tensor, dim: int) -> Tensor:
+        weight, lengths = internals.fused_weight_norm(v, g, dim)
+        ctx.dim, ctx.is_zero = dim, lengths == 0
+        ctx.save_for_backward(g, v, lengths)
+        return weight.masked_fill_(ctx.is_zero, 0)
+
+    @staticmethod
+    def backward(ctx: Any, dw: Tensor) -> Any:
+        g, v, lengths = ctx.saved_tensors
+        if torch.is_grad_enabled() or not internals.has_storage(dw):
+            differentiate = torch.func.vjp(WeightNorm(ctx.dim, Units(0)).by_formula, g, v)[1]
+            return *differentiate(dw), None
+        lengths = lengths.masked_fill(ctx.is_zero, 1)
+        dv, dg = internals.fused_weight_norm_backward(dw.contiguous(), v, g, lengths, ctx.dim)
+        return dg, dv, None
+
+
 class WeightNorm(nn.Module):
     """w = g·v/‖v‖, for each slice along `dim`, each output unit of a transposed convolution, or the whole weight."""
 
@@ -38,6 +61,19 @@ class WeightNorm(nn.Module):
         return v.reshape(1, -1) if self.dim is None else self.units.rows(v.movedim(self.dim, 0))
 
     def forward(self, g: Tensor, v: Tensor) -> Tensor:
+        if not prefers_torchs_operators(v) or v.numel() == 0:
+            return self.by_formula(g, v)
+        is_outer = self.dim in (0, v.dim() - 1) and not self.units.transposed_groups
+        if is_outer and g.dtype == v.dtype != torch.float16:  # as torch chooses
+            return _Fused.apply(g.contiguous(), v.contiguous(), self.dim)
+        groups = self.units.transposed_groups
+        grouped, kept = (v.unflatten(0, (groups, -1)), (0, 2)) if groups else (v[None], (0, 1 + (self.dim or 0)))
+        axes = [axis for axis in range(grouped.dim()) if self.dim is None or axis not in kept] or [0]
+        squares = widened(grouped).square().sum(axes, keepdim=True)
+        factors = g.reshape(squares.shape) * squares.masked_fill(squares == 0, 1).rsqrt()
+        return (grouped * factors).reshape(v.shape).to(v.dtype)
+
+    def by_formula(self, g: Tensor, v: Tensor) -> Tensor:
         rows = _directions(self._rows(v))[0] * g.reshape(-1, 1)
         return self.units.weight(rows, v.movedim(self.dim or 0, 0)).movedim(0, self.dim or 0)
 

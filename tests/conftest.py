@@ -18,6 +18,7 @@ os.environ["PYTHONPATH"] = os.pathsep.join([str(Path(normkit.__file__).parents[1
 needs_triton = pytest.mark.skipif(importlib.util.find_spec("triton") is None, reason="Triton is not installed")
 CPU = pytest.param(("cpu", "cpu"), id="cpu")
 TRITON = pytest.param(("triton", "cuda" if HAS_GPU else "cpu"), id="triton", marks=[needs_triton, pytest.mark.gpu])
+AUDITED = [] if HAS_GPU else [pytest.param(("audited", "cpu"), id="audited", marks=[needs_triton, pytest.mark.heavy])]
 REFERENCE = pytest.param(("reference", "cpu"), id="reference")
 NATIVE = pytest.param(("native", "cpu"), id="native")
 ON_GPU = [pytest.param(("auto", "cuda"), id="auto-cuda", marks=pytest.mark.gpu)] if HAS_GPU else []
@@ -26,14 +27,20 @@ ON_GPU = [pytest.param(("auto", "cuda"), id="auto-cuda", marks=pytest.mark.gpu)]
 def _forced(request):
     """Forces a backend, which then raises rather than fall back, and gives the device for it."""
     name, device = request.param
-    with normkit.backend(name):
+    if name != "audited":
+        with normkit.backend(name):
+            yield device
+        return
+    from tests.kernels.gpu_interpreter import audited
+
+    with normkit.backend("triton"), audited(processors=132):
         yield device
 
 
-fused_device = pytest.fixture(_forced, name="fused_device", params=[CPU, TRITON])
 cpu_or_native = pytest.fixture(_forced, name="cpu_or_native", params=[CPU, NATIVE])
-careful_device = pytest.fixture(_forced, name="careful_device", params=[CPU, TRITON, REFERENCE])
-device = pytest.fixture(_forced, name="device", params=[CPU, TRITON, REFERENCE, NATIVE, *ON_GPU])
+fused_device = pytest.fixture(_forced, name="fused_device", params=[CPU, TRITON, *AUDITED])
+careful_device = pytest.fixture(_forced, name="careful_device", params=[CPU, TRITON, REFERENCE, *AUDITED])
+device = pytest.fixture(_forced, name="device", params=[CPU, TRITON, REFERENCE, NATIVE, *ON_GPU, *AUDITED])
 
 
 @pytest.fixture(autouse=True)
@@ -50,21 +57,12 @@ def threads():
 
 
 @pytest.fixture(autouse=True, scope="session")
-def _interpreter_rounds_like_a_gpu():
-    """Triton's interpreter truncates to bfloat16, where the hardware rounds to nearest."""
-    if HAS_GPU or importlib.util.find_spec("triton") is None:
-        return
-    import triton.language as tl
-    from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
+def _adjusted_interpreter():
+    if not HAS_GPU and importlib.util.find_spec("triton") is not None:
+        from tests.kernels import gpu_interpreter
 
-    cast = InterpreterBuilder.cast_impl
-
-    def rounding_cast(builder, source, target):
-        if (source.dtype.scalar, target.scalar) != (tl.float32, tl.bfloat16):
-            return cast(builder, source, target)
-        return TensorHandle(torch.tensor(source.data).bfloat16().view(torch.uint16).numpy(), tl.bfloat16)
-
-    InterpreterBuilder.cast_impl = rounding_cast
+        gpu_interpreter.round_like_a_gpu()
+        gpu_interpreter.hurry()
 
 
 @pytest.fixture(params=["reference", pytest.param("auto", marks=pytest.mark.heavy)])

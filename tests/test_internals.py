@@ -172,6 +172,14 @@ def test_tensors():
         internals.assert_when_run(torch.tensor(False), "the message")
 
 
+def test_likeness_and_quick_allocation():
+    x = internals.quick_allocator("cpu")((3, 2), (1, 3), torch.float16)
+    assert (x.shape, x.stride(), x.dtype) == ((3, 2), (1, 3), torch.float16) and internals.quick_allocator("cuda")
+    is_alike, zeros = internals.likeness_to(x), torch._efficientzerotensor(2, 3, dtype=x.dtype).t()
+    unlike = None, x[:2], x.contiguous(), x.bfloat16(), x.to("meta"), x._neg_view(), zeros, nn.Parameter(x, False)
+    assert is_alike(x.clone()) and not any(map(is_alike, unlike))
+
+
 def test_the_c_functions_take_a_pointer_to_the_implementation():
     view, offset = torch.ones(5, 3)[2], ctypes.c_int64()
     layout: internals.TensorLayout = internals.tensor_layout()

@@ -259,6 +259,17 @@ def suggested_memory_format(tensor: Tensor) -> torch.memory_format:
     return torch._prims_common.suggest_memory_format(tensor)
 
 
+def likeness_to(tensor: Tensor) -> Callable[[Any], bool]:
+    """A quick test that an object is a tensor of the same class, kind, device, dtype, shape and strides."""
+    guards: Any = torch._C._dynamo.guards
+    return guards.TensorGuards(tensor, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
+
+
+def quick_allocator(device_type: str) -> Callable[..., Tensor]:
+    """`empty_strided(shape, strides, dtype)` on the current device, in under half the time. It takes only tuples."""
+    return getattr(torch._C._dynamo.guards, f"_empty_strided_{device_type}")
+
+
 class TensorLayout(NamedTuple):
     """Where compiled code finds, without a call, what DLPack does not tell it."""
 

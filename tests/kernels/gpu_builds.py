@@ -1,99 +1,193 @@
-"""Compiles, for one target and without a GPU, every kernel launch that some typical calls would make."""
+"""Compiles, without a GPU, the kernels that typical calls launch, and counts what their sm_90 code holds.
 
-import json
+`python -m tests.kernels.gpu_builds [pattern]` prints the counts, for the calls whose name matches.
+"""
+
+import ctypes
 import re
 import subprocess
 import sys
 import tempfile
+from collections import defaultdict
+from types import SimpleNamespace
+from unittest import mock
 
 import torch
 import triton
-from triton.backends.compiler import GPUTarget
-from triton.compiler import ASTSource, make_backend
-from triton.runtime.jit import create_function_from_signature
 
 import normkit
-from normkit.kernels.gpu.launch import Device
+from normkit.kernels.gpu import device
+from normkit.table import Table
+from tests.kernels import gpu_driver
 from tests.support import interleave
 
-TARGETS = {
-    "sm_80": GPUTarget("cuda", 80, 32),
-    "sm_90": GPUTarget("cuda", 90, 32),
-    "gfx942": GPUTarget("hip", "gfx942", 64),
-}
+_INSTRUCTION = re.compile(r"^\s+/\*([0-9a-f]{4,})\*/\s+(?:@!?U?P\d+\s+)?([A-Z][\w.]*)(.*);", re.MULTILINE)
+_FLOAT64 = r"D(ADD|MUL|FMA|SETP|MNMX)|.*(F64|64H)"
 
 
-def build(target, kernel, args, constants):
-    """Specialized on the arguments exactly as a launch would."""
-    backend = make_backend(target)
-    bound = create_function_from_signature(kernel.signature, kernel.params, backend)(*args, **constants)
-    options, signature, constexprs, attributes = kernel._pack_args(backend, constants, *bound)
-    return triton.compile(ASTSource(kernel, signature, constexprs, attributes), target, options.__dict__)
+def _count(pattern, opcodes):
+    return sum(re.match(pattern, opcode) is not None for opcode in opcodes)
 
 
 def describe(compiled):
+    """The main loop is the last that loads. A kernel without any counts as one loop."""
     with tempfile.NamedTemporaryFile(suffix=".cubin") as cubin:
         cubin.write(compiled.asm["cubin"])
         cubin.flush()
         command = [triton.knobs.nvidia.cuobjdump.path, "-res-usage", "-sass", cubin.name]
         listing = subprocess.run(command, capture_output=True, text=True, check=True).stdout
+    code = [(int(address, 16), opcode, rest) for address, opcode, rest in _INSTRUCTION.findall(listing)]
+    whole = [opcode for _, opcode, _ in code if opcode != "NOP"]
+    jumps = [(int(rest.split("0x")[-1], 16), address) for address, opcode, rest in code if opcode.startswith("BRA")]
+    loops = [[opcode for address, opcode, _ in code if start <= address <= end] for start, end in jumps]
+    loops = [loop for loop in loops if _count("LDG", loop)]
+    main = loops[-1] if loops else whole
     return {
+        "warps": compiled.metadata.num_warps,
         "registers": int(re.search(r"REG:(\d+)", listing)[1]),
-        "spills": len(re.findall(r"\b(?:STL|LDL)\b", listing)),
-        "wide_loads": len(re.findall(r"LDG\.E\S*\.128", listing)),
-        "half_loads": len(re.findall(r"LDG\.E\S*\.U16", listing)),
-        "atomics": len(re.findall(r"\b(?:ATOMG?|REDG?)\.", listing)),
+        "instructions": len(whole),
+        "float64": _count(_FLOAT64, whole),
+        "spills": _count("STL|LDL", whole),
+        "atomics": _count(r"(ATOMG?|REDG?)\.", whole),
+        "loop": len(main) if loops else 0,
+        "wide_loads": _count(r"LDG.*\.128", main),
+        "half_loads": _count(r"LDG.*\.U16", main),
+        "narrow_stores": _count(r"STG.*\.U16", main),
+        "loop_float64": _count(_FLOAT64, main),
+        # Any division takes a reciprocal or calls a routine. A sigmoid has one reciprocal for its exponential.
+        "divisions": max(0, _count(r"MUFU\.RCP", main) - _count(r"MUFU\.EX2", main)) + _count("CALL", main),
+        "exchanges": _count("BAR|SHFL", main),
     }
 
 
-def calls(thorough):
+def _half(*shape):
+    return torch.empty(shape, dtype=torch.bfloat16)
+
+
+def _leaf(tensor):
+    return tensor.detach().requires_grad_()
+
+
+def few_calls():
     """A name, a layer, its input and keywords. Parameters are float32, so a 2-byte load is an unvectorized input."""
-    image, mask = torch.empty(8, 128, 48, 48, dtype=torch.bfloat16), torch.ones(8, 48, 48, dtype=torch.bool)
-    for width in (768, 4096, 8192, 20000) if thorough else (768, 20000):
-        rows = torch.empty(1024, width, dtype=torch.bfloat16)
-        yield f"layer {width}", normkit.LayerNorm(width), rows, {"residual": rows}
-        yield f"rms {width}", normkit.RMSNorm(width), rows.float(), {}
-    for layout, x in (("planar", image), ("interleaved", interleave(image))):
-        yield f"batch {layout}", normkit.BatchNorm2d(128), x, {"act": "relu", "skip": x.clone().requires_grad_()}
-        yield f"group {layout}", normkit.GroupNorm(32, 128), x.half(), {"act": "silu", "mask": mask}
-    rows, gains = (
-        torch.empty(8, 128, 3, 1024, dtype=torch.bfloat16)[:, :, 0],
-        torch.ones(8, 1, 1024, requires_grad=True),
+    yield "batch 7x7", normkit.BatchNorm2d(2048), _half(32, 2048, 7, 7), {"act": "relu"}
+    yield (
+        "instance 24 last",
+        normkit.InstanceNorm2d(24, track_running_stats=True),
+        interleave(_half(128, 24, 28, 28)),
+        {},
     )
+    yield "layer 64x56x56", normkit.LayerNorm((64, 56, 56)), _half(8, 64, 56, 56), {}
+
+
+def all_calls():
+    yield from few_calls()
+    for side, channels in (7, 512), (14, 1024), (28, 128):
+        planar = _half(32, channels, side, side)
+        for name, x in (f"{side}x{side}", planar), (f"{side}x{side} last", interleave(planar)):
+            yield f"batch skip {name}", normkit.BatchNorm2d(channels), x, {"act": "relu", "skip": _leaf(x)}
+            yield f"group {name}", normkit.GroupNorm(32, channels), x.half(), {"act": "silu"}
+    image, mask = _half(8, 128, 48, 48), torch.ones(8, 48, 48, dtype=torch.bool)
+    planes = torch.ones(8, 128, 1, 1, requires_grad=True)
+    for name, x in ("planar", image), ("last", interleave(image)), ("49x49", _half(8, 128, 49, 49)):
+        valid = torch.ones_like(x[:, 0], dtype=torch.bool) if name == "49x49" else mask
+        yield f"masked {name}", normkit.GroupNorm(32, 128), x, {"act": "silu", "mask": valid.contiguous()}
+        modulated = {"scale": planes, "shift": planes, "act": torch.nn.PReLU(128)}
+        yield f"modulated {name}", normkit.GroupNorm(32, 128), x, modulated
+        yield f"eval float32 {name}", normkit.BatchNorm2d(128).eval(), x.float(), {"act": "gelu"}
+    yield "batch 24 last", normkit.BatchNorm2d(24), interleave(_half(32, 24, 56, 56)), {"act": "relu6"}
+    yield "batch 2-D", normkit.BatchNorm1d(1000), _half(4096, 1000), {"act": "gelu_tanh"}
+    yield "many samples", normkit.InstanceNorm1d(8, track_running_stats=True), _half(5000, 8, 64), {}
+    yield "switchable", normkit.SwitchableNorm2d(128, momentum=None), image, {"act": "hardswish"}
+    yield "64-bit planes", normkit.BatchNorm2d(2048), _half(11000, 2048, 7, 7), {"act": "relu"}
+
+    for width in 72, 768, 4096, 8192, 20000:
+        rows = _half(1024, width)
+        yield f"layer {width}", normkit.LayerNorm(width), rows, {"residual": rows}
+        yield f"rms float32 {width}", normkit.RMSNorm(width), rows.float(), {}
+    rows, gains = _half(8, 128, 3, 1024)[:, :, 0], torch.ones(8, 1, 1024, requires_grad=True)
     adaln = {"residual": rows, "branch_scale": gains, "scale": gains, "shift": gains}
     yield "adaLN", normkit.LayerNorm(1024, elementwise_affine=False), rows, adaln
-    yield "gated", normkit.RMSNorm(1024, groups=4), rows, {"gate": rows.detach().requires_grad_(), "gate_first": True}
-    planes = torch.ones(8, 128, 1, 1, requires_grad=True)
-    yield "modulated", normkit.GroupNorm(32, 128), image, {"scale": planes, "shift": planes, "act": torch.nn.PReLU(128)}
-    yield "eval", normkit.BatchNorm2d(128).eval(), image.float(), {"act": "gelu"}
-    yield "switchable", normkit.SwitchableNorm2d(128, momentum=None), image, {"act": "hardswish"}
-    yield "odd, with sizes of 1", normkit.BatchNorm1d(1), torch.empty(1, 1, 3), {"act": "gelu_tanh"}
-    yield "odd, planar channels", normkit.ChannelNorm(128, centred=False), image, {"act": "silu"}
+    yield "gated", normkit.RMSNorm(1024, groups=4), rows, {"gate": _leaf(rows), "gate_first": True}
+    yield "l2", normkit.L2Norm(clamp=True), rows, {}
+    yield "planar channels", normkit.ChannelNorm(128, centred=False), image, {"act": "silu"}
+
+    yield "planar channels 512", normkit.ChannelNorm(512), _half(8, 512, 32, 32), {"skip": _half(8, 512, 32, 32)}
+    wide, gains = _half(2, 2, 4096), torch.ones(2, 1, 4096, requires_grad=True)
+    everything = {"residual": wide, "skip": _leaf(wide), "gate": _leaf(wide), "act": "gelu"}
+    everything |= dict.fromkeys(("branch_scale", "scale", "shift"), gains)
+    yield "everything", normkit.LayerNorm(4096), wide, everything
+    yield "odd, with sizes of 1", normkit.BatchNorm1d(1), torch.empty(1, 1, 3), {}
+    yield "odd planes", normkit.InstanceNorm2d(3), _half(1, 3, 225, 225), {}
+    yield "odd channels last", normkit.BatchNorm2d(3), interleave(_half(8, 3, 32, 32)), {}
     yield "odd, one row", normkit.LayerNorm(1), torch.empty(1, 1), {}
+    yield "odd, wide rows", normkit.LayerNorm(20001), _half(4, 20001), {}
 
 
-def main(name):
-    launches = []
+def both_ways(layer, x, keywords):
+    with normkit.backend("triton"):
+        x = _leaf(x)
+        outputs = layer(x, **keywords)
+        outputs = outputs if isinstance(outputs, tuple) else (outputs,)
+        torch.autograd.grad(outputs, x, [torch.empty_like(tensor) for tensor in outputs])
 
-    def as_h100(self, device):
-        self.device, self.processors = device, 132
 
-    Device.__init__ = as_h100
-    Device.launch = lambda self, kernel, programs, *args, **constants: launches.append((kernel, args, constants))
-    results = []
-    for label, layer, x, keywords in calls(thorough=name == "sm_90"):
-        with normkit.backend("triton"):
-            output = layer(x.detach().requires_grad_(), **keywords)
-            output = output if isinstance(output, tuple) else (output,)
-            torch.autograd.backward(output, [torch.empty_like(tensor) for tensor in output])
-        for launch in launches:
-            compiled = build(TARGETS[name], *launch)
-            results.append(
-                {"call": label, "kernel": launch[0].__name__, **(describe(compiled) if name == "sm_90" else {})}
-            )
+def builds(target, calls):
+    launches = gpu_driver.compile_only(target)
+    for label, *call in calls:
+        both_ways(*call)
+        for kernel, programs in launches:
+            counts = describe(kernel) if target == "sm_90" else {}
+            yield {"call": label, "kernel": kernel.name, "programs": programs, **counts}
         launches.clear()
-    print(json.dumps(results))
+
+
+def variants(call_of):
+    """How many variants of each kernel the lengths from 8 to 100,000 ask for. Nothing is compiled."""
+    gpu_driver.compile_only("sm_90")
+    asked, stand_in = defaultdict(set), SimpleNamespace(run=lambda *_: None, function=0, packed_metadata=())
+    with mock.patch.object(
+        device, "compiled", lambda kernel, *variant: asked[kernel.__name__].add(variant) or stand_in
+    ):
+        for length in *range(8, 17), *range(50, 1601, 31), 1024, 8191, 8192, 100_000:
+            both_ways(*call_of(length))
+    return {name: len(found) for name, found in asked.items()}
+
+
+def all_variants():
+    batch, group, layer = normkit.BatchNorm1d(64), normkit.GroupNorm(4, 64), normkit.LayerNorm(64)
+    instance, gain = normkit.InstanceNorm1d(3, affine=True, track_running_stats=True), _leaf(_half(4, 1, 64))
+    calls = {
+        "batch": lambda length: (batch, _half(8, 64, length), {"act": "relu"}),
+        "group, last": lambda length: (group, _half(8, length, 64).mT, {}),
+        "instance, odd and masked": lambda n: (instance, _half(5, 3, n), {"mask": torch.ones(5, n, dtype=torch.bool)}),
+        "batch sizes": lambda size: (batch, _half(size, 64, 4), {}),
+        "layer": lambda length: (layer, _half(4, length, 64), {"scale": gain}),
+        "channel": lambda length: (normkit.ChannelNorm(64), _half(4, 64, length), {}),
+    }
+    return {name: variants(call_of) for name, call_of in calls.items()}
+
+
+def received():
+    """For each launch of a call, the grid, and what Triton's own launcher hands to NVIDIA's library."""
+    library, compile_variant, kernels, launches = gpu_driver.stub_the_library(), device.compiled, [], []
+    device.compiled = lambda *variant: kernels.append(compile_variant(*variant)) or kernels[-1]
+    norm, x = normkit.BatchNorm2d(2048, eps=0.25, momentum=0.5), _half(32, 2048, 7, 7).requires_grad_()
+    kinds = {"u64": ctypes.c_uint64, "u32": ctypes.c_int32, "f32": ctypes.c_float}
+
+    @ctypes.CFUNCTYPE(None, ctypes.POINTER(ctypes.c_uint), ctypes.POINTER(ctypes.c_void_p))
+    def on_launch(sizes, parameters):
+        declared = re.findall(r"^\s*\.param \.(\w+) .*_param_\d+,?$", kernels[len(launches)].asm["ptx"], re.MULTILINE)
+        values = [kinds[kind].from_address(parameters[index]).value for index, kind in enumerate(declared)]
+        launches.append((sizes[:6], values))
+
+    ctypes.c_void_p.in_dll(library, "on_launch").value = ctypes.cast(on_launch, ctypes.c_void_p).value
+    with normkit.backend("triton"):
+        tensors = {"x": x, "y": norm(x, act="relu"), "skipped_updates": norm.skipped_updates, **norm.state_dict()}
+    names = {tensor.data_ptr(): name for name, tensor in tensors.items()}
+    return [(sizes, [names.get(value, value) for value in values]) for sizes, values in launches]
 
 
 if __name__ == "__main__":
-    main(sys.argv[1])
+    found = list(builds("sm_90", (call for call in all_calls() if re.search("".join(sys.argv[1:]), call[0]))))
+    print(Table(list(found[0]), [list(map(str, build.values())) for build in found]))

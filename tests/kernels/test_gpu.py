@@ -1,31 +1,26 @@
 """What is particular to the Triton backend. The tests of results run on it through the `device` fixtures."""
 
-import json
-import os
-import re
-from pathlib import Path
+import contextlib
+from functools import partial
 
 import pytest
 import torch
 
 import normkit
+from normkit import functional as F
 from tests import formulas
-from tests.support import LAYOUTS, assert_matches, run_python
+from tests.kernels import test_channelwise, test_fused_planes, test_fused_rows
+from tests.support import LAYOUTS, assert_matches, assert_near
 
 pytest.importorskip("triton", reason="Triton is not installed")
 
+from normkit.kernels.gpu import device
+from normkit.kernels.gpu.sizes import Divisor
+from tests.kernels.gpu_interpreter import audited, replanned
+
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 needs_gpu = pytest.mark.skipif(DEVICE == "cpu", reason="needs a GPU")
-STREAMING = {
-    "forward",
-    "backward",
-    "wide_statistics",
-    "wide_sums",
-    "moments",
-    "apply",
-    "gradient_sums",
-    "input_gradient",
-}
+needs_interpreter = pytest.mark.skipif(DEVICE == "cuda", reason="needs Triton's interpreter")
 
 
 @pytest.fixture(autouse=True)
@@ -34,45 +29,132 @@ def _triton():
         yield
 
 
-@pytest.mark.parametrize("target", ["sm_80", "sm_90", "gfx942"])
-def test_every_kernel_compiles(target):
-    code = f"from tests.kernels import gpu_builds; gpu_builds.main({target!r})"
-    builds = json.loads(run_python(code, env={**os.environ, "TRITON_INTERPRET": "0"}))
-    sources = "".join(path.read_text() for path in (Path(normkit.__file__).parent / "kernels/gpu").glob("*.py"))
-    assert {build["kernel"] for build in builds} == set(re.findall(r"launch\(\s*(?:\w+\.)?(?!self)(\w+),", sources))
-    for build in builds if target == "sm_90" else ():
-        assert build["spills"] == build["atomics"] == 0, build
-        if build["kernel"] in STREAMING and not build["call"].startswith("odd"):
-            assert build["wide_loads"] > 0 and build["half_loads"] == 0, build
+@pytest.fixture
+def as_h100():
+    """Without a GPU, splits the work as for 132 multiprocessors, and audits every access."""
+    with audited(processors=132) if DEVICE == "cpu" else contextlib.nullcontext():
+        yield
 
 
 @pytest.mark.gpu
+@pytest.mark.usefixtures("as_h100")
 @pytest.mark.parametrize(
-    "norm",
-    [normkit.BatchNorm2d(4), normkit.InstanceNorm2d(4, track_running_stats=True), normkit.GroupNorm(2, 4)],
+    "method, shape, layout, dtype, mask",
+    [
+        ("batch", (24, 3, 7, 7), "planar", torch.bfloat16, False),  # vectors straddle samples too
+        ("batch", (8, 3, 14, 14), "planar", torch.float16, True),
+        ("instance", (8, 3, 7, 7), "planar", torch.bfloat16, True),
+        ("instance", (2, 4, 9), "planar", torch.bfloat16, False),  # the shortest planes that straddle
+        ("group", (1, 3, 1100), "planar", torch.float32, True),
+        ("group", (1, 3, 301), "planar", torch.bfloat16, False),  # no vectors
+        ("batch", (3, 24, 7, 11), "interleaved", torch.bfloat16, True),
+        ("group", (2, 72, 70), "interleaved", torch.float16, False),
+        ("batch", (300, 6), "planar", torch.float32, False),
+    ],
     ids=str,
 )
-def test_three_launches_each_way(norm, monkeypatch):
-    from normkit.kernels.gpu.launch import Device
-
-    launches, launch = [], Device.launch
-    monkeypatch.setattr(Device, "launch", lambda *args, **kwargs: launches.append(launch(*args, **kwargs)))
-    y = norm.to(DEVICE)(torch.randn(2, 4, 5, 6, device=DEVICE, requires_grad=True), act="relu")
-    assert len(launches) == 3
-    y.backward(torch.ones_like(y))
-    assert len(launches) == 6
+def test_planes_split_over_programs(method, shape, layout, dtype, mask):
+    test_channelwise.check(method, shape, DEVICE, dtype, layout, act="silu", skip=dtype, mask=mask)
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("layout", ["planar", "interleaved"])
-@pytest.mark.parametrize("shape", [(1, 2, 40001), (37, 2, 1500), (2, 2, 9000)], ids=str)
-def test_planes_split_over_programs(layout, shape):
-    tensors = {"x": LAYOUTS[layout](torch.randn(shape) + 100), "weight": torch.randn(2), "bias": torch.randn(2)}
-    batch_norm = lambda x, **rest: normkit.functional.batch_norm(x, None, None, training=True, **rest)  # noqa: E731
-    assert_matches(batch_norm, formulas.batch_norm, tensors, DEVICE)
-    assert_matches(
-        lambda x, **rest: normkit.functional.instance_norm(x, **rest), formulas.instance_norm, tensors, DEVICE
-    )
+@pytest.mark.usefixtures("as_h100")
+def test_modulations_of_planes_that_share_vectors():
+    planes = 4, 6, 1
+    test_fused_planes.check(test_fused_planes.NORMS["group"], (4, 6, 13), "planar", DEVICE, scale=planes, prelu=(6,))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("value", [torch.nan, torch.inf, 1e30])
+def test_a_plane_takes_nothing_from_the_neighbours_in_its_vectors(value):
+    x, dy = torch.randn(2, 2, 4, 49, device=DEVICE).bfloat16()
+    x[:, ::2], dy[:, ::2] = value, value
+    y = F.instance_norm(x.requires_grad_())
+    exact = x.detach()[:, 1::2].cpu().double().requires_grad_()
+    expected = formulas.instance_norm(exact)
+    assert_near(y[:, 1::2], expected)
+    assert_near(torch.autograd.grad(y, x, dy)[0][:, 1::2], *torch.autograd.grad(expected, exact, dy[:, 1::2].cpu()))
+
+
+@pytest.mark.gpu
+@pytest.mark.usefixtures("as_h100")
+@pytest.mark.parametrize("divisor, shape, groups", [("std", (2, 1, 5000), 1), ("rms", (2, 9, 200), 2)], ids=str)
+def test_rows_split_over_programs(divisor, shape, groups):
+    tensors = test_fused_rows.draw(shape, "weight residual", scale=(2, 1, shape[-1]))
+    test_fused_rows.check(divisor, tensors, DEVICE, **{"groups": groups} if groups > 1 else {})
+
+
+@pytest.mark.gpu
+@pytest.mark.usefixtures("as_h100")
+def test_channel_norm_in_vectors_of_positions():
+    pair = test_fused_planes.CHANNEL_NORMS["channel"]
+    test_fused_planes.check(pair, (3, 70, 24), "planar", DEVICE, scale=(3, 70, 1), skip=(3, 70, 24))
+
+
+@pytest.mark.gpu
+@pytest.mark.usefixtures("as_h100")
+@pytest.mark.parametrize("samples, channels", [(5, 9), (300, 2)])
+def test_the_update_of_instance_norm_is_all_or_nothing(samples, channels):
+    norm = normkit.InstanceNorm1d(channels, momentum=None, track_running_stats=True).to(DEVICE)
+    x = LAYOUTS["interleaved"](torch.randn(samples, channels, 3) + 5)
+    mask = torch.ones(samples, 3, dtype=torch.bool)
+    mask[1, 1:] = False  # too short to count
+    counted = x[mask.all(1)].double()
+    norm(x.to(DEVICE), mask=mask.to(DEVICE))
+    x[-1, -1, 0] = torch.inf
+    norm(x.to(DEVICE), mask=mask.to(DEVICE))
+    assert_near(norm.running_mean, counted.mean(2).mean(0))
+    assert_near(norm.running_var, counted.var(2).mean(0))
+    assert norm.num_batches_tracked == 1 and norm.skipped_updates.tolist() == [1, 1]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("norm", [normkit.GroupNorm(2, 4), normkit.LayerNorm(24)], ids=str)
+def test_the_bits_do_not_depend_on_the_address(norm):
+    x = torch.randn(2, 4, 24, device=DEVICE)
+    shifted = torch.cat([x.new_zeros(1), x.flatten()])[1:].view_as(x)
+    assert shifted.data_ptr() % 16 and torch.equal(norm.to(DEVICE)(x), norm(shifted))
+
+
+@pytest.mark.parametrize("bits", [32, 64])
+def test_reciprocals_divide_exactly(bits):
+    largest = 2 ** (bits - 1) - 1
+    for divisor in *range(1, 300), *[2**power + step for power in range(9, bits - 1) for step in (-1, 0, 1)], largest:
+        _, multiplier, shift = Divisor(divisor).reciprocal(bits)
+        assert -(2 ** (bits - 1)) <= multiplier < 0
+        for dividend in 0, divisor - 1, divisor, largest, largest - largest % divisor - 1, largest - largest % divisor:
+            assert 2 * dividend * (multiplier + 2**bits) >> bits + shift == dividend // divisor
+
+
+@needs_interpreter
+def test_sizes_of_64_bits_give_the_same_results():
+    with replanned(device, "LARGEST_NARROW_OFFSET", 0), audited(processors=1):
+        test_channelwise.check("group", (4, 6, 9), "cpu", torch.bfloat16, mask=True)
+        tensors = test_fused_rows.draw((2, 3, 8), "weight", scale=(2, 1, 8))
+        test_fused_rows.check("std", tensors)
+
+
+@needs_interpreter
+@pytest.mark.parametrize("elements", [2**30, 2**31 + 2**24], ids=["32 bits", "64 bits"])
+@pytest.mark.parametrize("kind", ["rows", "planar", "interleaved"])
+def test_the_last_program_of_a_huge_call_reaches_its_end(kind, elements):
+    """The tensors are address space only: nothing touches more than their last pages."""
+    samples = elements // (1024 * 49)
+    x = torch.empty(samples, 1024, 49, dtype=torch.bfloat16)
+    if kind != "planar":
+        x = x.view(samples, 49, 1024) if kind == "rows" else x.view(samples, 49, 1024).mT
+    norm = partial(F.layer_norm, normalized_shape=1024) if kind == "rows" else partial(F.group_norm, num_groups=256)
+    with audited(processors=10**6, last_program_only=True) as launches:
+        y = norm(x.requires_grad_())
+        torch.autograd.grad(y, x, x.detach())
+    assert {"x", "y", "dy", "dx"} <= set().union(*[launch.ends for launch in launches])
+
+
+@needs_interpreter
+def test_strides_alone_may_need_64_bits():
+    x = torch.empty(3, 2**30 + 8, dtype=torch.bfloat16)[:, :8].copy_(torch.randn(3, 8))
+    with audited(processors=1):
+        assert_matches(lambda x: F.layer_norm(x, 8), formulas.layer_norm, {"x": x})
 
 
 @pytest.mark.gpu

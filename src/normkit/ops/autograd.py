@@ -74,8 +74,8 @@ def gradients(saving: Saving, operands: Operands, wanted: Wanted) -> Results:
     family, backend, options, _, _, _, _ = saving
     if not wanted:
         return {}
-    if backend == "cpu" and not is_grad_enabled() and not is_watched():
-        results = BACKWARD["cpu"][family](options, operands, wanted)
+    if not is_grad_enabled() and not is_watched():
+        results = BACKWARD[backend][family](options, operands, wanted)
         if results is not None:
             return results
     return differentiate(backend, family, options, operands, wanted)

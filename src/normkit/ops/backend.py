@@ -45,7 +45,7 @@ class _Launchers(dict[Family, Launcher]):
         return self.setdefault(family, module.make_launcher(family, self.is_backward))
 
 
-_MODULES = {"cpu": "cpu.call.builtin", "triton": "gpu.plans"}
+_MODULES = {"cpu": "cpu.call.builtin", "triton": "gpu.launchers"}
 FORWARD, BACKWARD = (
     {backend: _Launchers(backend, module, is_backward) for backend, module in _MODULES.items()}
     for is_backward in (False, True)

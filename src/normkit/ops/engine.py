@@ -25,10 +25,14 @@ _ON_CPU = () if IS_JIT_DISABLED else ("auto", "cpu")
 
 
 def run(family: Family, options: Options, operands: Operands) -> Results:
-    """On the CPU, compiled code makes the checks, and Python repeats them only for a call that it refuses."""
+    """A launcher makes its own checks, and they are repeated here only for a call that it refuses."""
     x: Any = operands["x"]
-    if not is_watched() and type(x) is Tensor and x.is_cpu and x.dtype is not float64 and chosen.name in _ON_CPU:
-        results = _run_directly("cpu", family, options, operands)
+    if not is_watched() and type(x) is Tensor and x.dtype is not float64:
+        results = None
+        if x.is_cpu and chosen.name in _ON_CPU:
+            results = _run_directly("cpu", family, options, operands)
+        elif chosen.name == "triton":
+            results = _run_directly("triton", family, options, operands)
         if results is not None:
             return results
     return _run_checked(family, options, operands)

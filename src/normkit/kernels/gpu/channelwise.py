@@ -1,111 +1,145 @@
 """The plan of a channelwise norm, or of a pass around a pooling rule. A norm takes three launches each way."""
 
 import math
-from collections.abc import Mapping
 from typing import Any
 
 import torch
-from torch import Tensor
-from triton import cdiv
+import triton.language as tl
 
-from normkit.kernels.gpu import pooling, sweeps
-from normkit.kernels.gpu.launch import Device, power_of_two, warps_for
-from normkit.kernels.gpu.operands import ByName, terms_of
-from normkit.kernels.gpu.tuning import CHANNELWISE_PROGRAMS, MOST_STEPS, TABLE_TILE, TILE, TILE_CHANNELS
+from normkit.kernels.gpu import pooling, running, sweeps
+from normkit.kernels.gpu.operands import terms_of
+from normkit.kernels.gpu.plan import Plan, TableTile, divided
+from normkit.kernels.gpu.sizes import Divisor, Multiple, ceil_div, power_of_two
+from normkit.kernels.gpu.tuning import FEW_LANES, LOADS, SHORT_RUN, THREADS, TRANSACTION_BYTES, WARP
 from normkit.spec.families import PLANE_AFFINE, PLANE_MOMENTS, Family
 from normkit.spec.layout import is_channels_last
 from normkit.spec.operands import Extent
 from normkit.spec.options import Channelwise
 
 _FOR_EACH_PLANE = "dcentre", "dscale", "dshift", "dprelu"
+_THROUGH_MOMENTS = "dx_factor", "dx_offset"
 
 
-class ChannelwisePlan:
-    def __init__(self, family: Family, options: Channelwise, tensors: Mapping[str, Tensor]) -> None:
-        x = tensors["x"]
-        self.family, self.options, self.device = family, options, Device(x.device)
-        self.sets = x.shape[0] if options.per_sample else 1
-        samples, channels, positions = x.shape[0] // self.sets, x.shape[1], math.prod(x.shape[2:])
-        channels_last = is_channels_last(x) or positions == 1
+class _Planner:
+    def __init__(self, plan: Plan, family: Family, options: Channelwise) -> None:
+        self.plan, self.family, self.options, self.tensors = plan, family, options, plan.tensors
+        x = self.tensors["x"]
+        self.sets, self.channels = x.shape[0] if options.per_sample else 1, x.shape[1]
+        self.groups = options.groups or self.channels
+        samples, positions = x.shape[0] // self.sets, math.prod(x.shape[2:])
+        streamed = [name for name in self.tensors if family.table[name].extent is Extent.INPUT]
+        vector, channels_last = plan.longest_vector(streamed), is_channels_last(x) or positions == 1
+
         if channels_last:
-            samples, positions = 1, samples * positions
-            tile_channels = power_of_two(channels, max(TILE_CHANNELS, TILE // power_of_two(positions, TILE)))
-            tile_positions = power_of_two(positions, TILE // tile_channels)
+            vector = math.gcd(vector, self.channels)
+            count, length, window, straddles = self.channels // vector, samples * positions, 1, False
+            side_by_side = power_of_two(count, min(WARP, TRANSACTION_BYTES // (vector * x.itemsize)))
+            is_short = length <= SHORT_RUN // LOADS
+            lanes = FEW_LANES if is_short else min(WARP, THREADS // side_by_side)
         else:
-            tile_positions = power_of_two(positions, TILE)
-            tile_channels = power_of_two(channels, TILE // tile_positions)
+            is_short = positions < vector
+            if is_short or x.numel() % vector:  # a vector would hold three planes, or reach past the tensor
+                vector = 1
+            window = ceil_div(positions + vector - math.gcd(positions, vector), vector)
+            count, length = self.channels, samples * window
+            is_short = length <= SHORT_RUN and (is_short or vector > 1)
+            # Short runs share one variant, which serves whole vectors too.
+            straddles = vector > 1 and (positions % vector != 0 or is_short)
+            lanes = FEW_LANES if is_short else WARP
+        plan.access_in_vectors(streamed, vector)
+        is_whole = not (channels_last or straddles)
+        if is_whole and "mask" in self.tensors:
+            plan.access_in_vectors(["mask"], vector)
 
-        # With few planes, each is split into parts, so that every multiprocessor has work.
-        units, all_steps = self.sets * cdiv(channels, tile_channels), samples * cdiv(positions, tile_positions)
-        steps = min(MOST_STEPS, cdiv(all_steps, cdiv(CHANNELWISE_PROGRAMS * self.device.processors, units)))
-        self.parts, self.groups = cdiv(all_steps, steps), options.groups or channels
-        self.programs, group_size = units * self.parts, channels // self.groups
-        self.sizes = samples, self.sets, channels, positions, group_size, self.parts, steps
-        self.tile = {"CHANNELS_LAST": channels_last, "CHANNELS": tile_channels, "POSITIONS": tile_positions}
-        self.tile["num_warps"] = warps_for(tile_channels * tile_positions)
+        # With few runs, each is split into parts, so that every multiprocessor has work.
+        strands = THREADS // lanes
+        wanted_parts = 1 if is_short else max(1, plan.resident_programs() * strands // (self.sets * count))
+        self.parts, span = divided(length, LOADS * lanes, wanted_parts)
+        self.programs = ceil_div(self.sets * count * self.parts, strands)
+        self.tile = sweeps.Tile(*map(tl.constexpr, (channels_last, straddles, LOADS, strands, lanes, vector)))
+        self.sizes = sweeps.Sizes(
+            self.sets, self.channels, Divisor(self.groups), Divisor(self.channels // self.groups), Divisor(self.parts)
+        )
+        self.sweep_sizes = self.sizes._replace(channels=Multiple(self.channels, vector if channels_last else 1))
+        aligned_positions = Multiple(positions, vector if is_whole else 1)
+        self.runs = sweeps.Runs(Divisor(count), length, min(span, length), samples, aligned_positions, Divisor(window))
+        self.strides = sweeps.Strides(*map(self._stride, sweeps.Strides._fields))
 
-        inner_ranks = {Extent.PLANES: 1, Extent.BROADCAST: x.dim() - 1}
-        terms = {
-            name: terms_of(tensor, (self.sets,), inner_ranks[family.table[name].extent])
-            for name, tensor in tensors.items()
-            if family.table[name].extent in inner_ranks
-        }
-        self.terms = ByName(**dict.fromkeys(("dx_factor", "dx_offset"), ((1, self.groups),)) | terms)
-        self.scalars = self.terms, self.sizes, float(options.eps), float(options.negative_slope), options.act
+        # By the parts that were wanted, which do not change with the length.
+        self.by_plane, self.by_group, self.by_channel = (
+            TableTile.for_entries(wanted_parts * each) for each in (1, self.channels // self.groups, self.sets)
+        )
 
-        entries = power_of_two(self.parts * group_size, TABLE_TILE)
-        self.table_sizes = self.sets, self.groups, group_size, self.parts
-        self.table_tile = {"CELLS": TABLE_TILE // entries, "ENTRIES": entries}
-        self.table_programs = cdiv(self.sets * self.groups, self.table_tile["CELLS"])
+    def _stride(self, name: str) -> int:
+        if name not in self.tensors:
+            return self.groups
+        inner_rank = 1 if self.family.table[name].extent is Extent.PLANES else self.tensors["x"].dim() - 1
+        return sum(factor for _, factor in terms_of(self.tensors[name], (self.sets,), inner_rank))
 
-    def _table(self, x: Tensor, *shape: int) -> Tensor:
-        return x.new_empty(shape, dtype=torch.float64)
+    def _sweep(self, kernel: Any, reads: int, *constants: Any, **seen: Any) -> None:
+        """`reads` is the number of tensors among which a thread's loads are shared."""
+        tile = self.tile._replace(loads=tl.constexpr(LOADS if reads == 1 else LOADS // 2))
+        reals = self.options.eps, self.options.negative_slope
+        arguments = self.strides, self.sweep_sizes, self.runs, reals, tile, self.options.act, *constants
+        self.plan.launch(kernel, self.programs, *arguments, **seen)
 
-    def forward(self, tensors: Mapping[str, Tensor]) -> None:
-        x, launch, statistics = tensors["x"], self.device.launch, tensors.get("statistics")
-        if self.options.fixed:
-            cells = self.sets * self.groups
-            given = tensors["mean"], tensors["variance"], statistics, cells, self.groups
-            launch(pooling.adopt_moments, cdiv(cells, TABLE_TILE), *given, TABLE_TILE)
-        elif self.family is not PLANE_AFFINE:
-            partial = self._table(x, 3, self.sets, self.parts, x.shape[1])
-            launch(sweeps.moments, self.programs, x, tensors.get("mask"), partial, self.sizes, **self.tile)
-            launch(
-                pooling.merge_moments, self.table_programs, partial, statistics, *self.table_sizes, **self.table_tile
-            )
+    def _add_partial(self, rows: int) -> None:
+        self.plan.add_table("partial", rows * self.sets * self.channels * self.parts)
+
+    def _moments(self) -> None:
+        plan, cells, momentum = self.plan, self.sets * self.groups, self.options.momentum
+        if "statistics" not in self.tensors:
+            plan.add_table("statistics", 3 * cells, torch.float64)
+        self._add_partial(4)
+        plan.launch(
+            sweeps.moments, self.programs, self.sweep_sizes, self.runs, self.tile, only=("x", "mask", "partial")
+        )
+
+        is_tracked = "running_mean" in self.tensors
+        proposes = is_tracked and self.sets == 1
+        if proposes:
+            plan.add_table("proposed", 2 * self.channels)
+        arguments = cells, self.channels // self.groups * self.parts, momentum if proposes else None, self.by_group
+        seen = "partial", "statistics", *(running.BUFFERS if proposes else ())
+        plan.launch(pooling.merge_moments, self.by_group.programs(cells), *arguments, only=seen)
+        if is_tracked and not proposes:
+            running.plan_average(plan, "statistics", self.sets, self.channels, momentum)
+
+    def forward(self) -> None:
+        if not self.options.fixed and self.family is not PLANE_AFFINE:
+            self._moments()
+        elif "mean" in self.tensors and "statistics" in self.tensors:
+            cells, table = self.sets * self.channels, TableTile.for_entries(1)
+            arguments, seen = (cells, Divisor(self.channels), table), ("mean", "variance", "statistics")
+            self.plan.launch(pooling.adopt_moments, table.programs(cells), *arguments, only=seen)
         if self.family is not PLANE_MOMENTS:
-            momentum = None if self.options.momentum is None else float(self.options.momentum)
-            launch(sweeps.apply, self.programs, ByName(**tensors), momentum, *self.scalars, **self.tile)
+            self._sweep(sweeps.apply, 1 + ("skip" in self.tensors), without=("partial", "set_sums", "moments"))
 
-    def backward(self, tensors: Mapping[str, Tensor]) -> None:
-        x, launch, eps = tensors["x"], self.device.launch, float(self.options.eps)
+    def backward(self) -> None:
+        plan, tensors, cells, eps = self.plan, self.tensors, self.sets * self.groups, self.options.eps
         through_moments = "dx" in tensors and self.family is not PLANE_AFFINE and not self.options.fixed
         has_parameters = "dweight" in tensors or "dbias" in tensors
         has_planes = any(name in tensors for name in _FOR_EACH_PLANE)
-        if through_moments:
-            tensors = {
-                **tensors,
-                **{name: self._table(x, self.sets, self.groups) for name in ("dx_factor", "dx_offset")},
-            }
-        at: Any = ByName(**tensors)
-        sweep = *self.scalars, self.options.x_is_output
-
         if through_moments or has_parameters or has_planes:
-            partial = self._table(x, 2 + ("dprelu" in tensors), self.sets, self.parts, x.shape[1])
-            launch(sweeps.gradient_sums, self.programs, at, partial, *sweep, **self.tile)
-            tables = at, self.terms, partial, *self.table_sizes, eps
+            self._add_partial(2 + ("dprelu" in tensors))
+            self._sweep(sweeps.gradient_sums, 2, self.options.x_is_output, without=("dx", "dskip", *_THROUGH_MOMENTS))
+        streamed = "x", "dy", "skip", "mask", "dx", "dskip"
         if through_moments or has_parameters:
-            rows = power_of_two(self.sets * self.parts, 64)
-            programs = self.table_programs + cdiv(x.shape[1], TABLE_TILE // rows)
-            launch(
-                pooling.differentiate_pooling,
-                programs,
-                *tables,
-                **self.table_tile,
-                CHANNELS=TABLE_TILE // rows,
-                ROWS=rows,
-            )
+            for name in _THROUGH_MOMENTS if through_moments else ():
+                plan.add_table(name, cells, torch.float64)
+            by_group = self.by_group.programs(cells) if through_moments else 0
+            programs = by_group + (self.by_channel.programs(self.channels) if has_parameters else 0)
+            arguments = self.strides, self.sizes, eps, by_group, self.by_group, self.by_channel
+            plan.launch(pooling.differentiate_pooling, programs, *arguments, without=streamed)
         if has_planes:
-            launch(pooling.plane_gradients, self.sets * cdiv(x.shape[1], TABLE_TILE), *tables, TABLE_TILE)
+            programs = self.by_plane.programs(self.sets * self.channels)
+            sizes = self.strides, self.sizes, Divisor(self.channels)
+            plan.launch(pooling.plane_gradients, programs, *sizes, eps, self.by_plane, without=streamed)
         if "dx" in tensors or "dskip" in tensors:
-            launch(sweeps.input_gradient, self.programs, at, *sweep, **self.tile)
+            unused = "partial", "dweight", "dbias", *_FOR_EACH_PLANE
+            self._sweep(sweeps.input_gradient, 2, self.options.x_is_output, without=unused)
+
+
+def plan_planes(plan: Plan, family: Family, options: Channelwise) -> None:
+    planner = _Planner(plan, family, options)
+    (planner.backward if "dy" in plan.tensors else planner.forward)()

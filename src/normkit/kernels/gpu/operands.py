@@ -1,24 +1,23 @@
-"""A call's operands as one argument of a kernel, with a field for each row of the table."""
+"""A call's operands as one argument of a kernel, with a field for each row of the table and each scratch table."""
 
 import collections
 import math
 from collections.abc import Sequence
 
-import triton
-import triton.language as tl
 from torch import Tensor
 
-from normkit.kernels.gpu.memory import Block, Pointer, load_wide
 from normkit.spec.families import FAMILIES
 
-_NAMES = dict.fromkeys(name for family in FAMILIES for name in family.table)
+# The gradients that the rowwise backward sums over rows, and the table in which it leaves each one's partial sums.
+PARTS = {name: f"{name}_parts" for name in ("dweight", "dbias", "dscale", "dshift", "dprelu", "dbranch_scale")}
+_TABLES = "partial", "row_sums", "set_sums", "proposed", *PARTS.values()
+NAMES = dict.fromkeys([*[name for family in FAMILIES for name in family.table], *_TABLES])
 
-# Either pointers, with None for an absent operand, or the terms of each one's offsets.
-ByName = collections.namedtuple("ByName", _NAMES, defaults=[None] * len(_NAMES))  # type: ignore[misc]
-Terms = tuple[tuple[int, int], ...]
+# Either pointers, with None for an absent operand, or the steps of each one's offsets.
+ByName = collections.namedtuple("ByName", NAMES, defaults=[None] * len(NAMES))  # type: ignore[misc]
 
 
-def terms_of(tensor: Tensor, outer: Sequence[int], inner_rank: int) -> Terms:
+def terms_of(tensor: Tensor, outer: Sequence[int], inner_rank: int) -> list[tuple[int, int]]:
     """Row r of the `outer` axes starts at Σ (r // divisor)·factor. Contiguous axes, and broadcast ones, add no term."""
     missing, terms, divisor, continued = len(outer) + inner_rank - tensor.dim(), [], 1, 0
     for axis in reversed(range(len(outer))):
@@ -27,26 +26,9 @@ def terms_of(tensor: Tensor, outer: Sequence[int], inner_rank: int) -> Terms:
             if stride != continued:
                 terms.append((divisor, stride - continued))
             divisor, continued = divisor * outer[axis], stride * outer[axis]
-    return tuple(terms)
+    return terms
 
 
 def span_of(gradient: Tensor, rows: int, features: int) -> int:
     """The consecutive rows that share one set of its values."""
     return rows * features // math.prod(gradient.shape)
-
-
-@triton.jit
-def at_row(pointer: Pointer, terms: tl.tuple, row: Block) -> Pointer:
-    for term in tl.static_range(len(terms)):
-        pointer += row // terms[term][0] * terms[term][1]
-    return pointer
-
-
-@triton.jit
-def load_row(
-    pointer: Pointer, terms: tl.tuple, row: Block, offsets: Block, inside: Block, absent: tl.constexpr = 0.0
-) -> Block:
-    """`load_wide` from a row of an optional operand. Triton 3.6 cannot return None, so `at_row` must not get it."""
-    if pointer is not None:
-        pointer = at_row(pointer, terms, row)
-    return load_wide(pointer, offsets, inside, absent)

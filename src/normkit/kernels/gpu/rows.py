@@ -1,9 +1,7 @@
 """The kernels of LayerNorm, RMSNorm and L2Norm. A row is read once and stays on chip.
 
-For a row too wide for that, a first kernel loops over it to take its sums, and the main kernel then works on tiles.
-`at` holds the operands' pointers, and `terms` each one's steps: from row to row, and from column to column. The
-latter is 1 except in planar ChannelNorm. `sizes` is (rows, groups, group width),
-and `reals` is (eps, negative slope).
+For a row too wide for that, many programs first take its sums, a second kernel merges them, and the main kernel then
+works on tiles. `steps` holds each operand's `Steps`, and `reals` is (eps, negative slope).
 """
 
 from typing import NamedTuple
@@ -14,7 +12,24 @@ import triton.language as tl
 from normkit.kernels.gpu.activation import activate
 from normkit.kernels.gpu.epilogue import differentiated, finished
 from normkit.kernels.gpu.memory import Block, Pointer, Size, inverse_root, load, rounded_for, store
-from normkit.kernels.gpu.operands import at_row
+from normkit.kernels.gpu.moments import absorbed, leave_moments, merged, table_cells
+from normkit.kernels.gpu.sizes import Divisor, Multiple, divide
+
+
+class Sizes(NamedTuple):
+    rows: Multiple
+    groups: Divisor
+    width: Multiple  # of a group
+    strips: Divisor  # the runs of columns into which a group is split
+
+
+class Steps(NamedTuple):
+    """An element lies at row·`row` + Σ (row // divisor)·jump + column·`column`."""
+
+    row: Multiple | tl.constexpr | None
+    jumps: tuple[tuple[Divisor, Multiple], ...]
+    column: Multiple | tl.constexpr  # 1, except in planar ChannelNorm
+    together: tl.constexpr  # the neighbouring rows that no jump parts
 
 
 class Constants(NamedTuple):
@@ -27,31 +42,50 @@ class Constants(NamedTuple):
 
 
 @triton.jit
-def _read(pointer: Pointer, terms: tl.tuple, place: tl.tuple, absent: tl.constexpr = 0.0) -> Block:
-    """`place` is a tile's rows, its columns, which of its columns exist, and which of its elements."""
-    row, columns, in_row, inside = place
+def _offsets(steps: tl.tuple, row: Block, columns: Block) -> Block:
+    offsets = columns * steps.column + 0 * row
+    if steps.row is not None:
+        offsets += row * steps.row
+    for which in tl.static_range(len(steps.jumps)):
+        jumped = divide(row, steps.jumps[which][0])[0] * steps.jumps[which][1]
+        offsets += tl.max_constancy(jumped, [steps.together, 1]) if steps.together > 1 else jumped
+    return offsets
+
+
+@triton.jit
+def _read(pointer: Pointer, steps: tl.tuple, place: tl.tuple, absent: tl.constexpr = 0.0) -> Block:
+    """`place` is a tile's rows, its columns, which of its columns exist, and which of its elements.
+
+    A weight is read for each row too. The cache serves that, and a tile of another shape would be laid out otherwise
+    among the threads, which would then exchange every value.
+    """
+    row, columns, _, inside = place
     if pointer is None:
         values = tl.full(columns.shape, absent, tl.float32)
-    elif terms is None:
-        values = load(pointer, columns, in_row)
-    elif len(terms[0]) == 0:
-        values = load(pointer, columns * terms[1], in_row)
     else:
-        values = load(at_row(pointer, terms[0], row), columns * terms[1], inside)
+        values = load(pointer, columns + 0 * row if steps is None else _offsets(steps, row, columns), inside)
     return values
 
 
 @triton.jit
-def _write(pointer: Pointer, terms: tl.tuple, place: tl.tuple, values: Block) -> None:
+def _write(pointer: Pointer, steps: tl.tuple, place: tl.tuple, values: Block) -> None:
     if pointer is not None:
         row, columns, _, inside = place
-        store(at_row(pointer, terms[0], row), columns * terms[1] + 0 * row, inside, values)
+        store(pointer, _offsets(steps, row, columns), inside, values)
 
 
 @triton.jit
-def _place(row: Block, exists: Block, group: Size, start: Size, width: Size, COLUMNS: tl.constexpr) -> tl.tuple:
-    columns = (start + tl.arange(0, COLUMNS)).to(tl.int64)[None, :]
+def _place(row: Block, exists: Block, group: Size, columns: Block, width: Size) -> tl.tuple:
+    """`columns` count from the start of the group."""
     return row, group * width + columns, columns < width, exists & (columns < width)
+
+
+@triton.jit
+def _strip(INDEX: tl.constexpr, sizes: tl.tuple) -> tuple[Block, Block, Block]:
+    """The number of the program's rows, its group, and its strip of that. Neighbours take neighbouring strips."""
+    outer, strip = divide(tl.program_id(0).to(INDEX), sizes.strips)
+    number, group = divide(outer, sizes.groups)
+    return number, group, strip
 
 
 @triton.jit
@@ -72,26 +106,26 @@ def _weights(at: tl.tuple, place: tl.tuple, IS: tl.tuple) -> Block:
 
 
 @triton.jit
-def _negative_slopes(at: tl.tuple, terms: tl.tuple, place: tl.tuple, reals: tl.tuple) -> Block:
-    return reals[1] if at.prelu is None else _read(at.prelu, terms.prelu, place)
+def _negative_slopes(at: tl.tuple, steps: tl.tuple, place: tl.tuple, reals: tl.tuple) -> Block:
+    return reals[1] if at.prelu is None else _read(at.prelu, steps.prelu, place)
 
 
 @triton.jit
-def _sum(at: tl.tuple, terms: tl.tuple, place: tl.tuple) -> Block:
+def _sum(at: tl.tuple, steps: tl.tuple, place: tl.tuple) -> Block:
     """h. Backward reads it if forward returned it."""
     if at.h is not None and at.residual is None:
-        values = _read(at.h, terms.h, place)
+        values = _read(at.h, steps.h, place)
     else:
-        values = _read(at.x, terms.x, place) * _read(at.branch_scale, terms.branch_scale, place, 1.0)
+        values = _read(at.x, steps.x, place) * _read(at.branch_scale, steps.branch_scale, place, 1.0)
         if at.residual is not None:
-            values = rounded_for(at.h, values + _read(at.residual, terms.residual, place))
+            values = rounded_for(at.h, values + _read(at.residual, steps.residual, place))
     return values
 
 
 @triton.jit
-def _gated(values: Block, at: tl.tuple, terms: tl.tuple, place: tl.tuple, IS: tl.tuple) -> Block:
+def _gated(values: Block, at: tl.tuple, steps: tl.tuple, place: tl.tuple, IS: tl.tuple) -> Block:
     if IS.input_gate is not None:
-        values *= activate(_read(at.gate, terms.gate, place), values, 0.0, IS.input_gate)[0]
+        values *= activate(_read(at.gate, steps.gate, place), values, 0.0, IS.input_gate)[0]
     return values
 
 
@@ -119,61 +153,60 @@ def _saved(statistics: Pointer, cell: Block, exists: Block, table: Size, IS: tl.
 
 
 @triton.jit
-def _before_act(at: tl.tuple, terms: tl.tuple, place: tl.tuple, normalized: Block, IS: tl.tuple) -> tuple[Block, Block]:
+def _before_act(at: tl.tuple, steps: tl.tuple, place: tl.tuple, normalized: Block, IS: tl.tuple) -> tuple[Block, Block]:
     """The values with their weight and bias, and z with the skip."""
     weighted = _rounded(normalized, IS.round_to) * _weights(at, place, IS) + _read(at.bias, None, place)
-    z = weighted * _read(at.scale, terms.scale, place, 1.0) + _read(at.shift, terms.shift, place)
-    return weighted, z + _read(at.skip, terms.skip, place)
+    z = weighted * _read(at.scale, steps.scale, place, 1.0) + _read(at.shift, steps.shift, place)
+    return weighted, z + _read(at.skip, steps.skip, place)
 
 
 @triton.jit
-def _only_row(sizes: tl.tuple) -> tuple[Block, Block, Block]:
-    """For a program that takes one group of one row: its cell of the statistics, the row, and the group."""
-    cell = tl.program_id(0).to(tl.int64)
-    return cell, tl.full((1, 1), 0, tl.int64) + cell % sizes[0], cell // sizes[0]
+def wide_moments(
+    at: tl.tuple, INDEX: tl.constexpr, steps: tl.tuple, sizes: tl.tuple, length: Size, IS: tl.tuple,
+    LOADS: tl.constexpr, LANES: tl.constexpr, VECTOR: tl.constexpr,
+) -> None:  # fmt: skip
+    """Those of one strip of one row, which is `length` tiles long."""
+    row, group, strip = _strip(INDEX, sizes)
+    vectors = tl.arange(0, LOADS)[:, None, None, None] * LANES + tl.arange(0, LANES)[None, None, :, None]
+    first = (strip * length * (LOADS * LANES) + vectors) * VECTOR
+    element, zeros = tl.arange(0, VECTOR)[None, None, None, :], tl.zeros((1, 1, LANES, 1), tl.float32)
+    found = zeros, zeros, zeros, zeros
+    for step in range(length):
+        columns = first + step * (LOADS * LANES * VECTOR)
+        place = _place(row, row < sizes.rows, group, columns + element, sizes.width)
+        values = _gated(_sum(at, steps, place), at, steps, place, IS)
+        valid = columns < sizes.width
+        found = absorbed(found, values, valid, tl.where(valid, VECTOR, 0), valid & (element == 0), False)
+    entry = (group * sizes.rows + row) * sizes.strips.value + strip + tl.zeros((1, 1, 1, 1), INDEX)
+    leave_moments(at.partial, entry, None, sizes.groups.value * sizes.rows * sizes.strips.value, found, False)
 
 
 @triton.jit
 def wide_statistics(
-    at: tl.tuple, terms: tl.tuple, sizes: tl.tuple, reals: tl.tuple, IS: tl.tuple, COLUMNS: tl.constexpr
+    at: tl.tuple, INDEX: tl.constexpr, cells: Size, strips: Size, eps: float, DIVISOR: tl.constexpr, TABLE: tl.tuple
 ) -> None:
-    """Merges the moments of a row's tiles in float64, as Chan et al. do."""
-    rows, groups, width = sizes
-    cell, row, group = _only_row(sizes)
-    mean, squares = tl.zeros((), tl.float64), tl.zeros((), tl.float64)
-    for start in range(0, width, COLUMNS):
-        place = _place(row, row < rows, group, start, width, COLUMNS)
-        values = _gated(_sum(at, terms, place), at, terms, place, IS)
-        if IS.divisor == "std":
-            count = tl.cast(tl.minimum(width - start, COLUMNS), tl.float64)
-            pivot = tl.sum(values * (1 / count).to(tl.float32))
-            values = tl.where(place[3], values - pivot, 0.0)
-            remainder = (tl.sum(values) / count).to(tl.float32)
-            values = tl.where(place[3], values - remainder, 0.0)
-            difference = pivot.to(tl.float64) + remainder - mean
-            mean += difference * (count / (start + count))
-            squares += count * difference * difference * (start / (start + count))
-        squares += tl.sum(values * values)
-    inverse, table = _inverse_spread(squares, width, reals[0], IS.divisor), tl.cast(rows, tl.int64) * groups
-    tl.store(at.statistics + cell, inverse.to(tl.float32))
-    if IS.divisor == "std":
-        tl.store(at.statistics + cell + table, mean.to(tl.float32))
-        tl.store(at.statistics + cell + table + table, ((mean.to(tl.float32) - mean) * inverse).to(tl.float32))
+    cell, exists = table_cells(tl.program_id(0).to(INDEX), cells, TABLE)
+    count, mean, variance = merged(at.partial, cell, exists, cells, strips, TABLE)
+    inverse = _inverse_spread(count * (variance if DIVISOR == "std" else variance + mean * mean), count, eps, DIVISOR)
+    store(at.statistics, cell, exists, inverse)
+    if DIVISOR == "std":
+        store(at.statistics + cells, cell, exists, mean)
+        store(at.statistics + 2 * cells, cell, exists, (mean.to(tl.float32) - mean) * inverse)
 
 
 @triton.jit
 def forward(
-    at: tl.tuple, terms: tl.tuple, sizes: tl.tuple, reals: tl.tuple, IS: tl.tuple,
+    at: tl.tuple, INDEX: tl.constexpr, steps: tl.tuple, sizes: tl.tuple, reals: tl.tuple, IS: tl.tuple,
     FITS: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ) -> None:  # fmt: skip
-    rows, groups, width = sizes
-    program, tiles = tl.program_id(0).to(tl.int64), tl.cdiv(width, COLUMNS)
-    row, group = (program // tiles // groups * ROWS + tl.arange(0, ROWS))[:, None], program // tiles % groups
-    place = _place(row, row < rows, group, program % tiles * COLUMNS, width, COLUMNS)
-    cell, table = group * rows + row, tl.cast(rows, tl.int64) * groups
-    values = _sum(at, terms, place)
-    _write(at.h, terms.h, place, values)
-    values = tl.where(place[3], _gated(values, at, terms, place, IS), 0.0)
+    rows, groups, width, _ = sizes
+    number, group, strip = _strip(INDEX, sizes)
+    row = number * ROWS + tl.arange(0, ROWS)[:, None]
+    place = _place(row, row < rows, group, strip * COLUMNS + tl.arange(0, COLUMNS)[None, :], width)
+    cell, table = group * rows + row, rows * groups.value
+    values = _sum(at, steps, place)
+    _write(at.h, steps.h, place, values)
+    values = tl.where(place[3], _gated(values, at, steps, place, IS), 0.0)
 
     if FITS:
         count = tl.cast(width, tl.float32)
@@ -191,130 +224,144 @@ def forward(
     else:
         inverse, centre, correction = _saved(at.statistics, cell, row < rows, table, IS)
         normalized = (values - centre) * inverse + correction
-    _, z = _before_act(at, terms, place, normalized, IS)
-    gate, slopes = _read(at.gate, terms.gate, place), _negative_slopes(at, terms, place, reals)
-    _write(at.y, terms.y, place, finished(z, gate, slopes, IS.act, IS.output_gate))
+    _, z = _before_act(at, steps, place, normalized, IS)
+    gate, slopes = _read(at.gate, steps.gate, place), _negative_slopes(at, steps, place, reals)
+    _write(at.y, steps.y, place, finished(z, gate, slopes, IS.act, IS.output_gate))
 
 
 @triton.jit
 def _from_output(
-    at: tl.tuple, terms: tl.tuple, place: tl.tuple, saved: tl.tuple, reals: tl.tuple, IS: tl.tuple
+    at: tl.tuple, steps: tl.tuple, place: tl.tuple, saved: tl.tuple, reals: tl.tuple, IS: tl.tuple
 ) -> tl.tuple:
     """Backward as far as the normalized values. Everything is zero outside the tile."""
     inverse, centre, correction = saved
-    h = _sum(at, terms, place)
-    normalized = tl.where(place[3], (_gated(h, at, terms, place, IS) - centre) * inverse + correction, 0.0)
-    weighted, z = _before_act(at, terms, place, normalized, IS)
-    gate, dy = _read(at.gate, terms.gate, place), tl.where(place[3], _read(at.dy, terms.dy, place), 0.0)
-    dz, dgate, dprelu = differentiated(z, gate, dy, _negative_slopes(at, terms, place, reals), IS.act, IS.output_gate)
-    dweighted = dz * _read(at.scale, terms.scale, place, 1.0)
+    h = _sum(at, steps, place)
+    normalized = tl.where(place[3], (_gated(h, at, steps, place, IS) - centre) * inverse + correction, 0.0)
+    weighted, z = _before_act(at, steps, place, normalized, IS)
+    gate, dy = _read(at.gate, steps.gate, place), tl.where(place[3], _read(at.dy, steps.dy, place), 0.0)
+    dz, dgate, dprelu = differentiated(z, gate, dy, _negative_slopes(at, steps, place, reals), IS.act, IS.output_gate)
+    dweighted = dz * _read(at.scale, steps.scale, place, 1.0)
     return h, normalized, weighted, dz, dgate, dprelu, dweighted, dweighted * _weights(at, place, IS)
 
 
 @triton.jit
 def wide_sums(
-    at: tl.tuple, terms: tl.tuple, sums: Pointer, sizes: tl.tuple, reals: tl.tuple, IS: tl.tuple, COLUMNS: tl.constexpr
-) -> None:
-    rows, groups, width = sizes
-    cell, row, group = _only_row(sizes)
-    table = tl.cast(rows, tl.int64) * groups
+    at: tl.tuple, INDEX: tl.constexpr, steps: tl.tuple, sizes: tl.tuple, reals: tl.tuple, length: Size, IS: tl.tuple,
+    COLUMNS: tl.constexpr,
+) -> None:  # fmt: skip
+    """The two sums of backward, over a strip of `length` tiles of one row. `partial` is (strips, 2, cells)."""
+    row, group, strip = _strip(INDEX, sizes)
+    cell, table = group * sizes.rows + row, sizes.rows * sizes.groups.value
     saved = _saved(at.statistics, cell, cell < table, table, IS)
-    gradients, products = tl.zeros((), tl.float64), tl.zeros((), tl.float64)
-    for start in range(0, width, COLUMNS):
-        place = _place(row, row < rows, group, start, width, COLUMNS)
-        _, normalized, _, _, _, _, _, gradient = _from_output(at, terms, place, saved, reals, IS)
-        gradients += tl.sum(gradient)
-        products += tl.sum(gradient * normalized)
-    tl.store(sums + cell, gradients.to(tl.float32))
-    tl.store(sums + cell + table, products.to(tl.float32))
+    gradients = tl.zeros((COLUMNS,), tl.float32)
+    products = gradients
+    for step in range(length):
+        place = _place(
+            row, row < sizes.rows, group, (strip * length + step) * COLUMNS + tl.arange(0, COLUMNS), sizes.width
+        )
+        _, normalized, _, _, _, _, _, gradient = _from_output(at, steps, place, saved, reals, IS)
+        gradients += gradient
+        products += gradient * normalized
+    tl.store(at.partial + 2 * strip * table + cell, tl.sum(gradients))
+    tl.store(at.partial + (2 * strip + 1) * table + cell, tl.sum(products))
 
 
 @triton.jit
-def _reduce(sums: Block, partial: Pointer, whole: Pointer, terms: tl.tuple, place: tl.tuple, values: Block) -> Block:
+def _reduce(sums: Block, partial: Pointer, whole: Pointer, steps: tl.tuple, place: tl.tuple, values: Block) -> Block:
     """The gradient of an operand that broadcasts. One with a value for each element is stored at once."""
-    _write(whole, terms, place, values)
+    _write(whole, steps, place, values)
     return sums if partial is None else sums + tl.where(place[3], values, 0.0)
 
 
 @triton.jit
 def _leave(partial: Pointer, part: Block, place: tl.tuple, sizes: tl.tuple, sums: Block) -> None:
     if partial is not None:
-        store(partial, part * sizes[1] * sizes[2] + place[1], place[2], tl.sum(sums, 0, keep_dims=True))
+        store(partial, part * sizes.groups.value * sizes.width + place[1], place[2], tl.sum(sums, 0, keep_dims=True))
 
 
 @triton.jit
 def backward(
-    at: tl.tuple, terms: tl.tuple, partial: tl.tuple, row_sums: Pointer, sizes: tl.tuple, reals: tl.tuple,
-    span: Size, parts: Size, steps: Size, IS: tl.tuple, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+    at: tl.tuple, INDEX: tl.constexpr, steps: tl.tuple, sizes: tl.tuple, reals: tl.tuple,
+    span: Size, parts: tl.tuple, length: Size, IS: tl.tuple, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Each program takes `steps` tiles down one strip of columns, and leaves its sums in `partial` for `add_up`.
+    """Each program takes `length` tiles down one strip of columns, and leaves its sums for `add_up`.
 
     Each `span` rows share their modulation, and are divided among `parts` programs.
     """
-    rows, groups, width = sizes
-    program, tiles = tl.program_id(0).to(tl.int64), tl.cdiv(width, COLUMNS)
-    part, group, start = program // tiles // groups, program // tiles % groups, program % tiles * COLUMNS
-    table, first = tl.cast(rows, tl.int64) * groups, part // parts * span
+    rows, groups, width, _ = sizes
+    part, group, strip = _strip(INDEX, sizes)
+    segment, own_part = divide(part, parts)
+    table, first, columns = rows * groups.value, segment * span, strip * COLUMNS + tl.arange(0, COLUMNS)[None, :]
+    share = 1.0 if IS.divisor == "length" or IS.divisor == "clamped_length" else tl.div_rn(1.0, width.to(tl.float32))
+    clamp = 1 / tl.cast(reals[0], tl.float32)
     zeros = tl.zeros((ROWS, COLUMNS), tl.float32)
     dweight, dbias, dscale, dshift, dprelu, dbranch = zeros, zeros, zeros, zeros, zeros, zeros
-    for step in range(steps):
-        line = ((part % parts * steps + step) * ROWS + tl.arange(0, ROWS))[:, None]
-        place, cell = _place(first + line, line < span, group, start, width, COLUMNS), group * rows + first + line
+    for step in range(length):
+        line = (own_part * length + step) * ROWS + tl.arange(0, ROWS)[:, None]
+        place, cell = _place(first + line, line < span, group, columns, width), group * rows + first + line
         saved = _saved(at.statistics, cell, line < span, table, IS)
         h, normalized, weighted, dz, dgate, slopes, dweighted, gradient = _from_output(
-            at, terms, place, saved, reals, IS
+            at, steps, place, saved, reals, IS
         )
-        _write(at.dskip, terms.dskip, place, dz)
-        dweight = _reduce(dweight, partial.dweight, None, None, place, dweighted * _rounded(normalized, IS.round_to))
-        dbias = _reduce(dbias, partial.dbias, None, None, place, dweighted)
-        dscale = _reduce(dscale, partial.dscale, at.dscale, terms.dscale, place, dz * weighted)
-        dshift = _reduce(dshift, partial.dshift, at.dshift, terms.dshift, place, dz)
-        dprelu = _reduce(dprelu, partial.dprelu, at.dprelu, terms.dprelu, place, slopes)
+        _write(at.dskip, steps.dskip, place, dz)
+        dweight = _reduce(dweight, at.dweight_parts, None, None, place, dweighted * _rounded(normalized, IS.round_to))
+        dbias = _reduce(dbias, at.dbias_parts, None, None, place, dweighted)
+        dscale = _reduce(dscale, at.dscale_parts, at.dscale, steps.dscale, place, dz * weighted)
+        dshift = _reduce(dshift, at.dshift_parts, at.dshift, steps.dshift, place, dz)
+        dprelu = _reduce(dprelu, at.dprelu_parts, at.dprelu, steps.dprelu, place, slopes)
 
-        if row_sums is None:
+        if at.row_sums is None:
             gradients, products = tl.sum(gradient, 1, keep_dims=True), tl.sum(gradient * normalized, 1, keep_dims=True)
         else:
-            gradients, products = load(row_sums, cell, line < span), load(row_sums, cell + table, line < span)
+            gradients, products = load(at.row_sums, cell, line < span), load(at.row_sums + table, cell, line < span)
         if IS.divisor == "std":
-            gradient -= gradients / width
+            gradient -= gradients * share
         if IS.divisor == "clamped_length":  # a clamped length does not depend on x
-            products = tl.where(saved[0] >= 1 / tl.cast(reals[0], tl.float32), 0.0, products)
-        elif IS.divisor != "length":
-            products /= width
-        dh = (gradient - normalized * products) * saved[0]
+            products = tl.where(saved[0] >= clamp, 0.0, products)
+        dh = (gradient - normalized * (products * share)) * saved[0]
         if IS.input_gate is not None:
-            gate, dgate = activate(_read(at.gate, terms.gate, place), dh * h, 0.0, IS.input_gate)
+            gate, dgate = activate(_read(at.gate, steps.gate, place), dh * h, 0.0, IS.input_gate)
             dh *= gate
-        dh += _read(at.dh, terms.dh, place)
-        _write(at.dgate, terms.dgate, place, dgate)
-        _write(at.dresidual, terms.dresidual, place, dh)
-        _write(at.dx, terms.dx, place, dh * _read(at.branch_scale, terms.branch_scale, place, 1.0))
-        scaled = dh * _read(at.x, terms.x, place)
-        dbranch = _reduce(dbranch, partial.dbranch_scale, at.dbranch_scale, terms.dbranch_scale, place, scaled)
+        dh += _read(at.dh, steps.dh, place)
+        _write(at.dgate, steps.dgate, place, dgate)
+        _write(at.dresidual, steps.dresidual, place, dh)
+        _write(at.dx, steps.dx, place, dh * _read(at.branch_scale, steps.branch_scale, place, 1.0))
+        scaled = dh * _read(at.x, steps.x, place)
+        dbranch = _reduce(dbranch, at.dbranch_scale_parts, at.dbranch_scale, steps.dbranch_scale, place, scaled)
 
-    strip = _place(first, first < rows, group, start, width, COLUMNS)
-    _leave(partial.dweight, part, strip, sizes, dweight)
-    _leave(partial.dbias, part, strip, sizes, dbias)
-    _leave(partial.dscale, part, strip, sizes, dscale)
-    _leave(partial.dshift, part, strip, sizes, dshift)
-    _leave(partial.dprelu, part, strip, sizes, dprelu)
-    _leave(partial.dbranch_scale, part, strip, sizes, dbranch)
+    place = _place(first, first < rows, group, columns, width)
+    _leave(at.dweight_parts, part, place, sizes, dweight)
+    _leave(at.dbias_parts, part, place, sizes, dbias)
+    _leave(at.dscale_parts, part, place, sizes, dscale)
+    _leave(at.dshift_parts, part, place, sizes, dshift)
+    _leave(at.dprelu_parts, part, place, sizes, dprelu)
+    _leave(at.dbranch_scale_parts, part, place, sizes, dbranch)
+
+
+@triton.jit
+def _add_up(
+    partial: Pointer, total: Pointer, row: Size, columns: Block, parts: Size, features: Size, ROWS: tl.constexpr
+) -> None:
+    if partial is not None:
+        sums = tl.zeros((ROWS, columns.shape[1]), tl.float32)
+        for start in range(0, parts, ROWS):
+            part = start + tl.arange(0, ROWS)[:, None]
+            sums += load(partial, (row * parts + part) * features + columns, (part < parts) & (columns < features))
+        store(total, row * features + columns, columns < features, tl.sum(sums, 0, keep_dims=True))
 
 
 @triton.jit
 def add_up(
-    partials: tl.tuple, gradients: tl.tuple, parts: Size, features: Size, ROWS: tl.constexpr, COLUMNS: tl.constexpr
-) -> None:
-    """Each row of each gradient is the sum of `parts` consecutive rows of its partial sums."""
-    program, tiles = tl.program_id(0).to(tl.int64), tl.cdiv(features, COLUMNS)
-    row, columns = program // tiles, program % tiles * COLUMNS + tl.arange(0, COLUMNS)
-    for index in tl.static_range(len(partials)):
-        sums = tl.zeros((COLUMNS,), tl.float64)
-        for start in range(0, parts, ROWS):
-            part = (start + tl.arange(0, ROWS))[:, None]
-            offsets, inside = (
-                (row * parts + part) * features + columns[None, :],
-                (part < parts) & (columns[None, :] < features),
-            )
-            sums += tl.sum(load(partials[index], offsets, inside), 0)
-        store(gradients[index], row * features + columns, columns < features, sums)
+    at: tl.tuple, INDEX: tl.constexpr, parts: Size, features: Size, strips: tl.tuple,
+    ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+) -> None:  # fmt: skip
+    """Each row of each total is the sum of `parts` consecutive rows of its partial sums."""
+    row, strip = divide(tl.program_id(0).to(INDEX), strips)
+    columns = strip * COLUMNS + tl.arange(0, COLUMNS)[None, :]
+    _add_up(at.partial, at.row_sums, row, columns, parts, features, ROWS)
+    _add_up(at.dweight_parts, at.dweight, row, columns, parts, features, ROWS)
+    _add_up(at.dbias_parts, at.dbias, row, columns, parts, features, ROWS)
+    _add_up(at.dscale_parts, at.dscale, row, columns, parts, features, ROWS)
+    _add_up(at.dshift_parts, at.dshift, row, columns, parts, features, ROWS)
+    _add_up(at.dprelu_parts, at.dprelu, row, columns, parts, features, ROWS)
+    _add_up(at.dbranch_scale_parts, at.dbranch_scale, row, columns, parts, features, ROWS)

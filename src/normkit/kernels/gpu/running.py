@@ -1,75 +1,112 @@
-"""The update of running statistics, by the rules of `normkit.reference.running`. One program does it all."""
+"""The update of running statistics, by the rules of `normkit.reference.running`.
 
-from collections.abc import Mapping
+It is all or nothing, so it takes two launches. In the first, many programs find the new values, and leave them in
+`proposed`, which is (2, channels). In the second, one program checks that all are finite, and copies them.
+"""
 
+import torch
 import triton
 import triton.language as tl
-from torch import Tensor
 
-from normkit.kernels.gpu.launch import Device
-from normkit.kernels.gpu.memory import Block, Pointer, Size, is_finite, load_wide, rounded_for, store
+from normkit.kernels.gpu.memory import Block, Size, is_finite, load, load_wide, rounded_for, store
+from normkit.kernels.gpu.moments import table_cells
+from normkit.kernels.gpu.plan import Plan, TableTile, divided
+from normkit.kernels.gpu.sizes import Divisor, divide
 from normkit.spec.families import Family
 from normkit.spec.operands import RUNNING
 from normkit.spec.options import Channelwise
 
-CHANNELS = tl.constexpr(256)
+BUFFERS = *[row.name for row in RUNNING], "proposed"
+
+_COPIED_AT_ONCE = tl.constexpr(512)
 
 
 @triton.jit
-def _proposed(
-    statistics: Pointer, mean: Pointer, variance: Pointer, channel: Block, sets: Size, channels: Size, momentum: Block
-) -> tuple[Block, Block]:
-    inside, table = channel < channels, tl.cast(sets, tl.int64) * channels
-    rows, means, variances = (
-        tl.zeros((CHANNELS,), tl.float64),
-        tl.zeros((CHANNELS,), tl.float64),
-        tl.zeros((CHANNELS,), tl.float64),
-    )
-    for row in range(sets):
-        offsets = tl.cast(row, tl.int64) * channels + channel
-        count = load_wide(statistics, offsets, inside)
-        rows += tl.where(count > 1, 1.0, 0.0)
-        means += tl.where(count > 1, load_wide(statistics, table + offsets, inside), 0.0)
-        variances += tl.where(count > 1, load_wide(statistics, 2 * table + offsets, inside) * count / (count - 1), 0.0)
-    new_mean = (1 - momentum) * load_wide(mean, channel, inside) + momentum * means / rows
-    new_variance = (1 - momentum) * load_wide(variance, channel, inside) + momentum * variances / rows
-    return rounded_for(mean, new_mean), rounded_for(variance, new_variance)
+def usable(count: Block, mean: Block, variance: Block) -> tuple[Block, Block, Block]:
+    """What a set adds to the average: 1, its mean and its unbiased variance. Nothing, with fewer than two values."""
+    has_spread = count > 1
+    unbiased = variance * count / (count - 1)
+    return has_spread.to(tl.float64), tl.where(has_spread, mean, 0.0), tl.where(has_spread, unbiased, 0.0)
 
 
 @triton.jit
-def move_statistics(
-    statistics: Pointer, mean: Pointer, variance: Pointer, batches: Pointer, skipped: Pointer, momentum: Block,
-    sets: Size, channels: Size,
+def propose(at: tl.tuple, channel: Block, exists: Block, channels: Size, sums: tl.tuple, momentum: Block) -> None:
+    sets, means, variances = sums
+    if momentum is None:
+        weight = 1 / (tl.load(at.num_batches_tracked).to(tl.float64) + 1)
+    else:
+        weight = tl.cast(momentum, tl.float64)
+    mean = (1 - weight) * load_wide(at.running_mean, channel, exists) + weight / sets * means
+    variance = (1 - weight) * load_wide(at.running_var, channel, exists) + weight / sets * variances
+    tl.store(at.proposed + channel, rounded_for(at.running_mean, mean), exists)
+    tl.store(at.proposed + channels + channel, rounded_for(at.running_var, variance), exists)
+
+
+@triton.jit
+def average_sets(
+    at: tl.tuple, INDEX: tl.constexpr, sets: Size, channels: Size, span: Size, tiles: tl.tuple, parts: Size,
+    momentum: Block, TABLE: tl.tuple,
 ) -> None:  # fmt: skip
-    if batches is not None:
-        made = tl.load(batches)
-    weight = 1 / (made.to(tl.float64) + 1) if momentum is None else tl.cast(momentum, tl.float64)
-    broken = tl.zeros((CHANNELS,), tl.int32)
-    for start in range(0, channels, CHANNELS):
-        channel = start + tl.arange(0, CHANNELS)
-        new_mean, new_variance = _proposed(statistics, mean, variance, channel, sets, channels, weight)
-        broken += tl.where((channel >= channels) | (is_finite(new_mean) & is_finite(new_variance)), 0, 1)
-    accepted = tl.sum(broken) == 0
-    for start in range(0, channels, CHANNELS):
-        channel = start + tl.arange(0, CHANNELS)
-        new_mean, new_variance = _proposed(statistics, mean, variance, channel, sets, channels, weight)
-        tl.debug_barrier()  # several threads may hold one channel, and all must have read it before one writes
-        store(mean, channel, accepted & (channel < channels), new_mean)
-        store(variance, channel, accepted & (channel < channels), new_variance)
-    if batches is not None:
-        tl.store(batches, made + 1, accepted)
-    if skipped is not None:
-        tl.store(skipped, tl.load(skipped) + tl.where(accepted, 0, 1))
-        tl.store(skipped + 1, tl.where(accepted, 0, tl.load(skipped + 1) + 1))
+    """Adds up `span` sets of the moments, or else rows of `set_sums`. It proposes, or else writes such a row."""
+    part, tile = divide(tl.program_id(0).to(INDEX), tiles)
+    channel, exists = table_cells(tile, channels, TABLE)
+    source = at.x if at.x is not None else at.statistics if at.statistics is not None else at.set_sums
+    table = sets * channels
+    counts = tl.zeros((TABLE.cells, TABLE.entries), tl.float64)
+    means, variances = counts, counts
+    for start in range(0, span, TABLE.entries):
+        row = part * span + start + tl.arange(0, TABLE.entries)[None, :]
+        offsets, inside = row * channels + channel, exists & (row < sets)
+        count = load_wide(source, offsets, inside)
+        mean, variance = load_wide(source + table, offsets, inside), load_wide(source + 2 * table, offsets, inside)
+        if at.x is not None or at.statistics is not None:
+            count, mean, variance = usable(count, mean, variance)
+        counts, means, variances = counts + count, means + mean, variances + variance
+    sums = tl.sum(counts, 1, keep_dims=True), tl.sum(means, 1, keep_dims=True), tl.sum(variances, 1, keep_dims=True)
+    if at.proposed is None:
+        for which in tl.static_range(3):
+            tl.store(at.set_sums + (which * parts + part) * channels + channel, sums[which], exists)
+    else:
+        propose(at, channel, exists, channels, sums, momentum)
 
 
-class UpdatePlan:
+@triton.jit
+def commit(at: tl.tuple, INDEX: tl.constexpr, channels: Size) -> None:
+    lanes = tl.arange(0, _COPIED_AT_ONCE)
+    broken = tl.zeros((_COPIED_AT_ONCE,), tl.int32)
+    for start in range(0, 2 * channels, _COPIED_AT_ONCE):
+        broken |= tl.where(is_finite(load(at.proposed, start + lanes, start + lanes < 2 * channels)), 0, 1)
+    accepted = tl.max(broken) == 0
+    for start in range(0, channels, _COPIED_AT_ONCE):
+        channel, inside = start + lanes, accepted & (start + lanes < channels)
+        mean, variance = load(at.proposed, channel, inside), load(at.proposed + channels, channel, inside)
+        store(at.running_mean, channel, inside, mean)
+        store(at.running_var, channel, inside, variance)
+    # One thread stores a scalar, and it does so after its own load.
+    if at.num_batches_tracked is not None:
+        tl.store(at.num_batches_tracked, tl.load(at.num_batches_tracked) + 1, accepted)
+    if at.skipped_updates is not None:
+        tl.store(at.skipped_updates, tl.load(at.skipped_updates) + tl.where(accepted, 0, 1))
+        tl.store(at.skipped_updates + 1, tl.where(accepted, 0, tl.load(at.skipped_updates + 1) + 1))
+
+
+def plan_average(plan: Plan, source: str, sets: int, channels: int, momentum: float | None) -> None:
+    """Proposes from the moments in `source`. Few channels of many sets are summed in parts first."""
+    table = TableTile.for_entries(sets)
+    tiles = table.programs(channels)
+    parts, span = divided(sets, table.entries.value, plan.processors // tiles)
+    if parts > 1:
+        plan.add_table("set_sums", 3 * parts * channels, torch.float64)
+        arguments = sets, channels, span, Divisor(tiles), parts
+        plan.launch(average_sets, tiles * parts, *arguments, None, table, only=(source, "set_sums"))
+        source, sets = "set_sums", parts
+    plan.add_table("proposed", 2 * channels)
+    arguments = sets, channels, sets, Divisor(tiles), 1
+    plan.launch(average_sets, tiles, *arguments, momentum, table, only=(source, *BUFFERS))
+
+
+def plan_update(plan: Plan, family: Family, options: Channelwise) -> None:
     """The update alone, with the moments as x."""
-
-    def __init__(self, family: Family, options: Channelwise, tensors: Mapping[str, Tensor]) -> None:
-        self.device, self.momentum = Device(tensors["x"].device), options.momentum
-
-    def forward(self, tensors: Mapping[str, Tensor]) -> None:
-        moments, buffers = tensors["x"], [tensors.get(row.name) for row in RUNNING]
-        momentum = None if self.momentum is None else float(self.momentum)
-        self.device.launch(move_statistics, 1, moments, *buffers, momentum, len(moments) // 3, moments.shape[1])
+    rows, channels = plan.tensors["x"].shape
+    plan_average(plan, "x", rows // 3, channels, options.momentum)
+    plan.launch(commit, 1, channels, only=BUFFERS)

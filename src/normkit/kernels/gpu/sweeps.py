@@ -1,199 +1,321 @@
 """The channelwise kernels that read the data. One source serves both layouts.
 
-A program owns one set, a block of channels and one *part*: a run of steps, each a block of positions of one sample.
-Its tile is channels × positions, and the layout only decides which of the two is adjacent in memory. `sizes` is
-(samples in a set, sets, channels, positions, group size, parts, steps in a part). `at` holds the operands' pointers,
-and `terms` the offsets of those with values for each set.
+A *run* is all the vectors of one set that hold one channel or, channels-last, one vector of channels. It is split into
+parts, and a program takes a few *strands*, each one part of one run. The lanes of a strand go through its vectors side
+by side, so a thread keeps its channels throughout. `moments.py` describes the axes of a tile.
+
+A plane need not begin on a vector's boundary: one of 7×7 seldom does. Sums then read the aligned vectors that cover it,
+and leave out its neighbours' values. A vector is written by the plane that it begins in, with the next plane's
+coefficients for the values beyond that one's end.
 """
+
+from typing import NamedTuple
 
 import triton
 import triton.language as tl
 
 from normkit.kernels.gpu.epilogue import differentiated, finished
-from normkit.kernels.gpu.memory import Block, Pointer, Size, load, store
-from normkit.kernels.gpu.operands import load_row
-from normkit.kernels.gpu.pooling import group_statistics
-from normkit.kernels.gpu.running import move_statistics
+from normkit.kernels.gpu.memory import Block, Pointer, Size, inverse_root, load, store
+from normkit.kernels.gpu.moments import absorbed, lane_sum, leave_moments, thread_sum
+from normkit.kernels.gpu.pooling import for_each_set, group_statistics
+from normkit.kernels.gpu.running import commit
+from normkit.kernels.gpu.sizes import Divisor, Multiple, divide
+
+
+class Sizes(NamedTuple):
+    sets: int
+    channels: Multiple | int
+    groups: Divisor
+    group_size: Divisor
+    parts: Divisor
+
+
+class Runs(NamedTuple):
+    in_a_set: Divisor
+    length: int  # in vectors
+    span: int  # the vectors of one part
+    samples: int  # in a set
+    positions: Multiple | int
+    window: Divisor  # the vectors that cover a plane
+
+
+class Strides(NamedTuple):
+    """From one set's values to the next."""
+
+    centre: int
+    scale: int
+    shift: int
+    prelu: int
+    dx_factor: int
+    dx_offset: int
+
+
+class Tile(NamedTuple):
+    channels_last: tl.constexpr
+    straddles: tl.constexpr  # a vector may hold values of two planes
+    loads: tl.constexpr  # of each tensor, by each thread in each step
+    strands: tl.constexpr
+    lanes: tl.constexpr
+    vector: tl.constexpr
 
 
 @triton.jit
-def _place(sizes: tl.tuple, CHANNELS: tl.constexpr) -> tuple[Block, Block, Block]:
-    """The program's set, part and channels. Neighbouring programs take neighbouring channels."""
-    _, _, channels, _, _, parts, _ = sizes
-    program, tiles = tl.program_id(0).to(tl.int64), tl.cdiv(channels, CHANNELS)
-    return (
-        program // tiles // parts,
-        program // tiles % parts,
-        (program % tiles * CHANNELS + tl.arange(0, CHANNELS))[:, None],
-    )
+def _strands(INDEX: tl.constexpr, sizes: tl.tuple, runs: tl.tuple, number: Block, TILE: tl.tuple) -> tl.tuple:
+    """For these strands of the program: the set, the first channel, the part, and whether the strand exists."""
+    outer, run = divide(tl.program_id(0).to(INDEX) * TILE.strands + number, runs.in_a_set)
+    index, part = divide(outer, sizes.parts)
+    return index, run * TILE.vector if TILE.channels_last else run, part, index < sizes.sets
+
+
+@triton.jit
+def _place(INDEX: tl.constexpr, sizes: tl.tuple, runs: tl.tuple, TILE: tl.tuple) -> tl.tuple:
+    """As `_strands`, with the axes of a tile and all the channels. Then the vectors of the first step."""
+    strand, lane = tl.arange(0, TILE.strands), tl.arange(0, TILE.lanes)
+    if TILE.channels_last:
+        strand, lane = strand[None, None, :, None], lane[None, :, None, None]
+    else:
+        strand, lane = strand[None, :, None, None], lane[None, None, :, None]
+    index, channel, part, exists = _strands(INDEX, sizes, runs, strand, TILE)
+    if TILE.channels_last:
+        channel += tl.arange(0, TILE.vector)[None, None, None, :]
+    vectors = part * runs.span + lane + tl.arange(0, TILE.loads)[:, None, None, None] * TILE.lanes
+    return index, channel, part, exists, vectors
 
 
 @triton.jit
 def _tile(
-    mask: Pointer, sizes: tl.tuple, index: Block, part: Block, channel: Block, step: Size,
-    CHANNELS_LAST: tl.constexpr, POSITIONS: tl.constexpr,
-) -> tuple[Block, Block, Block]:  # fmt: skip
-    """The offsets of one step's elements, which of them exist, and which of its positions are valid."""
-    samples, _, channels, positions, _, _, steps = sizes
-    number, blocks = part * steps + step, tl.cdiv(positions, POSITIONS)
-    sample = index * samples + number // blocks
-    position = (number % blocks * POSITIONS + tl.arange(0, POSITIONS))[None, :]
-    exists = (position < positions) & (number // blocks < samples)
-    valid = exists
-    if mask is not None:
-        valid = tl.load(mask + sample * positions + position, exists, other=0) != 0
-    if CHANNELS_LAST:
-        offsets = (sample * positions + position) * channels + channel
+    mask: Pointer, sizes: tl.tuple, runs: tl.tuple, place: tl.tuple, start: Size, TILE: tl.tuple, WRITES: tl.constexpr
+) -> tuple[Block, Block, Block, Block]:
+    """One step's offsets, the vectors to access, and the values that count. Then, for a kernel that writes, the values
+    that lie in the next plane, and for one that sums, how many values of each load count."""
+    index, channel, _, exists, vectors = place
+    vectors += start
+    inside = exists & (vectors < runs.length)
+    valid, last = inside, tl.where(inside, 1 if TILE.channels_last else TILE.vector, 0)
+    if TILE.channels_last:
+        position = index * runs.length + vectors
+        offsets = position * sizes.channels + channel
     else:
-        offsets = (sample * channels + channel) * positions + position
-    return offsets, exists & (channel < channels), valid
-
-
-@triton.jit
-def _cell(sizes: tl.tuple, index: Block, channel: Block) -> tuple[Block, Block, Block]:
-    """Each channel's entry in a (sets, groups) table, whether it exists, and the table's size."""
-    _, sets, channels, _, group_size, _, _ = sizes
-    groups = channels // group_size
-    return index * groups + channel // group_size, channel < channels, tl.cast(sets, tl.int64) * groups
+        sample, vector = divide(vectors, runs.window)
+        sample += index * runs.samples
+        plane, first = (sample * sizes.channels + channel) * runs.positions, vector * TILE.vector
+        element = tl.arange(0, TILE.vector)[None, None, None, :]
+        if TILE.straddles:
+            offsets = ((plane & -TILE.vector) // TILE.vector + vector) * TILE.vector + element
+            first -= plane & (TILE.vector - 1)
+            inside &= (first < runs.positions) & (first >= 0 if WRITES else True)
+            end = tl.minimum(runs.positions - first, TILE.vector).to(tl.int32)
+            if WRITES:
+                valid, last = inside, element >= end
+            else:  # as bits, which cost one test for each value
+                begin, end = tl.where(inside, tl.maximum(-first, 0), 0).to(tl.int32), tl.where(inside, end, 0)
+                valid, last = ((1 << end) - (1 << begin)) & (1 << element) != 0, end - begin
+        else:
+            offsets = plane + first + element
+        position = sample * runs.positions + first + element
+        if TILE.straddles and WRITES:  # the next channel is of the same sample, unless this is the last
+            position -= tl.where(last & (channel + 1 < sizes.channels), runs.positions, 0)
+    if mask is not None:
+        valid = tl.load(mask + position, valid, other=0) != 0
+    return offsets, inside, valid, last
 
 
 @triton.jit
 def _coefficients(
-    at: tl.tuple, terms: tl.tuple, sizes: tl.tuple, index: Block, channel: Block, eps: float, negative_slope: float
-) -> tuple[Block, Block, Block, Block, Block, Block]:
-    """z = (x − centre)·gain + offset. Then centre − mean, 1/√(variance + eps) or else 1, and the negative slope."""
-    cell, exists, table = _cell(sizes, index, channel)
-    if at.statistics is None:
-        mean, unit = load_row(at.centre, terms.centre, index, channel, exists), 1.0
+    at: tl.tuple, strides: tl.tuple, sizes: tl.tuple, reals: tl.tuple, index: Block, channel: Block, exists: Block
+) -> tl.tuple:
+    """centre, gain, offset and negative slope, for z = (x − centre)·gain + offset. Then centre − mean.
+
+    Then three for how x acts through its moments: dx gains (x − centre)·unit·rest + dx_offset. The factor is in two
+    pieces, because for large x it is itself too small for float32.
+    """
+    eps, slope = reals
+    if at.mean is not None:
+        mean, unit = load(at.mean, channel, exists), inverse_root(load(at.variance, channel, exists), eps)
+    elif at.statistics is not None:
+        _, mean, unit = group_statistics(at.statistics, sizes, index, channel, exists, eps)
     else:
-        _, mean, unit = group_statistics(at.statistics, cell, exists, table, eps)
-    scale = load_row(at.scale, terms.scale, index, channel, exists, 1.0).to(tl.float32)
-    gain, centre = load(at.weight, channel, exists, 1.0) * scale * unit, mean.to(tl.float32)
-    rounding = (centre.to(tl.float64) - mean).to(tl.float32)
-    shift = load_row(at.shift, terms.shift, index, channel, exists).to(tl.float32)
-    offset = load(at.bias, channel, exists) * scale + shift
+        mean = for_each_set(at.centre, strides.centre, index, channel, exists)
+        unit = tl.full(mean.shape, 1.0, tl.float32)
+    centre = mean.to(tl.float32)
+    rounding = (centre - mean).to(tl.float32) if mean.dtype == tl.float64 else tl.zeros_like(centre)
+    scale = for_each_set(at.scale, strides.scale, index, channel, exists, 1.0).to(tl.float32)
+    shift = for_each_set(at.shift, strides.shift, index, channel, exists).to(tl.float32)
+    gain = load(at.weight, channel, exists, 1.0) * scale * unit
+    offset = load(at.bias, channel, exists) * scale + shift + rounding * gain
     if at.prelu is None:
-        slope = negative_slope
+        slope = tl.full(centre.shape, slope, tl.float32)
     else:
-        slope = load_row(at.prelu, terms.prelu, index, channel, exists).to(tl.float32)
-    return centre, gain, offset + rounding * gain, rounding, unit, slope
+        slope = for_each_set(at.prelu, strides.prelu, index, channel, exists).to(tl.float32)
+    coefficients = centre, gain, offset, slope, rounding
+    if at.dx_factor is not None:
+        group = divide(channel, sizes.group_size)[0]
+        factor = for_each_set(at.dx_factor, strides.dx_factor, index, group, exists)
+        dx_offset = for_each_set(at.dx_offset, strides.dx_offset, index, group, exists) + rounding * factor
+        rest = factor * tl.where(unit == 0, 0.0, 1 / unit)
+        coefficients += unit, rest.to(tl.float32), dx_offset.to(tl.float32)  # type: ignore[assignment]
+    return coefficients
 
 
 @triton.jit
-def _store_partial(
-    partial: Pointer, sizes: tl.tuple, index: Block, part: Block, channel: Block, row: Size, values: Block
-) -> None:
-    _, sets, channels, _, _, parts, _ = sizes
-    tl.store(partial + ((index + row * sets) * parts + part) * channels + channel, values, channel < channels)
+def _own(
+    at: tl.tuple, INDEX: tl.constexpr, strides: tl.tuple, sizes: tl.tuple, runs: tl.tuple, reals: tl.tuple,
+    place: tl.tuple, TILE: tl.tuple,
+) -> tl.tuple:  # fmt: skip
+    """The coefficients of each strand. Channels-last, each thread finds those of one channel, and they share them."""
+    CHANNELS: tl.constexpr = TILE.strands * TILE.vector
+    if TILE.channels_last and TILE.lanes > TILE.vector:
+        thread = tl.arange(0, TILE.strands * TILE.lanes) % CHANNELS
+        index, channel, _, exists = _strands(INDEX, sizes, runs, thread // TILE.vector, TILE)
+        found = _coefficients(at, strides, sizes, reals, index, channel + thread % TILE.vector, exists)
+        own = ()
+        for which in tl.static_range(len(found)):
+            shared = tl.gather(found[which], tl.arange(0, CHANNELS), 0)
+            own += (shared.reshape(1, 1, TILE.strands, TILE.vector),)  # type: ignore[assignment]
+    else:
+        own = _coefficients(at, strides, sizes, reals, place[0], place[1], place[3])
+    return own
 
 
 @triton.jit
-def moments(
-    x: Pointer, mask: Pointer, partial: Pointer, sizes: tl.tuple,
-    CHANNELS_LAST: tl.constexpr, CHANNELS: tl.constexpr, POSITIONS: tl.constexpr,
-) -> None:  # fmt: skip
-    """Each lane runs Welford's recurrence on the distance from its own first value. Lanes merge once, in float64."""
-    index, part, channel = _place(sizes, CHANNELS)
-    count = tl.zeros((1, POSITIONS), tl.float32)
-    pivot = tl.zeros((CHANNELS, POSITIONS), tl.float32)
-    mean, squares = tl.zeros_like(pivot), tl.zeros_like(pivot)
-    for step in range(sizes[6]):
-        offsets, inside, valid = _tile(mask, sizes, index, part, channel, step, CHANNELS_LAST, POSITIONS)
-        values = load(x, offsets, inside)
-        pivot = tl.where(valid & (count == 0), values, pivot)
-        count += tl.where(valid, 1.0, 0.0)
-        deviation = tl.where(valid, values - pivot - mean, 0.0)
-        share = deviation * (1 / tl.maximum(count, 1.0))
-        mean += share
-        squares += deviation * (deviation - share)
+def _own_and_next(
+    at: tl.tuple, INDEX: tl.constexpr, strides: tl.tuple, sizes: tl.tuple, runs: tl.tuple, reals: tl.tuple,
+    place: tl.tuple, TILE: tl.tuple,
+) -> tuple[tl.tuple, tl.tuple]:  # fmt: skip
+    """Also those of the plane that follows in memory."""
+    index, channel, _, exists, _ = place
+    own = _own(at, INDEX, strides, sizes, runs, reals, place, TILE)
+    following = own
+    if TILE.straddles:
+        is_last = channel + 1 == sizes.channels
+        index, channel = tl.minimum(index + is_last, sizes.sets - 1), tl.where(is_last, 0, channel + 1)
+        following = _coefficients(at, strides, sizes, reals, index, channel, exists)
+    return own, following
 
-    # Each result is stored before it is used again: with the stores at the end, Triton 3.6 fails to compile this.
-    counts, means = count.to(tl.float64), pivot.to(tl.float64) + mean.to(tl.float64)
-    total = tl.sum(counts, 1, keep_dims=True)
-    _store_partial(partial, sizes, index, part, channel, 0, tl.broadcast_to(total, (CHANNELS, 1)))
-    pooled = tl.sum(counts * means, 1, keep_dims=True) / tl.maximum(total, 1.0)
-    _store_partial(partial, sizes, index, part, channel, 1, pooled)
-    spread = tl.sum(squares.to(tl.float64) + counts * (means - pooled) * (means - pooled), 1, keep_dims=True)
-    _store_partial(partial, sizes, index, part, channel, 2, spread)
+
+@triton.jit
+def _for_each_value(own: tl.tuple, following: tl.tuple, is_next: Block, TILE: tl.tuple) -> tl.tuple:
+    if TILE.straddles:
+        chosen = ()
+        for which in tl.static_range(len(own)):
+            chosen += (tl.where(is_next, following[which], own[which]),)  # type: ignore[assignment]
+    else:
+        chosen = own
+    return chosen
+
+
+@triton.jit
+def _entry(sizes: tl.tuple, place: tl.tuple) -> tuple[Block, Size]:
+    """Each channel's place in a row of `partial`, and the length of such a row."""
+    index, channel, part, _, _ = place
+    return (
+        index * sizes.channels + channel
+    ) * sizes.parts.value + part, sizes.sets * sizes.channels * sizes.parts.value
+
+
+@triton.jit
+def _zeros(TILE: tl.tuple, WIDTH: tl.constexpr) -> Block:
+    """One for each thread or, channels-last, `WIDTH` of them."""
+    if TILE.channels_last:
+        zeros = tl.zeros((1, TILE.lanes, TILE.strands, WIDTH), tl.float32)
+    else:
+        zeros = tl.zeros((1, TILE.strands, TILE.lanes, 1), tl.float32)
+    return zeros
+
+
+@triton.jit
+def moments(at: tl.tuple, INDEX: tl.constexpr, sizes: tl.tuple, runs: tl.tuple, TILE: tl.tuple) -> None:
+    place, zeros = _place(INDEX, sizes, runs, TILE), _zeros(TILE, TILE.vector)
+    found = _zeros(TILE, 1), zeros, zeros, zeros
+    for start in range(0, runs.span, TILE.loads * TILE.lanes):
+        offsets, inside, valid, counts = _tile(at.mask, sizes, runs, place, start, TILE, False)
+        if at.mask is not None:
+            counts, pivots = tl.sum(valid.to(tl.int32), 3, keep_dims=True), valid
+        elif TILE.channels_last:
+            pivots = valid & (tl.arange(0, TILE.loads) == 0)[:, None, None, None]
+        else:  # a plane is no shorter than a vector, so it holds one end of each that it touches
+            element = tl.arange(0, TILE.vector)[None, None, None, :]
+            pivots = valid & ((element == 0) | (element == (TILE.vector - 1 if TILE.straddles else 0)))
+        found = absorbed(found, load(at.x, offsets, inside), valid, counts, pivots, TILE.channels_last)
+    entry, table = _entry(sizes, place)
+    leave_moments(at.partial, entry, place[3], table, found, TILE.channels_last)
 
 
 @triton.jit
 def apply(
-    at: tl.tuple, momentum: Block, terms: tl.tuple, sizes: tl.tuple, eps: float, negative_slope: float,
-    ACT: tl.constexpr, CHANNELS_LAST: tl.constexpr, CHANNELS: tl.constexpr, POSITIONS: tl.constexpr,
+    at: tl.tuple, INDEX: tl.constexpr, strides: tl.tuple, sizes: tl.tuple, runs: tl.tuple, reals: tl.tuple,
+    TILE: tl.tuple, ACT: tl.constexpr,
 ) -> None:  # fmt: skip
-    """The first program also updates the running statistics, which saves a launch."""
-    if at.running_mean is not None:  # noqa: SIM102 (the first test is resolved at compile time)
+    """The first program also commits the running statistics, which saves a launch."""
+    if at.proposed is not None:  # noqa: SIM102 (the first test is resolved at compile time)
         if tl.program_id(0) == 0:
-            buffers = at.running_mean, at.running_var, at.num_batches_tracked, at.skipped_updates
-            move_statistics(at.statistics, buffers[0], buffers[1], buffers[2], buffers[3], momentum, sizes[1], sizes[2])
-    index, part, channel = _place(sizes, CHANNELS)
-    centre, gain, offset, _, _, slope = _coefficients(at, terms, sizes, index, channel, eps, negative_slope)
-    for step in range(sizes[6]):
-        offsets, inside, valid = _tile(at.mask, sizes, index, part, channel, step, CHANNELS_LAST, POSITIONS)
-        z = (load(at.x, offsets, inside) - centre) * gain + offset + load(at.skip, offsets, inside)
-        store(at.y, offsets, inside, tl.where(valid, finished(z, z, slope, ACT, None), 0.0))
+            commit(at, INDEX, sizes.channels)
+    place = _place(INDEX, sizes, runs, TILE)
+    own, following = _own_and_next(at, INDEX, strides, sizes, runs, reals, place, TILE)
+    for start in range(0, runs.span, TILE.loads * TILE.lanes):
+        offsets, inside, valid, is_next = _tile(at.mask, sizes, runs, place, start, TILE, True)
+        centre, gain, offset, slope, _ = _for_each_value(own, following, is_next, TILE)
+        z = (load(at.x, offsets, inside) - centre) * gain + offset
+        if at.skip is not None:
+            z += load(at.skip, offsets, inside)
+        y = finished(z, z, slope, ACT, None)
+        store(at.y, offsets, inside, y if at.mask is None else tl.where(valid, y, 0.0))
 
 
 @triton.jit
 def _gradients(
-    at: tl.tuple, offsets: Block, inside: Block, valid: Block, coefficients: tl.tuple,
-    ACT: tl.constexpr, X_IS_OUTPUT: tl.constexpr,
-) -> tuple[Block, Block, Block]:  # fmt: skip
-    """x − centre, and the gradients of z and of the negative slope. All are zero outside the mask."""
-    centre, gain, offset, _, _, slope = coefficients
+    at: tl.tuple, offsets: Block, inside: Block, coefficients: tl.tuple, ACT: tl.constexpr, X_IS_OUTPUT: tl.constexpr
+) -> tuple[Block, Block, Block]:
+    """x − centre, and the gradients of z and of the negative slope."""
     x = load(at.x, offsets, inside)
-    deviation = tl.where(valid, x - centre, 0.0)
-    z = x if X_IS_OUTPUT else deviation * gain + offset + load(at.skip, offsets, inside)
-    dz, _, dprelu = differentiated(z, z, load(at.dy, offsets, inside), slope, ACT, None)
-    return deviation, tl.where(valid, dz, 0.0), tl.where(valid, dprelu, 0.0)
+    deviation = x - coefficients[0]
+    z = x if X_IS_OUTPUT else deviation * coefficients[1] + coefficients[2]
+    if at.skip is not None and not X_IS_OUTPUT:
+        z += load(at.skip, offsets, inside)
+    dz, _, dprelu = differentiated(z, z, load(at.dy, offsets, inside), coefficients[3], ACT, None)
+    return deviation, dz, dprelu
 
 
 @triton.jit
 def gradient_sums(
-    at: tl.tuple, partial: Pointer, terms: tl.tuple, sizes: tl.tuple, eps: float, negative_slope: float,
-    ACT: tl.constexpr, X_IS_OUTPUT: tl.constexpr,
-    CHANNELS_LAST: tl.constexpr, CHANNELS: tl.constexpr, POSITIONS: tl.constexpr,
+    at: tl.tuple, INDEX: tl.constexpr, strides: tl.tuple, sizes: tl.tuple, runs: tl.tuple, reals: tl.tuple,
+    TILE: tl.tuple, ACT: tl.constexpr, X_IS_OUTPUT: tl.constexpr,
 ) -> None:  # fmt: skip
     """Σ dz, Σ dz·(x − mean) and, if it is wanted, the PReLU's gradient."""
-    index, part, channel = _place(sizes, CHANNELS)
-    coefficients = _coefficients(at, terms, sizes, index, channel, eps, negative_slope)
-    gradients = tl.zeros((CHANNELS, POSITIONS), tl.float32)
-    products, slopes = tl.zeros_like(gradients), tl.zeros_like(gradients)
-    for step in range(sizes[6]):
-        offsets, inside, valid = _tile(at.mask, sizes, index, part, channel, step, CHANNELS_LAST, POSITIONS)
-        deviation, dz, dprelu = _gradients(at, offsets, inside, valid, coefficients, ACT, X_IS_OUTPUT)
-        gradients += dz
-        products += dz * deviation
-        slopes += dprelu
-    gradient = tl.sum(gradients, 1, keep_dims=True).to(tl.float64)
-    _store_partial(partial, sizes, index, part, channel, 0, gradient)
-    product = tl.sum(products, 1, keep_dims=True) + coefficients[3] * gradient
-    _store_partial(partial, sizes, index, part, channel, 1, product)
+    place, gradients = _place(INDEX, sizes, runs, TILE), _zeros(TILE, TILE.vector)
+    coefficients = _own(at, INDEX, strides, sizes, runs, reals, place, TILE)
+    products, slopes = gradients, gradients
+    for start in range(0, runs.span, TILE.loads * TILE.lanes):
+        offsets, inside, valid, _ = _tile(at.mask, sizes, runs, place, start, TILE, False)
+        deviation, dz, dprelu = _gradients(at, offsets, inside, coefficients, ACT, X_IS_OUTPUT)
+        gradients += thread_sum(dz, valid, TILE.channels_last)
+        products += thread_sum(dz * deviation, valid, TILE.channels_last)
+        if at.dprelu is not None:
+            slopes += thread_sum(dprelu, valid, TILE.channels_last)
+    entry, table = _entry(sizes, place)
+    tl.store(at.partial + entry, lane_sum(gradients, TILE.channels_last), place[3])
+    products += coefficients[4] * gradients
+    tl.store(at.partial + table + entry, lane_sum(products, TILE.channels_last), place[3])
     if at.dprelu is not None:
-        _store_partial(partial, sizes, index, part, channel, 2, tl.sum(slopes, 1, keep_dims=True).to(tl.float64))
+        tl.store(at.partial + 2 * table + entry, lane_sum(slopes, TILE.channels_last), place[3])
 
 
 @triton.jit
 def input_gradient(
-    at: tl.tuple, terms: tl.tuple, sizes: tl.tuple, eps: float, negative_slope: float,
-    ACT: tl.constexpr, X_IS_OUTPUT: tl.constexpr,
-    CHANNELS_LAST: tl.constexpr, CHANNELS: tl.constexpr, POSITIONS: tl.constexpr,
+    at: tl.tuple, INDEX: tl.constexpr, strides: tl.tuple, sizes: tl.tuple, runs: tl.tuple, reals: tl.tuple,
+    TILE: tl.tuple, ACT: tl.constexpr, X_IS_OUTPUT: tl.constexpr,
 ) -> None:  # fmt: skip
     """dx = dz·gain + (x − mean)·dx_factor + dx_offset. Without the last two, the statistics did not come from x."""
-    index, part, channel = _place(sizes, CHANNELS)
-    coefficients = _coefficients(at, terms, sizes, index, channel, eps, negative_slope)
-    gain, rounding, unit = coefficients[1], coefficients[3], coefficients[4]
-    group, exists = channel // sizes[4], channel < sizes[2]
-    factor = load_row(at.dx_factor, terms.dx_factor, index, group, exists)
-    offset = (load_row(at.dx_offset, terms.dx_offset, index, group, exists) + rounding * factor).to(tl.float32)
-    # The factor as unit·rest, because for large x it is itself too small for float32.
-    rest = (factor * tl.where(unit == 0, 0.0, 1 / unit)).to(tl.float32)
-    for step in range(sizes[6]):
-        offsets, inside, valid = _tile(at.mask, sizes, index, part, channel, step, CHANNELS_LAST, POSITIONS)
-        deviation, dz, _ = _gradients(at, offsets, inside, valid, coefficients, ACT, X_IS_OUTPUT)
-        gradient = dz * gain
+    place = _place(INDEX, sizes, runs, TILE)
+    own, following = _own_and_next(at, INDEX, strides, sizes, runs, reals, place, TILE)
+    for start in range(0, runs.span, TILE.loads * TILE.lanes):
+        offsets, inside, valid, is_next = _tile(at.mask, sizes, runs, place, start, TILE, True)
+        coefficients = _for_each_value(own, following, is_next, TILE)
+        deviation, dz, _ = _gradients(at, offsets, inside, coefficients, ACT, X_IS_OUTPUT)
+        dx = dz * coefficients[1]
         if at.dx_factor is not None:
-            gradient += deviation * unit * rest + offset
-        store(at.dx, offsets, inside, tl.where(valid, gradient, 0.0))
+            dx += deviation * coefficients[5] * coefficients[6] + coefficients[7]
+        if at.mask is not None:
+            dx, dz = tl.where(valid, dx, 0.0), tl.where(valid, dz, 0.0)
+        store(at.dx, offsets, inside, dx)
         store(at.dskip, offsets, inside, dz)

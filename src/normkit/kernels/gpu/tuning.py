@@ -1,22 +1,41 @@
 """Tuning constants. They follow from the hardware's limits and the compiled code; none has been timed on a GPU."""
 
-# Elements that one program holds at a time. With 8 warps, each thread makes one 16-byte load of 16-bit values.
+VECTOR_BYTES = 16  # the widest load of one thread
+WARP = 32  # threads
+
+# The loads that each thread has in flight, and the warps that fit on a multiprocessor at 128 registers a thread.
+# Together they make 32 KiB, which covers the latency of an H100's memory. Loops run on a grid of that many warps.
+LOADS = 4
+RESIDENT_WARPS = 16
+
+# Of one program, but for those that hold whole rows.
+WARPS = 4
+THREADS = WARPS * WARP
+
+# The lanes that share a short run of vectors, and the most vectors that count as short.
+FEW_LANES = 2
+SHORT_RUN = 64
+
+# Channels-last tiles: the bytes of one position that neighbouring threads read, which is one memory transaction.
+TRANSACTION_BYTES = 128
+
+# Elements that a rowwise program holds at a time, unless one row is longer, and those of each thread in backward.
 TILE = 2048
-ELEMENTS_PER_WARP = 256
-MOST_WARPS = 16
+BACKWARD_ELEMENTS = 16
 
 # The longest row that stays on chip. At twice this, the backward kernel spills registers on sm_90.
 LONGEST_ROW_BYTES = 16384
 
-# Channels-last tiles: channels side by side. 64 two-byte values fill a 128-byte memory transaction.
-TILE_CHANNELS = 64
+# The positions that planar ChannelNorm takes side by side, if they fit.
+PLANAR_ROWS = 16
 
-# Reductions run on a fixed grid of about this many programs for each multiprocessor.
-ROWWISE_PROGRAMS = 2
-CHANNELWISE_PROGRAMS = 8
-
-# Tiles that one program sums in float32, which keeps the error from growing with length.
+# Steps that one program sums in float32, which keeps the error from growing with length.
 MOST_STEPS = 256
 
-# Entries of the small float64 tables that one program holds at a time.
+# Entries of the small tables that one program holds at a time, and the smaller shares of them that one cell may get.
 TABLE_TILE = 256
+TABLE_ENTRIES = 2, 32
+TABLE_ALIGNMENT = 128
+
+# Beyond this, offsets have 64 bits. It leaves room for the lanes that run past the end of a tensor.
+LARGEST_NARROW_OFFSET = 2**30

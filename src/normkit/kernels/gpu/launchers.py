@@ -1,0 +1,184 @@
+"""The launchers. A call is checked and planned once for each kind of operands, and their memory at every call."""
+
+import contextlib
+import functools
+import operator
+from collections.abc import Callable, Collection
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from normkit import internals
+from normkit.errors import BackendError
+from normkit.kernels.gpu import device
+from normkit.kernels.gpu.channelwise import plan_planes
+from normkit.kernels.gpu.plan import Plan
+from normkit.kernels.gpu.rowwise import plan_rows
+from normkit.kernels.gpu.running import plan_update
+from normkit.kernels.readable import readable
+from normkit.spec import checks, families, shapes
+from normkit.spec.families import Family
+from normkit.spec.layout import dense_strides, is_channels_last
+from normkit.spec.operands import PLAIN_TYPES, Extent, Operand, Operands, Results
+from normkit.spec.options import Options, Rowwise
+from normkit.spec.shapes import Wanted, input_of
+from normkit.spec.signature import Cache
+
+_PLANNERS: dict[Family, Callable[[Plan, Family, Any], None]] = {
+    families.ROWWISE: plan_rows,
+    families.CHANNEL_NORM: plan_rows,
+    families.CHANNELWISE: plan_planes,
+    families.PLANE_MOMENTS: plan_planes,
+    families.PLANE_AFFINE: plan_planes,
+    families.UPDATE: plan_update,
+}
+
+_MOST_CALLS_OF_ONE_SHAPE = 16  # they differ in dtypes, strides and the like, and are tried in turn
+
+_is_absent = functools.partial(operator.is_, None)
+
+
+def _is_plain(tensor: Any) -> bool:
+    return type(tensor) in PLAIN_TYPES and not tensor.is_nested and internals.has_storage(tensor)
+
+
+def _wants_channels_last(family: Family, name: str, x: Tensor) -> bool:
+    return family.table[name].extent is Extent.INPUT and family.options_type is not Rowwise and is_channels_last(x)
+
+
+def _is_fusable(family: Family, options: Any, modulation: Tensor, x: Tensor) -> bool:
+    """Whether it has a value for each feature, and for each set or each run of consecutive rows."""
+    shape = (1,) * (x.dim() - modulation.dim()) + tuple(modulation.shape)
+    if family.by_rows:
+        outer = x.dim() - len(options.normalized_shape)
+        fusable = [(*x.shape[:axis], *[1] * (outer - axis), *x.shape[outer:]) for axis in range(outer + 1)]
+    else:
+        fusable = [(x.shape[0] if getattr(options, "per_sample", True) else 1, x.shape[1], *[1] * (x.dim() - 2))]
+    return modulation.dim() > 0 and shape in fusable
+
+
+def _is_read_in_place(family: Family, options: Any, name: str, tensor: Tensor, x: Tensor) -> bool:
+    """Kernels step freely from row to row, and from one sample's parameters to the next. The rest must be dense."""
+    extent, first = family.table[name].extent, 0
+    if family.by_rows and extent in (Extent.INPUT, Extent.BROADCAST):
+        first = max(0, tensor.dim() - len(options.normalized_shape))
+    elif extent is Extent.PLANES or (extent is Extent.BROADCAST and tensor.dim() == x.dim()):
+        first = 1
+    dense = dense_strides(tensor, _wants_channels_last(family, name, x))
+    has_strides = all(
+        tensor.shape[axis] == 1 or tensor.stride(axis) == dense[axis] for axis in range(first, len(dense))
+    )
+    return has_strides and not tensor.is_neg() and not internals.is_lazy_zero(tensor)
+
+
+class _Call:
+    """A planned call. `on_copies` serves it instead when an operand's memory will not do."""
+
+    def __init__(
+        self,
+        family: Family,
+        options: Options,
+        present: dict[str, Tensor],
+        dtypes: dict[Operand, torch.dtype],
+        on_copies: Callable[[Collection[str], Operands], Results | None],
+    ) -> None:
+        self.device, self.on_copies = device.describe(present["x"].device), on_copies
+        results = shapes.allocate(family, options, present, dtypes)
+        plan = Plan(present | results, self.device.processors)
+        _PLANNERS[family](plan, family, options)
+        with contextlib.nullcontext() if self.device.number is None else torch.cuda.device(self.device.number):
+            self.runner = device.Runner(plan, self.device)
+        self.reads = [
+            (name, checks.reach_of(tensor), tensor.itemsize, plan.alignments.get(name, 1))
+            for name, tensor in present.items()
+        ]
+        self.results = [(name, tuple(t.shape), t.stride(), t.dtype) for name, t in results.items()]
+
+    def run(self, operands: Any) -> Results | None:
+        number, _, is_interpreted, allocate, current_number = self.device
+        if current_number() != number:
+            with torch.cuda.device(number):
+                return self.run(operands)
+        addresses, results = [], {}
+        for name, reach, itemsize, alignment in self.reads:
+            tensor = operands[name]
+            address = tensor.data_ptr()
+            if address % alignment or (tensor.storage_offset() + reach) * itemsize > tensor.untyped_storage().nbytes():
+                return self.on_copies((name,), operands)
+            addresses.append(address)
+        for name, shape, strides, dtype in self.results:
+            result = results[name] = allocate(shape, strides, dtype)
+            addresses.append(result.data_ptr())
+        if is_interpreted:
+            self.runner.interpret([*[operands[read[0]] for read in self.reads], *results.values()])
+        else:
+            self.runner.run(addresses)
+        return results
+
+
+def _refuse(operands: Operands) -> None:
+    return None
+
+
+class _Launcher:
+    def __init__(self, family: Family, is_backward: bool) -> None:
+        self.family, self.is_backward = family, is_backward
+
+    def launch(self, options: Options, operands: Any, wanted: Wanted) -> Results | None:
+        try:
+            key = self, options, wanted, operands["x"].shape, *operands
+            known = prepared.get(key, ())
+        except (TypeError, RuntimeError):  # an option that is no plain value, or nested input
+            return None
+        for guards, run in known:
+            if all(map(operator.call, guards, operands.values())):
+                return run(operands)
+        if not all(tensor is None or _is_plain(tensor) for tensor in operands.values()):
+            return None
+        checks.call(self.family, options, operands)
+        run = self._prepare(checks.with_plain_numbers(self.family, options), operands, wanted)
+        guards = [_is_absent if tensor is None else internals.likeness_to(tensor) for tensor in operands.values()]
+        prepared.add(key, ((guards, run), *known[: _MOST_CALLS_OF_ONE_SHAPE - 1]))
+        return run(operands)
+
+    def _prepare(self, options: Options, operands: Operands, wanted: Wanted) -> Callable[[Operands], Results | None]:
+        family, x = self.family, input_of(operands)
+        present = {name: tensor for name, tensor in operands.items() if tensor is not None}
+        if self.is_backward:
+            dtypes = shapes.gradients(family, operands, wanted)
+        else:
+            dtypes = shapes.outputs(family, options, operands)
+            if not wanted and len(dtypes) > 1:  # no backward will follow
+                dtypes = {row: dtype for row, dtype in dtypes.items() if row.name != "statistics"}
+
+        rows = {family.table[name]: tensor.dtype for name, tensor in present.items()} | dtypes
+        is_too_wide = any(dtype is torch.float64 and row.name in family.streamed for row, dtype in rows.items())
+        modulations = [present[name] for name in family.modulations if name in present]
+        if x.numel() == 0 or is_too_wide or not all(_is_fusable(family, options, each, x) for each in modulations):
+            return _refuse
+        on_copies = functools.partial(self._on_copies, options, wanted)
+        unreadable = [name for name, t in present.items() if not _is_read_in_place(family, options, name, t, x)]
+        if unreadable:
+            return functools.partial(on_copies, unreadable)
+        return _Call(family, options, present, dtypes, on_copies).run
+
+    def _on_copies(self, options: Options, wanted: Wanted, names: Collection[str], operands: Any) -> Results | None:
+        """A misaligned operand is copied too, so that the order of the sums never depends on an address."""
+        if any(self.family.table[name].is_updated for name in names):
+            return None
+        copies = {}
+        for name in names:
+            copy = readable(_wants_channels_last(self.family, name, operands["x"]), name, operands[name])
+            copies[name] = copy.clone() if copy.data_ptr() == operands[name].data_ptr() else copy
+        return self.launch(options, {**operands, **copies}, wanted)
+
+
+# For each launcher, options, shape and names of operands: the guards of those operands, and what to do if they hold.
+prepared = Cache()
+
+
+def make_launcher(family: Family, is_backward: bool) -> Callable[[Options, Operands, Wanted], Results | None]:
+    if family not in _PLANNERS:
+        raise BackendError(f"the triton backend has no {family.name} kernel")
+    return _Launcher(family, is_backward).launch

@@ -9,7 +9,7 @@ import triton.language as tl
 from normkit.kernels.gpu import pooling, running, sweeps
 from normkit.kernels.gpu.operands import terms_of
 from normkit.kernels.gpu.plan import Plan, TableTile, divided
-from normkit.kernels.gpu.sizes import Divisor, Multiple, ceil_div, power_of_two
+from normkit.kernels.gpu.sizes import Divisor, ceil_div, power_of_two
 from normkit.kernels.gpu.tuning import FEW_LANES, LOADS, SHORT_RUN, THREADS, TRANSACTION_BYTES, WARP
 from normkit.spec.families import PLANE_AFFINE, PLANE_MOMENTS, Family
 from normkit.spec.layout import is_channels_last
@@ -47,8 +47,7 @@ class _Planner:
             straddles = vector > 1 and (positions % vector != 0 or is_short)
             lanes = FEW_LANES if is_short else WARP
         plan.access_in_vectors(streamed, vector)
-        is_whole = not (channels_last or straddles)
-        if is_whole and "mask" in self.tensors:
+        if "mask" in self.tensors and not (channels_last or straddles):
             plan.access_in_vectors(["mask"], vector)
 
         # With few runs, each is split into parts, so that every multiprocessor has work.
@@ -60,9 +59,7 @@ class _Planner:
         self.sizes = sweeps.Sizes(
             self.sets, self.channels, Divisor(self.groups), Divisor(self.channels // self.groups), Divisor(self.parts)
         )
-        self.sweep_sizes = self.sizes._replace(channels=Multiple(self.channels, vector if channels_last else 1))
-        aligned_positions = Multiple(positions, vector if is_whole else 1)
-        self.runs = sweeps.Runs(Divisor(count), length, min(span, length), samples, aligned_positions, Divisor(window))
+        self.runs = sweeps.Runs(Divisor(count), length, min(span, length), samples, positions, Divisor(window))
         self.strides = sweeps.Strides(*map(self._stride, sweeps.Strides._fields))
 
         # By the parts that were wanted, which do not change with the length.
@@ -80,7 +77,7 @@ class _Planner:
         """`reads` is the number of tensors among which a thread's loads are shared."""
         tile = self.tile._replace(loads=tl.constexpr(LOADS if reads == 1 else LOADS // 2))
         reals = self.options.eps, self.options.negative_slope
-        arguments = self.strides, self.sweep_sizes, self.runs, reals, tile, self.options.act, *constants
+        arguments = self.strides, self.sizes, self.runs, reals, tile, self.options.act, *constants
         self.plan.launch(kernel, self.programs, *arguments, **seen)
 
     def _add_partial(self, rows: int) -> None:
@@ -91,9 +88,7 @@ class _Planner:
         if "statistics" not in self.tensors:
             plan.add_table("statistics", 3 * cells, torch.float64)
         self._add_partial(4)
-        plan.launch(
-            sweeps.moments, self.programs, self.sweep_sizes, self.runs, self.tile, only=("x", "mask", "partial")
-        )
+        plan.launch(sweeps.moments, self.programs, self.sizes, self.runs, self.tile, only=("x", "mask", "partial"))
 
         is_tracked = "running_mean" in self.tensors
         proposes = is_tracked and self.sets == 1

@@ -167,15 +167,14 @@ def wide_moments(
 ) -> None:  # fmt: skip
     """Those of one strip of one row, which is `length` tiles long."""
     row, group, strip = _strip(INDEX, sizes)
-    vectors = tl.arange(0, LOADS)[:, None, None, None] * LANES + tl.arange(0, LANES)[None, None, :, None]
-    first = (strip * length * (LOADS * LANES) + vectors) * VECTOR
     element, zeros = tl.arange(0, VECTOR)[None, None, None, :], tl.zeros((1, 1, LANES, 1), tl.float32)
+    vectors = tl.arange(0, LOADS)[:, None, None, None] * LANES + tl.arange(0, LANES)[None, None, :, None]
     found = zeros, zeros, zeros, zeros
     for step in range(length):
-        columns = first + step * (LOADS * LANES * VECTOR)
-        place = _place(row, row < sizes.rows, group, columns + element, sizes.width)
-        values = _gated(_sum(at, steps, place), at, steps, place, IS)
-        valid = columns < sizes.width
+        start = (strip * length + step) * (LOADS * LANES * VECTOR)
+        place = _place(row, row < sizes.rows, group, start + tl.arange(0, LOADS * LANES * VECTOR), sizes.width)
+        values = _gated(_sum(at, steps, place), at, steps, place, IS).reshape(LOADS, 1, LANES, VECTOR)
+        valid = start + vectors * VECTOR < sizes.width
         found = absorbed(found, values, valid, tl.where(valid, VECTOR, 0), valid & (element == 0), False)
     entry = (group * sizes.rows + row) * sizes.strips.value + strip + tl.zeros((1, 1, 1, 1), INDEX)
     leave_moments(at.partial, entry, None, sizes.groups.value * sizes.rows * sizes.strips.value, found, False)

@@ -19,12 +19,12 @@ from normkit.kernels.gpu.memory import Block, Pointer, Size, inverse_root, load,
 from normkit.kernels.gpu.moments import absorbed, lane_sum, leave_moments, thread_sum
 from normkit.kernels.gpu.pooling import for_each_set, group_statistics
 from normkit.kernels.gpu.running import commit
-from normkit.kernels.gpu.sizes import Divisor, Multiple, divide
+from normkit.kernels.gpu.sizes import Divisor, divide
 
 
 class Sizes(NamedTuple):
     sets: int
-    channels: Multiple | int
+    channels: int
     groups: Divisor
     group_size: Divisor
     parts: Divisor
@@ -35,7 +35,7 @@ class Runs(NamedTuple):
     length: int  # in vectors
     span: int  # the vectors of one part
     samples: int  # in a set
-    positions: Multiple | int
+    positions: int
     window: Divisor  # the vectors that cover a plane
 
 
@@ -61,63 +61,101 @@ class Tile(NamedTuple):
 
 @triton.jit
 def _strands(INDEX: tl.constexpr, sizes: tl.tuple, runs: tl.tuple, number: Block, TILE: tl.tuple) -> tl.tuple:
-    """For these strands of the program: the set, the first channel, the part, and whether the strand exists."""
+    """For these strands of the program: the set, the run, the part, and whether the strand exists."""
     outer, run = divide(tl.program_id(0).to(INDEX) * TILE.strands + number, runs.in_a_set)
     index, part = divide(outer, sizes.parts)
-    return index, run * TILE.vector if TILE.channels_last else run, part, index < sizes.sets
+    return index, run, part, index < sizes.sets
 
 
 @triton.jit
 def _place(INDEX: tl.constexpr, sizes: tl.tuple, runs: tl.tuple, TILE: tl.tuple) -> tl.tuple:
-    """As `_strands`, with the axes of a tile and all the channels. Then the vectors of the first step."""
+    """As `_strands`, with the axes of a tile. Then the vectors of the first step."""
     strand, lane = tl.arange(0, TILE.strands), tl.arange(0, TILE.lanes)
     if TILE.channels_last:
         strand, lane = strand[None, None, :, None], lane[None, :, None, None]
     else:
         strand, lane = strand[None, :, None, None], lane[None, None, :, None]
-    index, channel, part, exists = _strands(INDEX, sizes, runs, strand, TILE)
-    if TILE.channels_last:
-        channel += tl.arange(0, TILE.vector)[None, None, None, :]
+    index, run, part, exists = _strands(INDEX, sizes, runs, strand, TILE)
     vectors = part * runs.span + lane + tl.arange(0, TILE.loads)[:, None, None, None] * TILE.lanes
-    return index, channel, part, exists, vectors
+    return index, run, part, exists, vectors
 
 
 @triton.jit
-def _tile(
+def _channels(run: Block, TILE: tl.tuple) -> Block:
+    return run * TILE.vector + tl.arange(0, TILE.vector)[None, None, None, :] if TILE.channels_last else run
+
+
+@triton.jit
+def _as_rows(block: Block, TILE: tl.tuple) -> Block:
+    """A row for each load. Memory is accessed in this shape: with four axes, each release of Triton would choose
+    differently which of them to spread over the threads."""
+    return block.reshape(TILE.loads * TILE.strands * TILE.lanes, block.shape[3])
+
+
+@triton.jit
+def _as_tile(rows: Block, TILE: tl.tuple) -> Block:
+    if TILE.channels_last:
+        tile = rows.reshape(TILE.loads, TILE.lanes, TILE.strands, rows.shape[1])
+    else:
+        tile = rows.reshape(TILE.loads, TILE.strands, TILE.lanes, rows.shape[1])
+    return tile
+
+
+@triton.jit
+def _read(pointer: Pointer, access: tl.tuple, TILE: tl.tuple) -> Block:
+    return _as_tile(load(pointer, access[0], access[1]), TILE)
+
+
+@triton.jit
+def _write(pointer: Pointer, access: tl.tuple, values: Block, TILE: tl.tuple) -> None:
+    store(pointer, access[0], access[1], _as_rows(values, TILE))
+
+
+@triton.jit
+def _is_set(mask: Pointer, offsets: Block, wanted: Block, TILE: tl.tuple) -> Block:
+    return _as_tile(tl.load(mask + offsets, _as_rows(wanted, TILE), other=0), TILE) != 0
+
+
+@triton.jit
+def _step(
     mask: Pointer, sizes: tl.tuple, runs: tl.tuple, place: tl.tuple, start: Size, TILE: tl.tuple, WRITES: tl.constexpr
-) -> tuple[Block, Block, Block, Block]:
-    """One step's offsets, the vectors to access, and the values that count. Then, for a kernel that writes, the values
-    that lie in the next plane, and for one that sums, how many values of each load count."""
-    index, channel, _, exists, vectors = place
+) -> tuple[tl.tuple, Block, Block, Block]:
+    """The offsets to access with their mask, the values that count, the number of those in each load, and the values
+    that lie in the next plane."""
+    index, run, _, exists, vectors = place
     vectors += start
-    inside = exists & (vectors < runs.length)
-    valid, last = inside, tl.where(inside, 1 if TILE.channels_last else TILE.vector, 0)
+    inside, element = exists & (vectors < runs.length), tl.arange(0, TILE.vector)[None, :]
+    valid, counts, is_next = inside, tl.where(inside, 1 if TILE.channels_last else TILE.vector, 0), inside
     if TILE.channels_last:
         position = index * runs.length + vectors
-        offsets = position * sizes.channels + channel
+        number = position * runs.in_a_set.value + run
+        if mask is not None:
+            valid = _is_set(mask, _as_rows(position, TILE), inside, TILE)
     else:
         sample, vector = divide(vectors, runs.window)
         sample += index * runs.samples
-        plane, first = (sample * sizes.channels + channel) * runs.positions, vector * TILE.vector
-        element = tl.arange(0, TILE.vector)[None, None, None, :]
         if TILE.straddles:
-            offsets = ((plane & -TILE.vector) // TILE.vector + vector) * TILE.vector + element
+            plane = (sample * sizes.channels + run) * runs.positions
+            number, first = (plane & -TILE.vector) // TILE.vector + vector, vector * TILE.vector
             first -= plane & (TILE.vector - 1)
             inside &= (first < runs.positions) & (first >= 0 if WRITES else True)
-            end = tl.minimum(runs.positions - first, TILE.vector).to(tl.int32)
-            if WRITES:
-                valid, last = inside, element >= end
-            else:  # as bits, which cost one test for each value
-                begin, end = tl.where(inside, tl.maximum(-first, 0), 0).to(tl.int32), tl.where(inside, end, 0)
-                valid, last = ((1 << end) - (1 << begin)) & (1 << element) != 0, end - begin
+            begin = tl.where(inside, tl.maximum(-first, 0), 0).to(tl.int32)
+            end = tl.where(inside, tl.minimum(runs.positions - first, TILE.vector), 0).to(tl.int32)
+            # As bits, which cost one test for each value.
+            valid, counts = ((1 << end) - (1 << begin)) & (1 << element[None, None, :, :]) != 0, end - begin
+            is_next = ~valid
+            if mask is not None:
+                offsets = _as_rows(sample * runs.positions + first, TILE) + element
+                valid = _is_set(mask, offsets, valid, TILE)
+                if WRITES:  # the next plane is of the same sample, unless this is its last
+                    back = tl.where(run + 1 < sizes.channels, runs.positions, 0) + 0 * sample
+                    valid |= _is_set(mask, offsets - _as_rows(back, TILE), inside & is_next, TILE)
         else:
-            offsets = plane + first + element
-        position = sample * runs.positions + first + element
-        if TILE.straddles and WRITES:  # the next channel is of the same sample, unless this is the last
-            position -= tl.where(last & (channel + 1 < sizes.channels), runs.positions, 0)
-    if mask is not None:
-        valid = tl.load(mask + position, valid, other=0) != 0
-    return offsets, inside, valid, last
+            number = (sample * sizes.channels + run) * runs.window.value + vector
+            if mask is not None:
+                offsets = _as_rows(sample * runs.window.value + vector, TILE) * TILE.vector + element
+                valid = _is_set(mask, offsets, inside, TILE)
+    return (_as_rows(number, TILE) * TILE.vector + element, _as_rows(inside, TILE)), valid, counts, is_next
 
 
 @triton.jit
@@ -166,14 +204,14 @@ def _own(
     CHANNELS: tl.constexpr = TILE.strands * TILE.vector
     if TILE.channels_last and TILE.lanes > TILE.vector:
         thread = tl.arange(0, TILE.strands * TILE.lanes) % CHANNELS
-        index, channel, _, exists = _strands(INDEX, sizes, runs, thread // TILE.vector, TILE)
-        found = _coefficients(at, strides, sizes, reals, index, channel + thread % TILE.vector, exists)
+        index, run, _, exists = _strands(INDEX, sizes, runs, thread // TILE.vector, TILE)
+        found = _coefficients(at, strides, sizes, reals, index, run * TILE.vector + thread % TILE.vector, exists)
         own = ()
         for which in tl.static_range(len(found)):
             shared = tl.gather(found[which], tl.arange(0, CHANNELS), 0)
             own += (shared.reshape(1, 1, TILE.strands, TILE.vector),)  # type: ignore[assignment]
     else:
-        own = _coefficients(at, strides, sizes, reals, place[0], place[1], place[3])
+        own = _coefficients(at, strides, sizes, reals, place[0], _channels(place[1], TILE), place[3])
     return own
 
 
@@ -205,12 +243,11 @@ def _for_each_value(own: tl.tuple, following: tl.tuple, is_next: Block, TILE: tl
 
 
 @triton.jit
-def _entry(sizes: tl.tuple, place: tl.tuple) -> tuple[Block, Size]:
+def _entry(sizes: tl.tuple, place: tl.tuple, TILE: tl.tuple) -> tuple[Block, Size]:
     """Each channel's place in a row of `partial`, and the length of such a row."""
-    index, channel, part, _, _ = place
-    return (
-        index * sizes.channels + channel
-    ) * sizes.parts.value + part, sizes.sets * sizes.channels * sizes.parts.value
+    index, run, part, _, _ = place
+    plane = index * sizes.channels + _channels(run, TILE)
+    return plane * sizes.parts.value + part, sizes.sets * sizes.channels * sizes.parts.value
 
 
 @triton.jit
@@ -228,7 +265,7 @@ def moments(at: tl.tuple, INDEX: tl.constexpr, sizes: tl.tuple, runs: tl.tuple, 
     place, zeros = _place(INDEX, sizes, runs, TILE), _zeros(TILE, TILE.vector)
     found = _zeros(TILE, 1), zeros, zeros, zeros
     for start in range(0, runs.span, TILE.loads * TILE.lanes):
-        offsets, inside, valid, counts = _tile(at.mask, sizes, runs, place, start, TILE, False)
+        access, valid, counts, _ = _step(at.mask, sizes, runs, place, start, TILE, False)
         if at.mask is not None:
             counts, pivots = tl.sum(valid.to(tl.int32), 3, keep_dims=True), valid
         elif TILE.channels_last:
@@ -236,8 +273,8 @@ def moments(at: tl.tuple, INDEX: tl.constexpr, sizes: tl.tuple, runs: tl.tuple, 
         else:  # a plane is no shorter than a vector, so it holds one end of each that it touches
             element = tl.arange(0, TILE.vector)[None, None, None, :]
             pivots = valid & ((element == 0) | (element == (TILE.vector - 1 if TILE.straddles else 0)))
-        found = absorbed(found, load(at.x, offsets, inside), valid, counts, pivots, TILE.channels_last)
-    entry, table = _entry(sizes, place)
+        found = absorbed(found, _read(at.x, access, TILE), valid, counts, pivots, TILE.channels_last)
+    entry, table = _entry(sizes, place, TILE)
     leave_moments(at.partial, entry, place[3], table, found, TILE.channels_last)
 
 
@@ -253,26 +290,26 @@ def apply(
     place = _place(INDEX, sizes, runs, TILE)
     own, following = _own_and_next(at, INDEX, strides, sizes, runs, reals, place, TILE)
     for start in range(0, runs.span, TILE.loads * TILE.lanes):
-        offsets, inside, valid, is_next = _tile(at.mask, sizes, runs, place, start, TILE, True)
+        access, valid, _, is_next = _step(at.mask, sizes, runs, place, start, TILE, True)
         centre, gain, offset, slope, _ = _for_each_value(own, following, is_next, TILE)
-        z = (load(at.x, offsets, inside) - centre) * gain + offset
+        z = (_read(at.x, access, TILE) - centre) * gain + offset
         if at.skip is not None:
-            z += load(at.skip, offsets, inside)
+            z += _read(at.skip, access, TILE)
         y = finished(z, z, slope, ACT, None)
-        store(at.y, offsets, inside, y if at.mask is None else tl.where(valid, y, 0.0))
+        _write(at.y, access, y if at.mask is None else tl.where(valid, y, 0.0), TILE)
 
 
 @triton.jit
 def _gradients(
-    at: tl.tuple, offsets: Block, inside: Block, coefficients: tl.tuple, ACT: tl.constexpr, X_IS_OUTPUT: tl.constexpr
+    at: tl.tuple, access: tl.tuple, coefficients: tl.tuple, TILE: tl.tuple, ACT: tl.constexpr, X_IS_OUTPUT: tl.constexpr
 ) -> tuple[Block, Block, Block]:
     """x − centre, and the gradients of z and of the negative slope."""
-    x = load(at.x, offsets, inside)
+    x = _read(at.x, access, TILE)
     deviation = x - coefficients[0]
     z = x if X_IS_OUTPUT else deviation * coefficients[1] + coefficients[2]
     if at.skip is not None and not X_IS_OUTPUT:
-        z += load(at.skip, offsets, inside)
-    dz, _, dprelu = differentiated(z, z, load(at.dy, offsets, inside), coefficients[3], ACT, None)
+        z += _read(at.skip, access, TILE)
+    dz, _, dprelu = differentiated(z, z, _read(at.dy, access, TILE), coefficients[3], ACT, None)
     return deviation, dz, dprelu
 
 
@@ -286,13 +323,13 @@ def gradient_sums(
     coefficients = _own(at, INDEX, strides, sizes, runs, reals, place, TILE)
     products, slopes = gradients, gradients
     for start in range(0, runs.span, TILE.loads * TILE.lanes):
-        offsets, inside, valid, _ = _tile(at.mask, sizes, runs, place, start, TILE, False)
-        deviation, dz, dprelu = _gradients(at, offsets, inside, coefficients, ACT, X_IS_OUTPUT)
+        access, valid, _, _ = _step(at.mask, sizes, runs, place, start, TILE, False)
+        deviation, dz, dprelu = _gradients(at, access, coefficients, TILE, ACT, X_IS_OUTPUT)
         gradients += thread_sum(dz, valid, TILE.channels_last)
         products += thread_sum(dz * deviation, valid, TILE.channels_last)
         if at.dprelu is not None:
             slopes += thread_sum(dprelu, valid, TILE.channels_last)
-    entry, table = _entry(sizes, place)
+    entry, table = _entry(sizes, place, TILE)
     tl.store(at.partial + entry, lane_sum(gradients, TILE.channels_last), place[3])
     products += coefficients[4] * gradients
     tl.store(at.partial + table + entry, lane_sum(products, TILE.channels_last), place[3])
@@ -309,13 +346,13 @@ def input_gradient(
     place = _place(INDEX, sizes, runs, TILE)
     own, following = _own_and_next(at, INDEX, strides, sizes, runs, reals, place, TILE)
     for start in range(0, runs.span, TILE.loads * TILE.lanes):
-        offsets, inside, valid, is_next = _tile(at.mask, sizes, runs, place, start, TILE, True)
+        access, valid, _, is_next = _step(at.mask, sizes, runs, place, start, TILE, True)
         coefficients = _for_each_value(own, following, is_next, TILE)
-        deviation, dz, _ = _gradients(at, offsets, inside, coefficients, ACT, X_IS_OUTPUT)
+        deviation, dz, _ = _gradients(at, access, coefficients, TILE, ACT, X_IS_OUTPUT)
         dx = dz * coefficients[1]
         if at.dx_factor is not None:
             dx += deviation * coefficients[5] * coefficients[6] + coefficients[7]
         if at.mask is not None:
             dx, dz = tl.where(valid, dx, 0.0), tl.where(valid, dz, 0.0)
-        store(at.dx, offsets, inside, dx)
-        store(at.dskip, offsets, inside, dz)
+        _write(at.dx, access, dx, TILE)
+        _write(at.dskip, access, dz, TILE)

@@ -20,6 +20,7 @@ from normkit.surgery.observe import Statistics, batch_moments, watching_statisti
 from normkit.surgery.recognize import Found
 from normkit.surgery.rewrite import Only, Report, all_or_nothing, require_values, selected_norms
 from normkit.table import progress
+from normkit.weights.spectral_vectors import refitting_stale_vectors
 
 
 def recalibrate(
@@ -32,6 +33,8 @@ def recalibrate(
     show_progress: bool = True,
 ) -> Report:
     """Set the running statistics to those of all the batches pooled, with dropout off.
+
+    Without `only`, it first refits the vectors of each spectral norm that no longer fit its weight.
 
     Args:
         model: Its buffers are written in place.
@@ -54,8 +57,9 @@ def recalibrate(
     if inputs is not None and not callable(inputs):
         raise ArgumentError(f"inputs must be a function from a batch to the model's arguments, got {inputs!r:.40}")
     report = Report("recalibrated")
-    with all_or_nothing(model):
+    with all_or_nothing(model), refitting_stale_vectors(model if only is None else nn.Module()) as refitted:
         require_values(model)
+        report.notes += [f"Refitted the stale vectors of {len(refitted)} spectral norms."] * bool(refitted)
         norms = list(selected_norms(model, only, report))
         obstacles = {found.name: _obstacle(found, model) for found in norms}
         active = [found for found in norms if obstacles[found.name] is None]

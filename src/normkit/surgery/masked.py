@@ -99,8 +99,8 @@ class _MaskedFunctions(TorchFunctionMode):
 class _StandIn:
     """Takes the place of a method on one module. Of several blocks around one norm, the innermost counts."""
 
-    def __init__(self, call: Callable[..., Any], method: Any) -> None:
-        self.call = call
+    def __init__(self, call: Callable[..., Any], method: Any, masks: dict[tuple[int, ...], Tensor]) -> None:
+        self.call, self.masks = call, masks
         self.method: Any = method.method if isinstance(method, _StandIn) else method
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
@@ -108,6 +108,13 @@ class _StandIn:
 
     def __reduce__(self) -> Any:
         raise ArgumentError("a model cannot be copied or pickled inside a block of normkit.masked; its state dict can")
+
+
+def mask_in_force(norm: nn.Module, x: Tensor) -> Tensor | None:
+    """The one that an open block gives this norm for this input."""
+    stand_in = vars(norm).get("run", vars(norm).get("forward"))
+    mask = stand_in.masks.get((*x.shape[:1], *x.shape[2:])) if isinstance(stand_in, _StandIn) else None
+    return None if mask is None else mask.to(x.device)
 
 
 class _Masking:
@@ -125,7 +132,7 @@ class _Masking:
                     undo.callback(attributes.__setitem__, name, attributes[name])
                 else:
                     undo.callback(attributes.pop, name, None)
-                attributes[name] = _StandIn(functools.partial(call, found), getattr(found.module, name))
+                attributes[name] = _StandIn(functools.partial(call, found), getattr(found.module, name), self.masks)
             yield
 
     def _mask_for(self, found: Found, x: Tensor) -> Tensor:

@@ -12,7 +12,6 @@ import torch
 from torch import nn
 
 import normkit
-from normkit.diagnosis.plot import depth_figure
 from normkit.extras import new_figure
 from normkit.lab.explain import cubes
 
@@ -57,6 +56,20 @@ def experiments():
 def linear_layers(model, x):
     torch.manual_seed(1)
     return [depth for depth in normkit.doctor(model, (x,)).depths if depth.layer.endswith("last")]
+
+
+def depth_figure(runs):
+    """One line for each model."""
+    figure = new_figure(12, 3.4)
+    titles = {"mean": "activation mean", "variance": "activation variance", "gradient_norm": "gradient norm"}
+    for panel, (field, title) in zip(figure.subplots(1, 3), titles.items(), strict=True):
+        for label, depths in runs.items():
+            values = [getattr(depth, field) for depth in depths]
+            panel.plot(range(1, len(values) + 1), values, ".-", linewidth=1, markersize=4, label=label)
+        panel.set(title=title, xlabel="layer, in the order of running", yscale="linear" if field == "mean" else "log")
+        panel.grid(alpha=0.3)
+    figure.axes[0].legend()
+    return figure
 
 
 def depth():

@@ -22,10 +22,11 @@ from normkit.lab.bench.layers import bench_layers
 from normkit.lab.bench.models import bench_models
 from normkit.lab.compare.folders import LAYOUTS
 from normkit.lab.compare.results import METHODS, OUT_FOLDER, PLOT_FILE, RESULTS_FILE
+from normkit.lab.doctor import Checkpoint, examine_file, examine_model
 from normkit.lab.explain import POOLED_OVER, cubes
-from normkit.lab.factories import build_model
-from normkit.lab.files import json_text, load_state, load_tensor
-from normkit.lab.inputs import Batch, Source, blame_inputs
+from normkit.lab.files import json_text, load_tensor
+from normkit.lab.files.checkpoints import names_a_checkpoint
+from normkit.lab.inputs import Source
 from normkit.spec import checks
 
 FOUND_PROBLEMS, FAILED, INTERRUPTED = 1, 2, 130
@@ -127,43 +128,34 @@ def _bench(options: argparse.Namespace) -> int:
     return 0 if all(timing.agrees for timing in result.timings) else FOUND_PROBLEMS
 
 
-def _doctor(options: argparse.Namespace) -> int:
-    if options.plot:
-        require("matplotlib")
+def _checkpoints(options: argparse.Namespace) -> dict[str, Checkpoint]:
     if options.weights_key is not None and not options.weights:
         raise ArgumentError("--weights-key needs --weights")
     if options.other_weights_key is not None and not (options.other_weights or options.weights):
         raise ArgumentError("--other-weights-key needs --other-weights, or --weights to choose from that file")
-    if options.other_weights_key is not None:
-        options.other_weights = options.other_weights or options.weights
-    sources = {"--input": options.input} | ({"--other-input": options.other_input} if options.other_input else {})
-    inputs = {flag: Batch.of(flag, given, options.tokens) for flag, given in sources.items()}
+    other = options.other_weights or (options.other_weights_key is not None and options.weights)
+    given = {"weights": (options.weights, options.weights_key), "other_weights": (other, options.other_weights_key)}
+    return {name: Checkpoint(path, key) for name, (path, key) in given.items() if path}
 
-    with contextlib.redirect_stdout(sys.stderr):  # what the model prints would spoil the JSON
-        model = build_model(options.model)
-        states = {
-            name: load_state(path, model.state_dict(), key, model=model, option=f"--{name.replace('_', '-')}-key")
-            for name, path, key in (
-                ("weights", options.weights, options.weights_key),
-                ("other_weights", options.other_weights, options.other_weights_key),
-            )
-            if path
-        }
-        if "weights" in states:
-            model.load_state_dict(states["weights"])
-        if options.eval:
-            model.eval()
-        batches = {flag: batch.suited_to(model) for flag, batch in inputs.items()}
-        with blame_inputs(model, inputs.values()):
-            report = normkit.doctor(
-                model,
-                batches["--input"],
-                other_inputs=batches.get("--other-input"),
-                other_state=states.get("other_weights"),
-                real_data=all(isinstance(source, Path) for source in options.input),
-            )
+
+def _doctor(options: argparse.Namespace) -> int:
+    if options.model is not None and not options.weights and names_a_checkpoint(options.model):
+        options.model, options.weights = None, options.model
+    checkpoints = _checkpoints(options)
+    if options.model is None:
+        if not options.weights:
+            raise ArgumentError("give a model, or a checkpoint to judge without one")
+        for name in _given(options, "input", "tokens", "other_input", "other_weights", "other_weights_key", "plot"):
+            raise ArgumentError(f"--{name.replace('_', '-')} needs a model; give its name, and the file as --weights")
+        report, states = examine_file(checkpoints["weights"])
+    else:
+        if options.plot:
+            require("matplotlib")
+        sources = {"--input": options.input, "--other-input": options.other_input}
+        with contextlib.redirect_stdout(sys.stderr):  # what the model prints would spoil the JSON
+            report, states = examine_model(options.model, sources, checkpoints, options.tokens, options.eval)
     for name, state in states.items():
-        if state.source != str(Path(getattr(options, name))):  # there was a choice to make
+        if state.source != str(Path(checkpoints[name].path)):  # there was a choice to make
             print(f"Took the {name.replace('_', ' ')} from {state.source}.", file=sys.stderr)
     _show(report, options.json, **{name: {"file": str(state.file), "key": state.key} for name, state in states.items()})
     if options.plot:
@@ -242,11 +234,14 @@ def _parser() -> argparse.ArgumentParser:
     _add_json(compare)
 
     doctor = command(_doctor, "find what is wrong with a model's normalization; exits with 1 on errors")
-    doctor.add_argument("model", metavar="package.module:factory")
-    data = {"type": _shape_or_file, "action": "append", "metavar": "SHAPE|FILE.npy"}
     doctor.add_argument(
-        "--input", required=True, help="one for each argument; only real data can reveal stale statistics", **data
+        "model",
+        nargs="?",
+        metavar="MODEL|CHECKPOINT",
+        help="a timm name, hf:NAME or package.module:factory; or a checkpoint, to judge it without a model",
     )
+    data = {"type": _shape_or_file, "action": "append", "metavar": "SHAPE|FILE.npy"}
+    doctor.add_argument("--input", help="one for each argument; only real data can reveal stale statistics", **data)
     doctor.add_argument("--tokens", type=int, metavar="N", help="generate whole numbers below N, for a language model")
     doctor.add_argument("--weights", help="a state dict, a training checkpoint or a Hugging Face folder")
     doctor.add_argument("--weights-key", metavar="KEY", help="which copy in it, such as ema (default: the live one)")

@@ -1,3 +1,4 @@
+import copy
 import itertools
 import json
 import sys
@@ -14,6 +15,7 @@ from normkit.lab.bench.cases import SETS, Case
 from normkit.lab.bench.layers import bench_layers
 from normkit.lab.explain import shared_cells
 from tests.lab.test_folders import write_images
+from tests.surgery.models import MODELS
 
 FACTORY = "tests.lab.test_commands:network"
 
@@ -108,11 +110,54 @@ def test_compare(run, tmp_path):
         lambda state: {key.replace("0.", "0._orig_mod."): value for key, value in state.items()},
     ],
 )
-def test_doctor_fails_on_errors(run, tmp_path, wrap):
-    assert run(f"doctor {FACTORY} --input 8,3,4,4 --plot plot.png")[0] == 0 and (tmp_path / "plot.png").exists()
+def test_doctor_fails_on_errors(run, wrap):
     torch.save(wrap(network().state_dict() | {"1.running_var": torch.full((4,), torch.nan)}), "weights.pt")
     status, output, _ = run(f"doctor {FACTORY} --input 8,3,4,4 --weights weights.pt --eval --json")
     assert status == 1 and [finding["code"] for finding in json.loads(output)["findings"]] == ["nonfinite-statistics"]
+    status, output, _ = run("doctor weights.pt --json")
+    assert status == 1 and [finding["code"] for finding in json.loads(output)["findings"]] == ["nonfinite-statistics"]
+
+
+def test_doctor_takes_a_name_of_timms(run, tmp_path):
+    pytest.importorskip("timm")
+    status, output, errors = run("doctor test_resnet --input 2,3,32,32 --plot plot.png")
+    assert status == 0 and "small-batch" in output and "random weights" in errors and (tmp_path / "plot.png").exists()
+
+
+@pytest.mark.parametrize("flags", ["", "--input 2,7", "--weights saved", "--input 2,7 --other-input 2,5"])
+@pytest.mark.parametrize("name", ["llama", "t5"])
+def test_doctor_takes_a_name_of_transformers_with_its_weights(run, name, flags):
+    model = MODELS[name]()[0]
+    model.config.save_pretrained("bare")
+    model.get_input_embeddings().weight.data *= 1e-5
+    model.save_pretrained("saved")
+    status, output, errors = run(f"doctor hf:{'bare' if 'weights' in flags else 'saved'} {flags}")
+    assert status == 0 and "eps-dominates" in output and "random" not in errors
+    if not flags:
+        _, output, errors = run("doctor hf:bare")
+        assert "no findings" in output and "random weights" in errors
+
+
+def test_doctor_judges_every_copy_in_a_checkpoint_without_a_model(run):
+    model = network().append(normkit.spectral_norm(nn.Conv2d(4, 4, 1))).append(nn.utils.spectral_norm(nn.Linear(4, 4)))
+    average = copy.deepcopy(model.state_dict())
+    for _ in range(30):
+        model(torch.randn(8, 3, 4, 4))
+    model[1].weight.data.uniform_(0.5, 1.5)
+    average |= {name: torch.randn_like(parameter) * 9 for name, parameter in model.named_parameters()}
+    average["0.weight"][0] = torch.nan
+    torch.save({"model": model.state_dict(), "ema": average, "best_loss": torch.tensor(torch.inf)}, "last.ckpt")
+
+    status, output, _ = run("doctor --weights last.ckpt --json")
+    assert status == 1 and [(finding["code"], finding["layer"]) for finding in json.loads(output)["findings"]] == [
+        ("nonfinite-parameter", "ema.0"),
+        ("never-updated", "ema.1"),
+        ("spectral-vectors", "ema.3"),
+        ("spectral-vectors", "ema.4"),
+    ]
+    status, output, _ = run("doctor last.ckpt --weights-key model")
+    assert status == 0 and "Examined 1 norms: no findings" in output
+    assert "choose from 'model', 'ema'" in run("doctor last.ckpt --weights-key swa")[2]
 
 
 def test_doctor_judges_statistics_on_real_data_alone(run):
@@ -133,6 +178,11 @@ def test_doctor_judges_statistics_on_real_data_alone(run):
         ("compare --batch-sizes 4,x", "--batch-sizes"),
         ("compare --methods bn", "unknown method 'bn'"),
         ("doctor nowhere:factory --input 1,2", "No module named 'nowhere'"),
+        ("doctor", "give a model, or a checkpoint"),
+        ("doctor resnet19", "unknown model 'resnet19'"),
+        ("doctor lost.pt", "lost.pt does not exist"),
+        ("doctor text.txt", "not a state dict"),
+        ("doctor text.txt --input 8,3", "--input needs a model"),
         (f"doctor {FACTORY} --input 8,0", "positive sizes"),
         (f"doctor {FACTORY} --input 8,5,4,4", "channels"),
         (f"doctor {FACTORY} --input 8,3,4,4 --weights text.txt", "not a state dict"),

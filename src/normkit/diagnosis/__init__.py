@@ -1,1 +1,1 @@
-"""`normkit.doctor`: one observed training step, and a small rule for each thing that can be wrong with it."""
+"""`normkit.doctor`. `observation/` watches one training step, and `rules/` holds a small rule for each finding."""

@@ -1,105 +1,20 @@
-"""The function, and its report."""
+"""The public function."""
 
-import dataclasses
-import itertools
-import math
-from collections import Counter
-from collections.abc import Callable, Mapping
-from pathlib import Path
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.optim import Optimizer
 
-from normkit.diagnosis.examine import Depth, examine
-from normkit.diagnosis.plot import depth_figure
-from normkit.diagnosis.rules import Finding, findings_in
+from normkit.diagnosis.observation.examine import Step, examine
+from normkit.diagnosis.observation.records import Examination
+from normkit.diagnosis.report import Diagnosis
+from normkit.diagnosis.rules import findings_in
 from normkit.errors import ArgumentError
-from normkit.extras import saved
 from normkit.state import Example, require_module
-from normkit.table import Table, Tabular
-
-_SHOWN_OF_A_KIND = 3
-
-
-@dataclasses.dataclass(frozen=True)
-class Shift:
-    """How a layer's input differs in the second run, in units of its 5% to 95% range in the first."""
-
-    layer: str
-    median: float
-    range: float  # 1 if unchanged
-
-
-@dataclasses.dataclass(frozen=True, repr=False)
-class Diagnosis(Tabular):
-    findings: list[Finding]
-    norms: int
-    depths: list[Depth]
-    other_depths: list[Depth] | None = None  # of the second batch or checkpoint
-
-    @property
-    def errors(self) -> list[Finding]:
-        return [finding for finding in self.findings if finding.severity == "error"]
-
-    @property
-    def shifts(self) -> list[Shift]:
-        shifts = []
-        for first, second in zip(self.depths, self.other_depths or (), strict=False):
-            if first.layer == second.layer and first.input_quantiles and second.input_quantiles:
-                (low, median, high), (other_low, other_median, other_high) = (
-                    first.input_quantiles,
-                    second.input_quantiles,
-                )
-                if high > low:
-                    shifts.append(
-                        Shift(
-                            first.layer, (other_median - median) / (high - low), (other_high - other_low) / (high - low)
-                        )
-                    )
-        return shifts
-
-    def table(self) -> Table:
-        rows = []
-        for (severity, code), group in itertools.groupby(
-            self.findings, lambda finding: (finding.severity, finding.code)
-        ):
-            findings = list(group)
-            rows += [
-                [severity, code, f.layer or "(model)", f"{f.message}\nFix: {f.fix}"]
-                for f in findings[:_SHOWN_OF_A_KIND]
-            ]
-            if len(findings) > _SHOWN_OF_A_KIND:
-                rows.append([severity, code, "...", f"and {len(findings) - _SHOWN_OF_A_KIND} more layers"])
-        counts = Counter(finding.severity for finding in self.findings)
-        found = (
-            ", ".join(f"{count} {severity}{'s' * (count > 1)}" for severity, count in counts.items()) or "no findings"
-        )
-        footer = f"Examined {self.norms} norms: {found}."
-        if self.shifts:
-            most = max(self.shifts, key=lambda shift: abs(shift.median) + abs(shift.range - 1))
-            footer += (
-                f"\nThe input of {most.layer!r} shifts most: "
-                f"its median by {most.median:+.2f} of its range, and its range {most.range:.2f}-fold."
-            )
-        return Table(["severity", "code", "layer", "evidence and fix"], rows, footer)
-
-    def to_dict(self) -> dict[str, Any]:
-        """Plain data, with None for any number that is not finite, so that it is valid JSON."""
-
-        def finite(value: Any) -> Any:
-            if isinstance(value, (list, tuple)):
-                return [finite(item) for item in value]
-            if isinstance(value, dict):
-                return {key: finite(item) for key, item in value.items()}
-            return None if isinstance(value, float) and not math.isfinite(value) else value
-
-        return finite({**dataclasses.asdict(self), "shifts": [dataclasses.asdict(shift) for shift in self.shifts]})
-
-    def plot(self, path: str | Path | None = None) -> Any:
-        """A matplotlib figure of activation mean, variance and gradient norm against depth, saved if given a path."""
-        runs = {"first": self.depths} | ({} if self.other_depths is None else {"second": self.other_depths})
-        return saved(depth_figure(runs), path)
+from normkit.surgery.recognize import find_norms
+from normkit.surgery.rewrite import require_values
 
 
 def doctor(
@@ -108,35 +23,97 @@ def doctor(
     *,
     kwargs: Mapping[str, Any] | None = None,
     loss: Callable[[Any], Tensor] | None = None,
+    optimizer: Optimizer | Sequence[Optimizer] | None = None,
     other_inputs: Any = None,
     other_state: Mapping[str, Tensor] | None = None,
     real_data: bool = True,
 ) -> Diagnosis:
     """Find what is wrong with a model's normalization, from one forward and backward pass in its current mode.
 
-    The model's state, gradients and mode and the random state stay as they are. `loss` maps the model's output to a
-    scalar. With a second batch or state dict, the report also shows how each layer's input shifts. Set
-    `real_data=False` for made-up input, by which running statistics cannot be judged.
+    The model's state, gradients and mode, the optimizer and the random state stay as they are.
+
+    Args:
+        model: Any module but TorchScript.
+        example_inputs: One batch: a tuple of positional arguments, a dict of keyword arguments, or one argument.
+        kwargs: More keyword arguments for the model, such as an attention mask.
+        loss: Maps the model's output to a scalar. By default, a random direction of the output stands in.
+        optimizer: The one that trains the model, or several. Its parameters, weight decay and step size are judged.
+        other_inputs: A second batch. The report then shows how each layer's input shifts.
+        other_state: A second state dict, likewise.
+        real_data: False for made-up input, by which running statistics cannot be judged.
+
+    Returns:
+        A report that prints as a table, with `findings`, `errors`, `depths`, `shifts`, `to_dict()` and `plot(path)`.
+
+    Example:
+        >>> model = torch.nn.Sequential(torch.nn.Conv2d(3, 8, 3, bias=False), torch.nn.BatchNorm2d(8))
+        >>> [finding.code for finding in normkit.doctor(model, (torch.randn(2, 3, 8, 8),)).findings]
+        ['small-batch']
     """
     require_module(model)
     if any(isinstance(module, torch.jit.ScriptModule) for module in model.modules()):
         raise ArgumentError(
             "doctor cannot see inside TorchScript; pass the model as it was before scripting or tracing"
         )
-    own = model.state_dict() if other_state is not None else {}
-    for key in own.keys() | (other_state or {}).keys():
-        if key not in own or key not in other_state or own[key].shape != other_state[key].shape:  # type: ignore[operator,index]
-            raise ArgumentError(f"other_state does not fit the model at {key!r}")
+    require_values(model)
+    if other_state is not None:
+        _require_fit(model.state_dict(), other_state)
+    optimizers, norms = _named_optimizers(optimizer, model), list(find_norms(model))
 
     example, compares = Example.of(example_inputs, kwargs), other_inputs is not None or other_state is not None
-    examination = examine(model, example, loss, has_real_data=real_data, with_quantiles=compares)
+    examination = examine(model, norms, Step(example, loss, with_quantiles=compares))
+    examination.has_real_data, examination.optimizers = real_data, optimizers
     findings = findings_in(examination)
-    if examination.failure is not None and not any(finding.code == "degenerate" for finding in findings):
+    explained = {finding.layer for finding in findings if finding.code in ("degenerate", "channel-axis")}
+    if examination.failure is not None and examination.failed_layer not in explained and not examination.nonfinite:
         raise examination.failure
     other = None
     if compares and examination.failure is None:
         second = example if other_inputs is None else Example.of(other_inputs, kwargs)
-        other = examine(model, second, loss, dict(other_state or {}), with_quantiles=True)
+        other = examine(model, norms, Step(second, loss, other_state or {}, with_quantiles=True))
         if other.failure is not None:
             raise other.failure
-    return Diagnosis(findings, len(examination.norms), examination.depths, None if other is None else other.depths)
+    return Diagnosis(
+        findings, len(norms), examination.depths, other.depths if other else None, list(_blind_spots(examination))
+    )
+
+
+def _require_fit(own: Mapping[str, Tensor], other: Mapping[str, Tensor]) -> None:
+    for key in own.keys() | other.keys():
+        if key not in own or key not in other or getattr(own[key], "shape", ()) != getattr(other[key], "shape", ()):
+            raise ArgumentError(f"other_state does not fit the model at {key!r}")
+
+
+def _named_optimizers(given: Any, model: nn.Module) -> dict[str, Optimizer]:
+    """By the names that fixes use."""
+    if given is None:
+        return {}
+    is_several = isinstance(given, Sequence)
+    named = {f"optimizer[{index}]": each for index, each in enumerate(given)} if is_several else {"optimizer": given}
+    for name, each in named.items():
+        if not hasattr(each, "param_groups"):
+            raise TypeError(f"{name} must be a torch.optim.Optimizer, got {type(each).__name__}")
+    held = {parameter for each in named.values() for group in each.param_groups for parameter in group["params"]}
+    if held.isdisjoint(model.parameters()):
+        raise ArgumentError("the optimizer holds none of this model's parameters; it was made for another, or a copy")
+    return named
+
+
+def _blind_spots(examination: Examination) -> Iterator[str]:
+    """So that "no findings" never stands for "did not look"."""
+    if examination.failure is not None:
+        yield f"The forward pass stopped in {examination.failed_layer or 'the model'!r}: {examination.failure}"
+        return
+    hidden = ", or ran inside a transform of torch.func" * examination.has_hidden_calls
+    unseen = {
+        f"did not run{hidden}": [visit for visit in examination.norms if not visit.calls],
+        "could not be recognized": [visit for visit in examination.norms if visit.calls and not visit.found.norm],
+        "have their running statistics offloaded": [
+            visit for visit in examination.norms if any(buffer.is_meta for buffer in visit.found.module.buffers())
+        ],
+    }
+    for reason, visits in unseen.items():
+        if visits:
+            yield f"Not fully examined: {len(visits)} of the norms {reason}, such as {visits[0].name!r}."
+    if not examination.has_real_data and any(visit.statistics for visit in examination.norms):
+        yield "The input is made up, so running statistics were not compared with it."

@@ -2,7 +2,8 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Iterable, Iterator, Sequence
+import functools
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 
 import torch
@@ -11,7 +12,7 @@ from torch import Tensor, nn
 from normkit.errors import ArgumentError
 from normkit.lab import limits
 from normkit.lab.files import load_tensor
-from normkit.state import Example
+from normkit.state import Example, with_gradients_if_needed
 
 Source = tuple[int, ...] | Path
 
@@ -56,15 +57,14 @@ class Batch:
 
 
 @contextlib.contextmanager
-def blame_inputs(model: nn.Module, batches: Iterable[Batch]) -> Iterator[None]:
+def blame_inputs(model: nn.Module, batches: Iterable[Batch], keywords: Mapping[str, Tensor]) -> Iterator[None]:
     """If the block fails and the model cannot even run on one of the batches, the error names that batch."""
     try:
         yield
     except Exception:
         for batch in batches:
             try:
-                with torch.no_grad():
-                    Example.of(batch.suited_to(model)).run(model)
+                with_gradients_if_needed(functools.partial(Example.of(batch.suited_to(model), keywords).run, model))
             except Exception as error:  # the user's own model may raise anything
                 raise ArgumentError(f"the model cannot run on {batch}: {type(error).__name__}: {error}") from error
         raise

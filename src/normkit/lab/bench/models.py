@@ -13,15 +13,12 @@ from torch import Tensor, nn
 import normkit
 from normkit.compile.backend import backend
 from normkit.errors import ArgumentError
-from normkit.extras import require
 from normkit.lab.bench.peaks import Peaks, measure_peaks
 from normkit.lab.bench.timing import hardware, median_times
 from normkit.lab.factories import build_model
 from normkit.lab.memory import activation_bytes
 from normkit.state import tensors_in
 from normkit.table import Table, Tabular, progress
-
-_IMAGES, _TOKENS = (8, 3, 224, 224), (4, 128)
 
 # The arguments of `torch.compile` for each contestant that uses it.
 _WITHOUT_INDUCTOR: dict[str, Any] = {"backend": {"backend": backend}}
@@ -67,17 +64,12 @@ class ModelTimings(Tabular):
 
 def _load(name: str, shape: tuple[int, ...] | None) -> tuple[nn.Module, Tensor]:
     """The model with random weights, and an input."""
-    if name.startswith("hf:"):
-        transformers = require("transformers", "dev")
-        model = transformers.AutoModel.from_config(transformers.AutoConfig.from_pretrained(name[3:]))
-        return model.float(), torch.randint(model.config.vocab_size, shape or _TOKENS)
-    if ":" in name:
-        model = build_model(name)
-    elif require("timm", "dev").is_model(name):
-        model = require("timm").create_model(name)
-    else:
-        raise ArgumentError(f"unknown model {name!r}; give a timm name, hf:NAME or package.module:factory")
-    x = torch.randn(shape or _IMAGES)
+    model, usual, tokens, _ = build_model(name)
+    if (shape := shape or usual) is None:
+        raise ArgumentError(f"the shape of {name}'s input is not known; give --shape")
+    if tokens is not None:
+        return model, torch.randint(tokens, shape)
+    x = torch.randn(shape)
     layout = torch.channels_last if x.dim() == 4 else torch.contiguous_format
     return model.to(memory_format=layout), x.contiguous(memory_format=layout)
 

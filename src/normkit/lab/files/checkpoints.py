@@ -1,6 +1,7 @@
 """Everything that a checkpoint file or a model's folder holds, under dotted names."""
 
 import json
+import os
 import re
 import zipfile
 from collections.abc import Iterator, Mapping
@@ -21,6 +22,14 @@ _TRAINER_FILES = re.compile(r"optimizer|scheduler|scaler|rng_state|random_states
 class Entry(NamedTuple):
     table: str  # the dotted name of the dict or module that holds it
     value: Any
+
+
+def names_a_checkpoint(text: str) -> bool:
+    """As against a model, whose name may be that of a folder of other things."""
+    path = Path(text).expanduser()
+    if path.is_dir():
+        return bool(_weights_files(path)) or os.sep in text
+    return path.suffix.lower() in _SUFFIXES or (path.is_file() and path.suffix != ".py")
 
 
 def weights_file(path: Path) -> Path:

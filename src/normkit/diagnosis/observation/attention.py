@@ -1,0 +1,94 @@
+"""Seeing the logits of attention, whether a model computes them itself or leaves that to torch."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from normkit.diagnosis.observation.records import Attention
+from normkit.surgery.redirect import arguments_of
+
+PRODUCTS = {"matmul", "__matmul__", "bmm", "baddbmm", "baddbmm_", "einsum"}
+ONE_HOT = 0.99  # the weight of a single key
+
+_MASKED = -9e3  # additive masks are −10⁴ or less
+_FEWEST_KEYS = 3
+_QUERIES = 64  # that are looked at, which keeps long sequences cheap
+
+
+class AttentionWatch:
+    def __init__(self) -> None:
+        self._product_rows = 0
+
+    def see(
+        self, layer: str, function: Callable[..., Any], args: Any, kwargs: Any, operands: list[Tensor], result: Any
+    ) -> Attention | None:
+        name, logits = getattr(function, "__name__", ""), None
+        if any(operand.is_nested or not operand.numel() for operand in operands):
+            return None
+        if name in PRODUCTS and all(operand.dim() > 2 for operand in operands[-2:]) and result.dim() > 2:
+            self._product_rows = math.prod(result.shape[:-1])
+        elif name == "softmax":
+            # A classifier or a router may rightly be sure. Attention is the softmax of a product of two activations.
+            x, dim = operands[0], args[1] if len(args) > 1 else kwargs.get("dim")
+            if dim in (-1, x.dim() - 1) and math.prod(x.shape[:-1]) == self._product_rows:
+                logits, self._product_rows = x[..., _some_queries(x), :], 0
+        elif function is F.scaled_dot_product_attention:
+            logits = _logits(*args, **kwargs)
+        elif function is F.multi_head_attention_forward:
+            logits = _logits_of_layer(arguments_of(function, args, kwargs))
+        return None if logits is None else _summary(layer, logits.float())
+
+
+def _some_queries(x: Tensor) -> Tensor:
+    count = x.shape[-2]
+    return torch.linspace(0, count - 1, min(count, _QUERIES), device=x.device).round().long()
+
+
+def _logits(
+    query: Tensor,
+    key: Tensor,
+    value: Any = None,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> Tensor:
+    """With the arguments of `scaled_dot_product_attention`."""
+    rows = _some_queries(query)
+    if enable_gqa:
+        key = key.repeat_interleave(query.shape[-3] // key.shape[-3], -3)
+    logits = query[..., rows, :].float() @ key.float().mT * (query.shape[-1] ** -0.5 if scale is None else scale)
+    if is_causal:
+        logits = logits.masked_fill(torch.arange(key.shape[-2], device=key.device) > rows[:, None], -math.inf)
+    if type(attn_mask) is not Tensor:  # None, or one of torch's symbolic masks
+        return logits
+    mask = attn_mask.expand(*attn_mask.shape[:-2], query.shape[-2], key.shape[-2])[..., rows, :]
+    return logits + mask if mask.is_floating_point() else logits.masked_fill(~mask, -math.inf)
+
+
+def _logits_of_layer(given: dict[str, Any]) -> Tensor:
+    """With the arguments of `multi_head_attention_forward`. Its masks are left out, which only adds keys."""
+    packed, bias = given["in_proj_weight"], given["in_proj_bias"]
+    weights = (given["q_proj_weight"], given["k_proj_weight"]) if packed is None else packed.chunk(3)
+    biases = (None, None) if bias is None else bias.float().chunk(3)
+    query, key = (
+        F.linear(x.float(), weight.float(), bias).unflatten(-1, (given["num_heads"], -1)).movedim(0, -2)
+        for x, weight, bias in zip((given["query"], given["key"]), weights, biases, strict=False)
+    )
+    return _logits(query, key)
+
+
+def _summary(layer: str, logits: Tensor) -> Attention | None:
+    is_visible = logits > _MASKED
+    has_choice = is_visible.sum(-1) >= _FEWEST_KEYS
+    if not has_choice.any():
+        return None
+    is_one_hot = logits[has_choice].softmax(-1).amax(-1) > ONE_HOT
+    ranges = (logits.amax(-1) - logits.masked_fill(~is_visible, math.inf).amin(-1)).masked_fill(~has_choice, math.nan)
+    widest = ranges.nanmedian(-1).values.nan_to_num(0.0).max()
+    return Attention(layer, float(is_one_hot.float().mean()), float(ranges.nanmedian()), float(widest))

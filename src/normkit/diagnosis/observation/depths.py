@@ -1,0 +1,40 @@
+"""The size of each layer's output and of its gradient."""
+
+import math
+
+import torch
+from torch import Tensor, nn
+
+from normkit.diagnosis.observation.nonfinite import extremes
+from normkit.internals import ConvolutionBase
+from normkit.reference.moments import widened
+
+QUANTILES = (0.05, 0.5, 0.95)
+_SAMPLED_VALUES = 4096
+
+
+def has_weights(module: nn.Module) -> bool:
+    is_weighted_leaf = not module._modules and isinstance(module._parameters.get("weight"), Tensor)
+    return is_weighted_leaf or isinstance(module, (nn.Linear, ConvolutionBase, nn.Embedding))
+
+
+def peak_of(x: Tensor) -> float:
+    low, high = extremes(x)
+    return max(-low, high)
+
+
+def length_of(x: Tensor) -> float:
+    x = widened(x.detach())
+    length = float(torch.linalg.vector_norm(x))
+    peak = peak_of(x) if length in (0, math.inf) else 0.0  # the squares may have left float32's range
+    return float(torch.linalg.vector_norm(x / peak)) * peak if 0 < peak < math.inf else length
+
+
+def mean_and_variance(x: Tensor) -> tuple[float, float]:
+    mean, typical = float(widened(x.detach()).mean()), length_of(x) / math.sqrt(x.numel())
+    return mean, max(0.0, (typical - mean) * (typical + mean)) if math.isfinite(mean) else math.nan
+
+
+def quantiles_of(x: Tensor) -> tuple[float, ...]:
+    picks = torch.randint(x.numel(), (_SAMPLED_VALUES,), generator=torch.Generator().manual_seed(0))
+    return tuple(x.detach().take(picks.to(x.device)).float().cpu().quantile(torch.tensor(QUANTILES)).tolist())

@@ -1,0 +1,135 @@
+"""One forward and backward pass, in order."""
+
+import contextlib
+import dataclasses
+import functools
+import math
+import re
+import sys
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from normkit.diagnosis.observation.backward import readers_of_nodes, roots_of, run_backward
+from normkit.diagnosis.observation.lending import lend
+from normkit.diagnosis.observation.nonfinite import extremes
+from normkit.diagnosis.observation.recorder import Recorder
+from normkit.diagnosis.observation.records import Change, Examination, NormVisit
+from normkit.reference.moments import Moments
+from normkit.state import Example, tensors_in, untouched, unwrapped
+from normkit.surgery.freeze import tracks_statistics
+from normkit.surgery.recognize import Found
+from normkit.weights.spectral_vectors import spectral_vectors
+
+_ADDED = re.compile(r"bias|token|embed|pos")  # these start at zero too, and hold nothing back
+
+
+@dataclasses.dataclass(frozen=True)
+class Step:
+    example: Example
+    loss: Callable[[Any], Tensor] | None = None
+    state: Mapping[str, Tensor] = dataclasses.field(default_factory=dict)  # to run on, in place of the model's own
+    with_quantiles: bool = False
+
+
+def examine(model: nn.Module, norms: list[Found], step: Step) -> Examination:
+    with _recording(model, norms, step) as (recorder, stand_ins):
+        examination, output = recorder.examination, _forward(model, step, recorder)
+        if examination.nonfinite is not None:
+            examination.nonfinite_parameter = next(nonfinite_names(dict(model.named_parameters())), None)
+        if examination.failure is None:
+            _backward(model, output, step, recorder, stand_ins)
+    examination.spectral_vectors = list(spectral_vectors(model))
+    examination.moments_with = functools.cache(functools.partial(_moments_with, model, norms, step))
+    return examination
+
+
+def _moments_with(model: nn.Module, norms: list[Found], step: Step, change: Change) -> dict[str, Moments]:
+    with _recording(model, norms, step) as (recorder, _):
+        recorder.flips_dropout = change == "dropout flipped"
+        for found in filter(tracks_statistics, norms) if change == "norms in eval" else ():
+            found.module.training = False
+        _forward(model, step, recorder)
+    return {
+        visit.name: visit.input.moments for visit in recorder.examination.norms if visit.input and visit.input.moments
+    }
+
+
+def nonfinite_names(tensors: Mapping[str, Tensor]) -> Iterator[str]:
+    held = ((name, x) for name, x in tensors.items() if x.is_floating_point() and x.itemsize > 1 and not x.is_meta)
+    return (name for name, x in held if not x.isfinite().all())
+
+
+@contextlib.contextmanager
+def _recording(model: nn.Module, norms: list[Found], step: Step) -> Iterator[tuple[Recorder, dict[Tensor, Tensor]]]:
+    visits = [NormVisit(found, model.training, skipped=_skipped(found)) for found in norms]
+    recorder = Recorder(Examination(visits), step.with_quantiles)
+    has_compiler = "torch._dynamo" in sys.modules  # without which nothing is compiled; importing it takes a second
+    with (
+        torch.inference_mode(False),
+        torch.enable_grad(),
+        torch.compiler.set_stance("force_eager") if has_compiler else contextlib.nullcontext(),
+        untouched(model),
+    ):
+        recorder.attach(model)
+        yield recorder, lend(model, step.state)
+
+
+def _forward(model: nn.Module, step: Step, recorder: Recorder) -> Any:
+    examination, output = recorder.examination, None
+    try:
+        with recorder:
+            output = step.example.run(unwrapped(model))
+    except (ValueError, RuntimeError) as error:
+        examination.failure, examination.failed_layer = error, recorder.running_layer
+    for y in [y for y in tensors_in(output) if y.is_floating_point() and y.numel() and not y.is_nested][:1]:
+        if not extremes(y)[1] < math.inf:  # logits may rightly be −∞
+            recorder.nonfinite.see("", "output", y)
+            recorder.nonfinite.settle(is_finite=False)
+    examination.nonfinite = recorder.nonfinite.origin
+    return output
+
+
+def _backward(model: nn.Module, output: Any, step: Step, recorder: Recorder, stand_ins: dict[Tensor, Tensor]) -> None:
+    examination, roots = recorder.examination, roots_of(output, step.loss)
+    examination.has_finite_loss = all(root.dim() or root.isfinite() for root in roots)
+    readers = readers_of_nodes([tensor for tensor in (*roots, *tensors_in(output)) if tensor.requires_grad])
+    for visit, node in recorder.bias_nodes:
+        if node is not None and readers[node] > 1:
+            visit.biased_source = None
+
+    has_loss = all(root.dim() == 0 for root in roots)
+    gains = {stand_ins.get(visit.gain): visit for visit in examination.norms if has_loss and visit.gain is not None}
+    gates = _closed_gates(model, examination)
+
+    def see_gradient(leaf: Any) -> None:
+        if leaf in gains:
+            gains[leaf].gain_gradient = float(leaf.grad.abs().median())
+        examination.has_closed_gate |= leaf in gates and bool(leaf.grad.any())
+
+    tracking = [visit for visit in examination.norms if tracks_statistics(visit.found) and visit.statistics]
+    before = [[buffer.clone() for buffer in visit.found.module.buffers()] for visit in tracking]
+    run_backward(roots, readers, see_gradient)
+    for visit, buffers in zip(tracking, before, strict=True):
+        pairs = zip(visit.found.module.buffers(), buffers, strict=True)
+        visit.updated_in_backward = any(not torch.equal(new.nan_to_num(), old.nan_to_num()) for new, old in pairs)
+        total, recent = _skipped(visit.found)
+        visit.skipped = max(total, visit.skipped[0]), max(recent, visit.skipped[1])
+
+
+def _closed_gates(model: nn.Module, examination: Examination) -> set[Tensor]:
+    """The factors that start at zero by design: a branch's last gain, an adapter's second half, a scalar gate."""
+    is_open = {depth.layer for depth in examination.depths if depth.is_norm and depth.variance > 0}  # as by 1 + weight
+    return {
+        parameter
+        for name, parameter in model.named_parameters()
+        if not _ADDED.search(name.rpartition(".")[2]) and name.rpartition(".")[0] not in is_open
+        if not parameter.is_meta and not parameter.any()
+    }
+
+
+def _skipped(found: Found) -> tuple[int, int]:
+    counts = getattr(found.module, "skipped_updates", None)
+    return (0, 0) if counts is None or counts.is_meta else (int(counts[0]), int(counts[1]))

@@ -1,0 +1,104 @@
+"""What the optimizer does to the norms' parameters: decays them, lacks them, or cannot move them."""
+
+import re
+from collections.abc import Iterator
+from typing import Any
+
+from torch import Tensor
+
+from normkit.diagnosis.findings import Finding, Severity, dtype_name, path
+from normkit.diagnosis.observation.records import Examination, NormVisit
+
+# Without an optimizer to ask. Adam moves a parameter by about its learning rate, and this is a usual one.
+USUAL_STEP = 1e-4
+# Settings by which an optimizer keeps what rounding would lose.
+_COMPENSATES = re.compile(r"kahan|stochastic|master")
+
+Group = dict[str, Any]
+
+
+def _groups(examination: Examination) -> dict[Tensor, tuple[str, Group]]:
+    """For each parameter, the name of its optimizer, and its group."""
+    return {
+        parameter: (name, group)
+        for name, optimizer in examination.optimizers.items()
+        for group in optimizer.param_groups
+        for parameter in group["params"]
+    }
+
+
+def _trained(visit: NormVisit) -> dict[str, Tensor]:
+    parameters = visit.found.module.named_parameters()
+    return {name: p for name, p in parameters if visit.calls and p.requires_grad and not p.is_meta}
+
+
+def missing_from_optimizer(examination: Examination) -> Iterator[Finding]:
+    groups = _groups(examination)
+    for visit in examination.norms if examination.optimizers else ():
+        if missing := [name for name, parameter in _trained(visit).items() if parameter not in groups]:
+            message = (
+                f"The optimizer lacks its {' and '.join(missing)}, which get gradients and never change. "
+                "It may have been made before this layer was added or replaced."
+            )
+            parameters = f"[{path(visit.name)}.get_parameter(name) for name in {missing}]"
+            fix = f'{list(examination.optimizers)[-1]}.add_param_group({{"params": {parameters}, "weight_decay": 0.0}})'
+            yield Finding("missing-from-optimizer", visit.name, "warning", message, fix)
+
+
+def weight_decay_on_norms(examination: Examination) -> Iterator[Finding]:
+    """One finding for each optimizer, since one setting causes it."""
+    decays = {p: (name, group.get("weight_decay", 0)) for p, (name, group) in _groups(examination).items()}
+    for optimizer in examination.optimizers:
+        decayed = [
+            (visit, decays[parameter][1])
+            for visit in examination.norms
+            for parameter in _trained(visit).values()
+            if parameter in decays and decays[parameter][0] == optimizer and decays[parameter][1]
+        ]
+        if not decayed:
+            continue
+        kinds, (first, decay) = sorted({visit.found.type for visit, _ in decayed}), decayed[0]
+        message = (
+            f"A weight decay of {float(decay):g} pulls {len(decayed)} parameters of norms towards 0, from this layer "
+            "on. They set a scale and hold little capacity, so most recipes exempt them."
+        )
+        fix = (
+            "# Before making the learning-rate scheduler:\n"
+            f"norms = [m for m in model.modules() if type(m).__name__ in {kinds}]\n"
+            "exempt = {p for m in norms for p in m.parameters()}\n"
+            f"for group in list({optimizer}.param_groups):\n"
+            '    if moved := [p for p in group["params"] if p in exempt]:\n'
+            '        group["params"] = [p for p in group["params"] if p not in exempt]\n'
+            f'        {optimizer}.add_param_group(group | {{"params": moved, "weight_decay": 0.0}})'
+        )
+        yield Finding("weight-decay-on-norms", first.name, "warning", message, fix)
+
+
+def _step(visit: NormVisit, group: Group) -> float:
+    """At the height of the schedule. SGD's is in proportion to the gradient, which is taken as 1 if it is unknown."""
+    rate = max(float(group.get(key) or 0) for key in ("lr", "initial_lr", "max_lr")) or USUAL_STEP
+    is_sgd = "nesterov" in group and "dampening" in group
+    return rate * (visit.gain_gradient or 1.0) / max(1 - group["momentum"], 0.01) if is_sgd else rate
+
+
+def stuck_gains(examination: Examination) -> Iterator[Finding]:
+    groups = _groups(examination)
+    for visit in examination.norms:
+        gain = visit.gain
+        if gain is None or gain.itemsize != 2 or not any(gain is parameter for parameter in _trained(visit).values()):
+            continue
+        group = groups[gain][1] if gain in groups else {}
+        is_compensated = any(_COMPENSATES.search(key) and value is not False for key, value in group.items())
+        if is_compensated or (examination.optimizers and not group):
+            continue
+        step, size = _step(visit, group), gain.detach().abs()
+        stuck = float(((size.float() + step).to(gain.dtype) == size).float().mean())
+        if stuck <= 0.5:
+            continue
+        message = (
+            f"Its weight is {dtype_name(gain.dtype)}, in which a step of {step:.1e} rounds to nothing for "
+            f"{stuck:.0%} of the values, so it cannot learn."
+        ) + " Pass optimizer= to judge by your own step." * (not group)
+        fix = "model.float()  # before making the optimizer. Compute in half precision with torch.autocast"
+        severity: Severity = "warning" if group or visit.is_model_training else "note"
+        yield Finding("stuck-gains", visit.name, severity, message, fix)

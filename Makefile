@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: run test test-heavy lint gpu-check
+.PHONY: run test test-heavy lint gpu-check gpu-bench gpu-tests
 
 run: .venv/lab
 	$(BIN)/python examples/train_digits.py
@@ -18,12 +18,18 @@ lint: .venv/dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
-# Installs nothing: $(PYTHON) must have torch, Triton, pytest and, for progress in a terminal, rich.
+# Installs nothing: $(PYTHON) must have torch, Triton, pytest, platformdirs, filelock and, in a terminal, rich.
+# Each step runs even if another has failed, and the exit status tells whether all passed.
 gpu-check:
 	$(PYTHON) -c "import sys, torch; sys.exit(None if torch.cuda.is_available() else 'gpu-check needs a GPU, and torch sees none')"
+	$(MAKE) --keep-going --jobs=1 gpu-bench gpu-tests
+
+gpu-bench:
+	PYTHONPATH=src $(PYTHON) -m normkit bench --device cuda --dtype bfloat16 --seconds 0.3 --json gpu-bench.json
+
+gpu-tests:
 	$(PYTHON) -m pytest -q -m gpu $(if $(shell $(PYTHON) -c "import xdist; print(1)" 2>/dev/null),-n 8) \
 		tests/kernels tests/layers tests/ops/test_compile.py tests/ops/test_derivatives.py
-	PYTHONPATH=src $(PYTHON) -m normkit bench --device cuda --dtype bfloat16 --seconds 0.3 --json gpu-bench.json
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

@@ -20,7 +20,7 @@ PAGES = [path for path in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))) 
 # A package may import only those before it.
 ORDER = ["errors", "release", "internals", "extras", "table", "state", "spec", "reference", "kernels", "ops"]
 ORDER += ["functional", "layers", "extend", "methods", "registry", "weights", "memory", "surgery", "compile"]
-ORDER += ["diagnosis", "lab", "cli", "__main__", "__init__"]
+ORDER += ["diagnosis", "lab", "tuning", "cli", "__main__", "__init__"]
 PACKAGE = ROOT / "src/normkit"
 
 

@@ -38,6 +38,7 @@ if TYPE_CHECKING:
     from normkit.surgery.recalibrate import recalibrate
     from normkit.surgery.rewrite import RewriteError
     from normkit.surgery.swap import swap, sync
+    from normkit.tuning.tune import tune
 
 __version__ = VERSION
 
@@ -57,6 +58,7 @@ _TOOLS = {
     "RewriteError": "surgery.rewrite",
     "swap": "surgery.swap",
     "sync": "surgery.swap",
+    "tune": "tuning.tune",
 }
 
 __all__ = [
@@ -111,6 +113,7 @@ __all__ = [
     "spectral_norm",
     "swap",
     "sync",
+    "tune",
     "unfreeze",
     "weight_norm",
     "weight_standardization",

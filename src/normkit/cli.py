@@ -188,8 +188,14 @@ def _explain(options: argparse.Namespace) -> int:
     return 0
 
 
+def _tune(options: argparse.Namespace) -> int:
+    given = _given(options, "kinds", "dtypes", "device", "sizes", "seconds")
+    _show(normkit.tune(again=options.again, **given), options.json)
+    return 0
+
+
 def _parser() -> argparse.ArgumentParser:
-    parser = _Parser(prog="normkit", description="Benchmark, compare, diagnose and explain normalization.")
+    parser = _Parser(prog="normkit", description="Benchmark, compare, diagnose, explain and tune normalization.")
     commands = parser.add_subparsers(dest="command", required=True)
 
     def command(run: Callable[[argparse.Namespace], int], summary: str) -> Any:
@@ -264,6 +270,17 @@ def _parser() -> argparse.ArgumentParser:
         metavar="FILE",
         help="draw what each method pools",
     )
+
+    tune = command(_tune, "check and time the GPU kernels, and turn on those that are right and faster than torch")
+    _add_list(tune, "--kinds", str, "such as layer+residual,batch+skip+relu (default: the usual ones)")
+    _add_list(tune, "--dtypes", str, "default: bfloat16,float16,float32")
+    _add_list(tune, "--sizes", int, "the numbers of input values to time (default: 1024 to 67108864)")
+    tune.add_argument("--device", help="default: cuda")
+    tune.add_argument(
+        "--seconds", type=float, help="stop before this, and leave the rest to the next run (default: 270)"
+    )
+    tune.add_argument("--again", action="store_true", help="also judge the kinds that have a verdict")
+    _add_json(tune)
     return parser
 
 
@@ -274,7 +291,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     try:
         return options.run(options)
     except KeyboardInterrupt:
-        print("normkit: interrupted" + "; the same command resumes" * (options.command == "compare"), file=sys.stderr)
+        resumes = options.command in ("compare", "tune") and not getattr(options, "again", False)
+        print("normkit: interrupted" + "; the same command resumes" * resumes, file=sys.stderr)
         return INTERRUPTED
     except BrokenPipeError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

@@ -15,7 +15,7 @@ from normkit.compile.effects import Effects
 from normkit.compile.match import Match
 from normkit.compile.nodes import example
 from normkit.compile.patterns import casts, local_response
-from normkit.compile.soundness import is_sound, position_of
+from normkit.compile.soundness import is_on_kernels, is_sound, position_of
 
 _log = logging.getLogger("normkit.compile")
 
@@ -31,9 +31,10 @@ def fuse_norms(module: GraphModule) -> list[Match]:
             continue
         local_response.retarget(node)
         match = _first_sound((match for pattern in patterns.NORMS for match in pattern(node)), effects)
-        if match is not None:
-            matches.append(_grown(match, effects))
-            _replace(graph, matches[-1], effects)
+        stages = [] if match is None else _growth(match, effects)
+        if largest := next(filter(is_on_kernels, reversed(stages)), None):
+            matches.append(largest)
+            _replace(graph, largest, effects)
     graph.lint()
     module.recompile()
     for match in reversed(matches):
@@ -51,17 +52,20 @@ def _with_cast(match: Match) -> Iterable[Match]:
     return casts.after(match) if match.far_activation is None else ()
 
 
-def _grown(match: Match, effects: Effects) -> Match:
+def _growth(match: Match, effects: Effects) -> list[Match]:
+    """The match, and each larger one that it grows into."""
+    stages = [match]
+
     def by_one_step(side: Iterable[Any]) -> Match | None:
-        proposals = (proposal for pattern in side for proposal in pattern(match))
+        proposals = (proposal for pattern in side for proposal in pattern(stages[-1]))
         # A step that widens the result may be sound only together with the cast that narrows it again.
         return _first_sound((each for one in proposals for each in (one, *_with_cast(one))), effects)
 
-    while match.far_activation is None and (larger := by_one_step(patterns.AFTER)):
-        match = larger
+    while stages[-1].far_activation is None and (larger := by_one_step(patterns.AFTER)):
+        stages.append(larger)
     while larger := by_one_step(patterns.BEFORE):
-        match = larger
-    return match
+        stages.append(larger)
+    return stages
 
 
 def _replace(graph: Graph, match: Match, effects: Effects) -> None:

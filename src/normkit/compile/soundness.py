@@ -12,8 +12,9 @@ from normkit.compile.match import Match
 from normkit.compile.nodes import asks_for_sizes, example, has_shape_of, is_in_place, is_tensor, name_of
 from normkit.errors import ArgumentError, BackendError
 from normkit.ops import saving
-from normkit.ops.backend import KERNEL_BACKENDS, backend, choose, chosen
+from normkit.ops.backend import KERNEL_BACKENDS, backend, choose, chosen, goes_by_verdicts
 from normkit.ops.modulation import fitted
+from normkit.ops.verdicts import has_any_faster
 from normkit.spec import checks
 
 _KEEP_THEIR_INPUT = {"linear", "conv1d", "conv2d", "conv3d", "conv_transpose1d", "conv_transpose2d", "conv_transpose3d"}
@@ -63,14 +64,28 @@ def _keeps_visible_rounding(match: Match) -> bool:
     return match.unrounded <= {torch.float32, example(match.y).dtype}
 
 
+def is_on_kernels(match: Match) -> bool:
+    """Off the CPU, that depends on the verdict for this very kind and size."""
+    options, operands = call_for(match).arranged(examples_of(match))
+    with backend(_lasting_choice()):
+        return choose(match.family, options, operands) in KERNEL_BACKENDS
+
+
+def _lasting_choice() -> str:
+    """The graph outlives a block of `normkit.backend`, and each call asks again."""
+    return chosen.name if chosen.name in KERNEL_BACKENDS else "auto"
+
+
 def _suits_the_kernels(match: Match, call: Call) -> bool:
     options, operands = call.arranged(examples_of(match))
     try:
         checks.call(match.family, options, operands)
-        # The graph outlives a block of `normkit.backend`, and each call asks again.
-        with backend(chosen.name if chosen.name in KERNEL_BACKENDS else "auto"):
-            if choose(match.family, options, operands) not in KERNEL_BACKENDS:
-                return False
+        with backend(_lasting_choice()):
+            # A match that is not faster may still grow into one that is.
+            may_be_faster = goes_by_verdicts(operands["x"]) and has_any_faster(operands["x"].device)
+            with backend("triton" if may_be_faster else chosen.name):
+                if choose(match.family, options, operands) not in KERNEL_BACKENDS:
+                    return False
     except (ArgumentError, BackendError):
         return False
     fused = fitted(match.family, options, operands)

@@ -5,6 +5,7 @@ import importlib
 import os
 import threading
 from collections.abc import Callable, Iterator
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -12,18 +13,15 @@ from torch import Tensor
 from normkit import internals
 from normkit.errors import ArgumentError, BackendError
 from normkit.internals import behind_expansion, is_transformed, is_watched
+from normkit.ops import verdicts
 from normkit.spec import checks
-from normkit.spec.families import Family
+from normkit.spec.families import PLANE_AFFINE, Family
 from normkit.spec.operands import KERNEL_DTYPES, PLAIN_TYPES, Operands, Results
 from normkit.spec.options import Options
 from normkit.spec.shapes import Wanted, input_of, output_dtype
 from normkit.spec.signature import Cache, signature
 
 NAMES = ("auto", "cpu", "triton", "native", "reference")
-
-# The families that `auto` runs on Triton. One belongs here once `make gpu-check` has passed on a real GPU and
-# measured it faster than `native`. That has not happened yet.
-FASTER_ON_TRITON: tuple[str, ...] = ()
 
 IS_JIT_DISABLED = os.environ.get("NUMBA_DISABLE_JIT", "0") not in ("0", "")
 
@@ -56,6 +54,7 @@ KERNEL_BACKENDS = tuple(_MODULES)
 class _Choice(threading.local):
     def __init__(self) -> None:
         self.name = "auto"
+        self.needs_triton = False  # see `only_where_faster`
 
 
 chosen = _Choice()
@@ -92,10 +91,29 @@ def is_exported() -> bool:
 
 
 def runs_on_kernels(x: object) -> bool:
-    """Whether a norm of `x` would go to a backend that is either fused or forced."""
+    """Whether a norm of `x` would go to a backend that is fused or forced, or may go to Triton by a verdict."""
     if type(x) is not Tensor or x.dtype not in KERNEL_DTYPES:
         return False
-    return (x.is_cpu and not IS_JIT_DISABLED) or chosen.name != "auto" or (x.is_cuda and len(FASTER_ON_TRITON) > 0)
+    return (x.is_cpu and not IS_JIT_DISABLED) or chosen.name != "auto" or verdicts.may_be_faster(x)
+
+
+def goes_by_verdicts(x: Tensor) -> bool:
+    return (not x.is_cpu or IS_JIT_DISABLED) and chosen.name == "auto"
+
+
+class NotFaster(ArgumentError):
+    pass
+
+
+def only_where_faster(x: Tensor, function: Callable[..., Any], *arguments: Any) -> Any:
+    """For a caller with a cheaper way than `native`: a norm of x that no verdict puts on Triton raises `NotFaster`."""
+    if not goes_by_verdicts(x):
+        return function(*arguments)
+    previous, chosen.needs_triton = chosen.needs_triton, True
+    try:
+        return function(*arguments)
+    finally:
+        chosen.needs_triton = previous
 
 
 def has_own_dispatch(tensor: Tensor) -> bool:
@@ -143,22 +161,23 @@ def obstacle_to_kernels(family: Family, options: Options, operands: Operands) ->
     return None
 
 
-def choose(family: Family, options: Options, operands: Operands) -> str:
-    """The backend for checked operands."""
+def choose(family: Family, options: Options, operands: Operands, is_rule: bool = False) -> str:
+    """The backend for checked operands. With `is_rule`, for both passes around a pooling rule with these operands."""
     x, forced = input_of(operands), chosen.name
     if forced in ("native", "reference"):
         return forced
     found = obstacle_to_kernels(family, options, operands)
     if found is not None:
         obstacle, fallback = found
-    elif forced == "triton" or (forced == "auto" and x.is_cuda and family.name in FASTER_ON_TRITON):
+    elif forced == "triton":
         return "triton"
-    elif x.device.type != "cpu":
-        obstacle, fallback = f"tensors on {x.device}", "native"
-    elif IS_JIT_DISABLED:
-        obstacle, fallback = "a process with NUMBA_DISABLE_JIT set", "native"
-    else:
+    elif x.device.type == "cpu" and not IS_JIT_DISABLED:
         return "cpu"
+    elif forced == "auto" and family is not PLANE_AFFINE:  # one pass alone is no kind that `tune` judges
+        return "triton" if verdicts.is_faster(PLANE_AFFINE if is_rule else family, options, operands) else "native"
+    else:
+        obstacle = "a process with NUMBA_DISABLE_JIT set" if x.device.type == "cpu" else f"tensors on {x.device}"
+        fallback = "native"
     if forced != "auto":
         raise BackendError(f"the {forced} backend cannot serve {obstacle}; leave the backend on 'auto'")
     return fallback
@@ -167,12 +186,18 @@ def choose(family: Family, options: Options, operands: Operands) -> str:
 _checked = Cache()
 
 
+def forget_choices() -> None:
+    """The verdicts have changed."""
+    verdicts.known.clear()
+    _checked.clear()
+
+
 def once_for_signature(check_and_choose: Callable[[], str], operands: Operands, *rest: object) -> str:
     """Remembers the backend of a call that has passed its checks. Only the tensors' memory is checked each time."""
     if is_watched():
         return check_and_choose()
     try:
-        key = signature(operands, chosen.name, *rest, *map(type, rest))
+        key = signature(operands, chosen.name, torch.is_grad_enabled(), *rest, *map(type, rest))
         known = _checked.get(key)
         for name, tensor in operands.items() if known else ():
             if tensor is not None and tensor.is_cpu:

@@ -7,13 +7,23 @@ from torch import Tensor, float64, is_grad_enabled
 
 from normkit.internals import count_function_modes, is_watched
 from normkit.ops import native, running
-from normkit.ops.backend import FORWARD, IS_JIT_DISABLED, KERNEL_BACKENDS, are_plain, choose, chosen, once_for_signature
+from normkit.ops.backend import (
+    FORWARD,
+    IS_JIT_DISABLED,
+    KERNEL_BACKENDS,
+    NotFaster,
+    are_plain,
+    choose,
+    chosen,
+    once_for_signature,
+)
 from normkit.ops.formulas import FORMULAS
 from normkit.ops.launch import forward_operator
 from normkit.ops.library import ATTACH
 from normkit.ops.modulation import fitted, unfused
 from normkit.ops.saving import decide_once
 from normkit.ops.tracing import quiet
+from normkit.ops.verdicts import why_not_faster
 from normkit.ops.witness import witnessed
 from normkit.spec import checks
 from normkit.spec.families import Family
@@ -35,7 +45,7 @@ def run(family: Family, options: Options, operands: Operands) -> Results:
             results = _run_directly("triton", family, options, operands)
         if results is not None:
             return results
-    return _run_checked(family, options, operands)
+    return run_checked(family, options, operands)
 
 
 def _run_directly(backend: str, family: Family, options: Options, operands: Operands) -> Results | None:
@@ -62,14 +72,18 @@ def _run_directly(backend: str, family: Family, options: Options, operands: Oper
 
 
 @quiet
-def _run_checked(family: Family, options: Options, operands: Operands) -> Results:
+def run_checked(family: Family, options: Options, operands: Operands, decided: str | None = None) -> Results:
+    """`decided` is the backend, if it was chosen for a larger call that this is a part of."""
+
     def check_and_choose() -> str:
         checks.call(family, options, operands)
-        backend = choose(family, options, operands)
+        backend = decided or choose(family, options, operands)
         is_empty = not torch.jit.is_tracing() and input_of(operands).numel() == 0
         return "reference" if is_empty else backend  # nothing to compute, only shapes to get right
 
-    backend = once_for_signature(check_and_choose, operands, family, *options)
+    backend = once_for_signature(check_and_choose, operands, family, decided, *options)
+    if chosen.needs_triton and backend != "triton":
+        raise NotFaster(why_not_faster(family, options, operands))
     if not is_watched():
         options = checks.with_plain_numbers(family, options)
     if backend in KERNEL_BACKENDS:

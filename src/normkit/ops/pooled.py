@@ -11,7 +11,7 @@ from normkit.errors import ArgumentError
 from normkit.internals import behind_expansion, is_watched
 from normkit.ops import running as statistics
 from normkit.ops.backend import KERNEL_BACKENDS, choose, once_for_signature
-from normkit.ops.engine import run
+from normkit.ops.engine import run, run_checked
 from normkit.ops.keywords import CHANNELWISE_KEYWORDS, ChannelwiseKeywords, Modulation, fuse
 from normkit.ops.modulation import aligned_shape, is_per_plane, varies_by_sample
 from normkit.ops.privacy import MIXES_SAMPLES, collects_per_sample_gradients
@@ -23,7 +23,8 @@ from normkit.reference.pooled import Pooling
 from normkit.reference.running import Running
 from normkit.spec import checks
 from normkit.spec.activations import Act
-from normkit.spec.families import CHANNELWISE, PLANE_AFFINE, PLANE_MOMENTS
+from normkit.spec.families import CHANNELWISE, PLANE_AFFINE, PLANE_MOMENTS, Family
+from normkit.spec.operands import Operands, Results
 from normkit.spec.options import Channelwise
 from normkit.spec.shapes import output_dtype
 
@@ -47,8 +48,13 @@ def plane_moments(input: Tensor, mask: Tensor | None = None) -> Moments:
     return _unstacked(_moments(input, mask, per_sample=True))
 
 
-def _moments(x: Tensor, mask: Tensor | None, per_sample: bool) -> Tensor:
-    return run(PLANE_MOMENTS, Channelwise(per_sample), {"x": x, "mask": mask})["statistics"]
+def _run_pass(family: Family, options: Channelwise, operands: Operands, backend: str | None) -> Results:
+    """One verdict puts both passes on Triton."""
+    return run_checked(family, options, operands, backend) if backend == "triton" else run(family, options, operands)
+
+
+def _moments(x: Tensor, mask: Tensor | None, per_sample: bool, backend: str | None = None) -> Tensor:
+    return _run_pass(PLANE_MOMENTS, Channelwise(per_sample), {"x": x, "mask": mask}, backend)["statistics"]
 
 
 def _unstacked(moments: Tensor) -> Moments:
@@ -81,7 +87,7 @@ def _checked_backend(options: Channelwise, operands: dict[str, Any], running: Ru
 
     def check_and_choose() -> str:
         _check(options, operands, running)
-        return choose(CHANNELWISE, options, operands)
+        return choose(CHANNELWISE, options, operands, is_rule=True)
 
     return once_for_signature(check_and_choose, tensors, PLANE_AFFINE, *options, running and running.momentum)
 
@@ -106,7 +112,14 @@ def _table(name: str, value: Any, neutral: float, like: Tensor, shape: Sequence[
     return table.expand(shape)
 
 
-def _apply(options: Channelwise, operands: dict[str, Any], pooling: Pooling, like: Tensor, moments: Any) -> Tensor:
+def _apply(
+    options: Channelwise,
+    operands: dict[str, Any],
+    pooling: Pooling,
+    like: Tensor,
+    moments: Any,
+    backend: str | None = None,
+) -> Tensor:
     """The second pass. `like` has the dtype for the tables."""
     x, scale, shift = operands["x"], operands.get("scale"), operands.get("shift")
     given = [tensor for tensor in (scale, shift) if tensor is not None]
@@ -116,13 +129,15 @@ def _apply(options: Channelwise, operands: dict[str, Any], pooling: Pooling, lik
         return epilogue(CHANNELWISE, options, operands, normalized)
     if given:
         options = options._replace(out_dtype=output_dtype(CHANNELWISE, options, operands))
-        pooling = pooling.affine(*[t if t is None else t.reshape(aligned_shape(t, x)[:2]) for t in (scale, shift)])  # type: ignore[index]
+        # Widened first, since the scale is used twice and its gradient must be rounded once.
+        per_plane = [t if t is None else t.to(like.dtype).reshape(aligned_shape(t, x)[:2]) for t in (scale, shift)]  # type: ignore[index]
+        pooling = pooling.affine(*per_plane)
     shape = x.shape[0] if options.per_sample else 1, x.shape[1]
     tables = {
         name: _table(name, value, neutral, like, shape)
         for name, value, neutral in zip(("centre", "scale", "shift"), pooling, (0, 1, 0), strict=False)
     }
-    return run(PLANE_AFFINE, options, operands | tables | {"moments": moments})["y"]
+    return _run_pass(PLANE_AFFINE, options, operands | tables | {"moments": moments}, backend)["y"]
 
 
 @traceable
@@ -164,7 +179,7 @@ def pool_and_apply(
     if backend not in KERNEL_BACKENDS:  # widened once for both passes, so that its gradient is rounded once
         options = options._replace(out_dtype=output_dtype(CHANNELWISE, options, operands))
         x = operands["x"] = widened(x)
-    moments = _moments(x, operands.get("mask"), per_sample)
+    moments = _moments(x, operands.get("mask"), per_sample, backend)
     planes = _unstacked(moments)
     pooling = decide(planes.pool(0) if by_batch and per_sample else planes)
     if not isinstance(pooling, Pooling):
@@ -174,7 +189,7 @@ def pool_and_apply(
         tracked is None or any(part.dim() != 2 or part.shape[1] != x.shape[1] for part in tracked)
     ):
         raise ArgumentError("with running statistics, a rule must return the (1, C) moments to track as `tracked`")
-    y = _apply(options._replace(per_sample=per_sample), operands, pooling, moments, moments)
+    y = _apply(options._replace(per_sample=per_sample), operands, pooling, moments, moments, backend)
     if running is not None and tracked is not None:
         statistics.update(backend, running, torch.stack(torch.broadcast_tensors(*map(Tensor.detach, tracked))))
     return y

@@ -9,6 +9,8 @@ from torch import nn
 
 from normkit.layers.running import TrackingLayer
 from normkit.memory.hooks import remove_hooks
+from normkit.ops.backend import goes_by_verdicts
+from normkit.ops.verdicts import advice
 from normkit.registry import method_of
 from normkit.state import Example
 from normkit.surgery.calls import NormCall, SequenceCall, is_sequence, takes_activation, torchs_norms_in
@@ -68,8 +70,8 @@ def accelerate(model: nn.Module, example_inputs: Any = None, *, kwargs: Mapping[
                 report.add(found, *_expected(found, obstacle, activations.get(found.module)))
             else:
                 report.add(found, *trial.outcome(found.module) or (False, obstacle or _NOT_CALLED))
-        if trial is None and any(parameter.device.type != "cpu" for parameter in model.parameters()):
-            report.notes.append("Off the CPU, torch's operators run unless a backend is forced.")
+        devices = {tensor.device for tensor in (*model.parameters(), *model.buffers()) if goes_by_verdicts(tensor)}
+        report.notes += sorted({*map(advice, devices)})
     return report
 
 

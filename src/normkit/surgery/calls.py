@@ -12,7 +12,7 @@ from normkit.internals import CALL, calls_forward_alone, has_say_in_functions, i
 from normkit.layers.across import ChannelNorm
 from normkit.layers.base import ChannelwiseLayer, FusingLayer, is_unobserved
 from normkit.layers.rowwise import RowwiseLayer
-from normkit.ops.backend import chosen, runs_on_kernels
+from normkit.ops.backend import chosen, goes_by_verdicts, runs_on_kernels
 from normkit.registry import method_of
 from normkit.surgery import journal
 from normkit.surgery.dependencies import Dependencies
@@ -197,5 +197,6 @@ def _run_ours(norm: Any, x: Any, act: Any) -> Tensor | None:
         return None
     if journals:
         method = method_of(norm)
-        journal.note(norm, True, journal.described(method.name if method else "a custom", act))
+        condition = ", where `normkit tune` found that faster" * goes_by_verdicts(x)
+        journal.note(norm, True, journal.described(method.name if method else "a custom", act) + condition)
     return norm(x, act=act)

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from normkit.errors import ArgumentError
 from normkit.methods.filter_response_norm import filter_response
 from normkit.methods.global_response_norm import global_response
+from normkit.ops.backend import only_where_faster
 from normkit.ops.calls import normalize_planes
 from normkit.ops.pooled import plane_moments, run_rule
 from normkit.spec.activations import parse
@@ -112,7 +113,7 @@ def _note(norm: nn.Module, x: Tensor, description: str) -> None:
 
 
 def call_formula(norm: nn.Module, formula: Formula, act: Any, x: Tensor, gate: Any, *tensors: Any) -> Tensor:
-    y = formula.normalize(act, x, gate, *tensors)
+    y = only_where_faster(x, formula.normalize, act, x, gate, *tensors)
     if journals:
         _note(norm, x, journal.described(formula.method, act, gate is not None))
     return y
@@ -122,7 +123,8 @@ def second_moment(norm: nn.Module, x: Tensor, dims: tuple[int, ...], keepdim: bo
     """The variance of float32 values over those axes or, if `correction` is None, their mean square."""
     kept = [dim for dim in range(x.dim()) if dim not in dims]
     moved = x.permute(*kept, *dims)
-    count, mean, variance = plane_moments(moved.unsqueeze(0) if len(kept) == 1 else moved.flatten(1, len(kept) - 1))
+    planes = moved.unsqueeze(0) if len(kept) == 1 else moved.flatten(1, len(kept) - 1)
+    count, mean, variance = only_where_faster(x, plane_moments, planes)
     if correction is None:
         variance = torch.addcmul(variance, mean, mean)
     elif correction != 0:

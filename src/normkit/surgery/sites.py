@@ -22,7 +22,7 @@ from normkit.internals import (
 )
 from normkit.layers.instance_norm import instance_norm as instance_norm_of_layer
 from normkit.layers.running import skipped_updates, statistics_of
-from normkit.ops.backend import backend, chosen, runs_on_kernels
+from normkit.ops.backend import NotFaster, backend, chosen, goes_by_verdicts, only_where_faster, runs_on_kernels
 from normkit.ops.calls import machine_epsilon, normalize_groups, normalize_planes, normalize_rows
 from normkit.ops.engine import run
 from normkit.spec.activations import parse
@@ -231,31 +231,41 @@ def why_off_kernels(x: Tensor) -> str | None:
         return f"the {chosen.name} backend is forced"
     if runs_on_kernels(x):
         return None
+    if x.is_cuda and x.dtype is not torch.float64:
+        return "`normkit tune` has found no kernel faster than torch's operator at this size"
     return f"the kernels do not serve {str(x.dtype).removeprefix('torch.')} on the {x.device.type} device here"
 
 
 def attempt(norm: nn.Module, method: str, ours: Any, act: Any, x: Tensor, *operands: Any) -> Tensor | None:
     """normkit's result. None if the call is left to torch, and then nothing has changed."""
+    reason = None
     try:
         if runs_on_kernels(x) and not is_transformed():
-            y = ours(act, x, *operands)
-        elif act is not None or not has_rules_at_stake(norm, x):
-            y = None
-        elif is_transformed() or chosen.name != "auto":
-            y = ours(act, x, *operands)
-            y = y.contiguous() if method == "layer" else y  # the formula follows the layout of its input
-        elif method in ("rms", "lrn") or (method == "group" and not x.is_cpu):
-            y = None  # torch's derivatives of these are right, and its own call is the cheapest
+            try:
+                y = only_where_faster(x, ours, act, x, *operands) if goes_by_verdicts(x) else ours(act, x, *operands)
+            except NotFaster as error:
+                y, reason = _off_kernels(norm, method, ours, act, x, *operands), str(error)
         else:
-            with backend("native"):  # the formulas, which float64 would get, keep more for backward than torch
-                y = ours(act, x, *operands)
+            y = _off_kernels(norm, method, ours, act, x, *operands)
     except ArgumentError as error:
         journal.note(norm, False, str(error))
         return None
     if journals:
-        reason = why_off_kernels(x)
+        reason = reason or why_off_kernels(x)
         journal.note(norm, reason is None, reason or journal.described(method, act))
     return y
+
+
+def _off_kernels(norm: nn.Module, method: str, ours: Any, act: Any, x: Tensor, *operands: Any) -> Tensor | None:
+    if act is not None or not has_rules_at_stake(norm, x):
+        return None
+    if is_transformed() or chosen.name != "auto":
+        y = ours(act, x, *operands)
+        return y.contiguous() if method == "layer" else y  # the formula follows the layout of its input
+    if method in ("rms", "lrn") or (method == "group" and not x.is_cpu):
+        return None  # torch's derivatives of these are right, and its own call is the cheapest
+    with backend("native"):  # the formulas, which float64 would get, keep more for backward than torch
+        return ours(act, x, *operands)
 
 
 def call_function(norm: nn.Module, name: str, arguments: Any, act: Any = None, batches: Any = None) -> Tensor:
@@ -266,6 +276,8 @@ def call_function(norm: nn.Module, name: str, arguments: Any, act: Any = None, b
     y = attempt(norm, site.method, site.of_call, act, *arguments, *counters)
     if y is not None:
         return y
+    if act is not None and goes_by_verdicts(x):  # alone it may be faster, and has its rules to keep
+        return act.forward(call_function(norm, name, arguments, None, batches))
     if batches is not None and arguments[6] is None:  # the cumulative average
         arguments = *arguments[:6], 1 / float(batches + 1), arguments[7]
     y = site.theirs(x, *arguments[1:])

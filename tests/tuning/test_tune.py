@@ -1,0 +1,147 @@
+"""The whole command, on Triton's interpreter, with the faults and the clock of `planted/sitecustomize.py`."""
+
+import json
+import subprocess
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+import torch
+
+import normkit
+from normkit import cli
+from normkit.ops import verdicts
+from normkit.ops.kinds import kind_of, width_of
+from normkit.tuning import checking, children, samples
+from normkit.tuning.catalog import kinds_to_judge
+from normkit.tuning.timing import faster_boxes
+
+pytest.importorskip("triton", reason="Triton is not installed")
+pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="needs Triton's interpreter")
+
+CPU = torch.device("cpu")
+COMMAND = ["tune", "--device", "cpu", "--dtypes", "float32", "--sizes", "256,1024", "--seconds", "3000", "--kinds"]
+
+
+@pytest.fixture(autouse=True)
+def _planted(monkeypatch):
+    monkeypatch.syspath_prepend(Path(__file__).parent / "planted")
+    monkeypatch.setattr(children, "PATIENCE", 600.0)
+
+
+def outcomes():
+    return {key.split()[0]: verdict["outcome"] for key, verdict in verdicts.read(verdicts.setup_of(CPU)).items()}
+
+
+def test_faulty_kernels_only_stay_off_and_an_interrupted_run_resumes(capsys, monkeypatch, like_a_gpu, on_triton):
+    command, send, sent = [*COMMAND, "rms+relu6,rms+gelu,rms+silu,rms+relu,rms"], children.Child.send, []
+
+    def interrupted_once(child, task, kind, sizes):
+        sent.append(f"{task} {kind.name}")
+        if sent.count("check rms") == 1 and sent[-1] == "check rms":
+            raise KeyboardInterrupt
+        send(child, task, kind, sizes)
+
+    monkeypatch.setattr(children.Child, "send", interrupted_once)
+    norm, small, large = normkit.RMSNorm(128), torch.randn(4, 128), torch.randn(9, 128)
+    norm(large)
+    assert cli.main(command) == cli.INTERRUPTED and "the same command resumes" in capsys.readouterr().err
+    assert outcomes() == {"rms+relu6": "failed", "rms+gelu": "wrong", "rms+silu": "wrong", "rms+relu": "crashed"}
+
+    assert cli.main(command) == 0 and sent[5:] == ["check rms", "time rms"]
+    table, progress = capsys.readouterr()
+    assert "tune [1/1] rms float32" in progress and "Triton is on for 1 of 5 kinds" in table
+    for words in ("no such instruction", "y is off", "gradient of weight is off", "Killed", "1K to 4K, up to 2.0×"):
+        assert words in table
+
+    for x, act in ((small, None), (large, "relu6"), (large, "gelu"), (large, "silu"), (large, "relu")):
+        norm(x, act=act)
+    assert on_triton == []
+    norm(large)
+    assert on_triton == ["rowwise"]
+
+    assert cli.main([*command, "--json"]) == 0 and len(sent) == 7
+    assert json.loads(capsys.readouterr().out)["verdicts"][-1]["speedups"]["training"] == [[0.667, 2]]
+
+
+def test_a_kernel_that_hangs_stays_off_and_other_ranks_wait_for_the_verdict(monkeypatch):
+    started, start = [], subprocess.Popen
+    monkeypatch.setattr(children, "PATIENCE", 1.0)
+    monkeypatch.setattr(
+        subprocess, "Popen", lambda *args, **kwargs: started.append(start(*args, **kwargs)) or started[-1]
+    )
+
+    def rank(_):
+        return normkit.tune("rms+leaky_relu", torch.float32, device="cpu", seconds=3000, show_progress=False)
+
+    with ThreadPoolExecutor(3) as ranks:
+        tables = set(map(str, ranks.map(rank, range(3))))
+    assert len(tables) == 1 and "hung" in tables.pop() and outcomes() == {"rms+leaky_relu": "hung"}
+    assert [process.poll() for process in started] == [1]
+
+    result = normkit.tune("rms+leaky_relu", "float32", device="cpu", seconds=0, again=True)
+    assert "1 kinds to go" in str(result) and outcomes() == {}
+
+
+def test_a_child_that_cannot_start_is_no_kernels_fault(tmp_path, monkeypatch, capsys):
+    (tmp_path / "sitecustomize.py").write_text("raise SystemExit('the GPU is busy')")
+    monkeypatch.syspath_prepend(tmp_path)
+    assert cli.main([*COMMAND, "rms"]) == cli.FAILED
+    assert "cannot start a process on cpu" in capsys.readouterr().err and outcomes() == {}
+
+
+@pytest.mark.parametrize(
+    "arguments, message",
+    [
+        (["tune"], "tune needs a GPU"),
+        ([*COMMAND, "batch+swish"], "unknown kind 'batch+swish'"),
+        ([*COMMAND, "batch+residual"], "no kernel computes 'batch+residual'"),
+        ([*COMMAND, "rms+relu+gelu"], "no kernel computes"),
+        ([*COMMAND, "rms+rounded"], "only in half precision"),
+        ([*COMMAND, "rms", "--dtypes", "float64"], "unknown dtype"),
+        ([*COMMAND, "rms", "--sizes", "0"], "at least 1"),
+    ],
+)
+def test_a_refusal_is_one_line(arguments, message, capsys):
+    assert cli.main(arguments) == cli.FAILED
+    (line,) = "".join(capsys.readouterr()).splitlines()
+    assert message in line
+
+
+def test_each_sample_is_of_its_kind_and_width():
+    for kind in kinds_to_judge(None, None):
+        for variant in (samples.USUAL_VARIANT, *samples.VARIANTS):
+            sample = samples.Sample(kind, samples.shape_for(kind, 49, 1), CPU, variant)
+            assert kind_of(sample.family, sample.options, sample.operands) == kind
+            assert width_of(sample.family, sample.options, sample.operands["x"]) == 49
+
+
+@pytest.mark.parametrize("name", ["batch+skip+mask+relu", "layer+residual+scale+shift", "rule"])
+def test_right_kernels_pass_the_check(name):
+    kind = kinds_to_judge([name], ["float16"])[0]
+    checking.check(samples.Sample(kind, samples.odd_shape_for(kind, 9), CPU, samples.VARIANTS[1]))
+
+
+@pytest.mark.parametrize("name, fault", [("batch", "y is off"), ("batch+mask", "off by nan")])
+def test_the_data_shows_lost_digits_and_padding_that_leaks(name, fault, monkeypatch):
+    def careless(options, operands):
+        x, weight, bias = operands["x"], operands["weight"].view(-1, 1, 1), operands["bias"].view(-1, 1, 1)
+        mean, mean_square = (values.mean((0, 2, 3), keepdim=True) for values in (x, x * x))
+        return {"y": (x - mean) * (mean_square - mean * mean + options.eps).rsqrt() * weight + bias}
+
+    kind = kinds_to_judge([name], ["float32"])[0]
+    sample = samples.Sample(kind, samples.odd_shape_for(kind, 9), CPU)
+    exact = sample.call
+    monkeypatch.setattr(sample, "call", lambda o, t: (exact if t["x"].dtype is torch.float64 else careless)(o, t))
+    with pytest.raises(checking.WrongResult, match=fault):
+        checking.check(sample)
+
+
+def test_only_sizes_between_won_measurements_count():
+    widths, sizes = [100, 400], [1000, 4000, 16000, 2**26]
+    assert faster_boxes(widths, sizes, [[2, 1.01, 2, 2], [0.5, 0.5, 0.5, 2]]) == [
+        (25, 100, 250, 1000),
+        (25, 100, 16000, 2**30),
+        (25, 1600, 2**26, 2**30),
+    ]
+    assert faster_boxes(widths, sizes, [[1] * 4] * 2) == []

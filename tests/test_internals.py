@@ -49,6 +49,17 @@ def test_importing_needs_none_of_the_checkpoints_state():
     assert run_python(code).strip() == normkit.__version__
 
 
+def test_the_parts_of_torchs_weight_norms():
+    layer = nn.utils.parametrizations.spectral_norm(nn.utils.parametrizations.weight_norm(nn.Linear(2, 2)))
+    assert tuple(map(type, layer.parametrizations.weight)) == internals.PARAMETRIZED_NORMS
+    assert [each.hook.__name__ for each in layer._load_state_dict_pre_hooks.values()] == [internals.WEIGHT_NORM_LOADER]
+
+
+def test_dynamo_is_seen_once_it_is_imported():
+    torch.compile(abs, backend="eager")
+    assert internals.is_dynamo_imported()
+
+
 def test_base_classes():
     assert issubclass(nn.SyncBatchNorm, internals.BatchNormBase)
     assert (

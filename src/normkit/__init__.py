@@ -37,7 +37,8 @@ if TYPE_CHECKING:
     from normkit.surgery.masked import masked
     from normkit.surgery.recalibrate import recalibrate
     from normkit.surgery.rewrite import RewriteError
-    from normkit.surgery.swap import swap, sync
+    from normkit.surgery.swap import swap
+    from normkit.surgery.sync import sync
     from normkit.tuning.tune import tune
 
 __version__ = VERSION
@@ -57,7 +58,7 @@ _TOOLS = {
     "recalibrate": "surgery.recalibrate",
     "RewriteError": "surgery.rewrite",
     "swap": "surgery.swap",
-    "sync": "surgery.swap",
+    "sync": "surgery.sync",
     "tune": "tuning.tune",
 }
 

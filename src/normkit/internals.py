@@ -28,6 +28,8 @@ ConvolutionBase = nn.modules.conv._ConvNd
 InstanceNormBase = nn.modules.instancenorm._InstanceNorm
 NormBase = nn.modules.batchnorm._NormBase
 TransposedConvolutionBase = nn.modules.conv._ConvTransposeNd
+PARAMETRIZED_NORMS = nn.utils.parametrizations._WeightNorm, nn.utils.parametrizations._SpectralNorm
+WEIGHT_NORM_LOADER = "_weight_norm_compat_hook"  # the name of the hook by which it reads older state dicts
 
 tree_leaves, tree_map, tree_map_only = _pytree.tree_leaves, _pytree.tree_map, _pytree.tree_map_only
 
@@ -68,8 +70,8 @@ def hides_keywords_from_a_hook(module: nn.Module) -> bool:
 
 
 def unbatched_rank(instance_norm: Any) -> int:
-    """The rank of input that is one sample without a batch axis."""
-    return instance_norm._get_no_batch_dim()
+    """The rank of input that is one sample without a batch axis. 0 for a layer that `swap` made, which takes none."""
+    return 0 if "takes_only_batches" in instance_norm.__dict__ else instance_norm._get_no_batch_dim()
 
 
 def is_compiled_in_place(module: nn.Module) -> bool:
@@ -182,6 +184,10 @@ def has_say_in_functions(kind: Any) -> bool:
     """Whether this class of tensor would now be asked to compute torch's functions itself."""
     overrides = kind is not Tensor and kind.__torch_function__ is not torch._C._disabled_torch_function_impl
     return overrides and torch._C._is_torch_function_enabled()
+
+
+def is_dynamo_imported() -> bool:
+    return "torch._dynamo" in sys.modules
 
 
 def dynamo_probe() -> Callable[[], Any]:

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor, nn
 
 from normkit.errors import ArgumentError
-from normkit.internals import ConvolutionBase, tree_leaves, tree_map
+from normkit.internals import ConvolutionBase, is_dynamo_imported, tree_leaves, tree_map
 
 LINEAR_LAYERS = (nn.Linear, ConvolutionBase)
 
@@ -64,6 +64,11 @@ def with_gradients_if_needed(run: Callable[[], Result]) -> Result:
             raise
     with torch.enable_grad():
         return run()
+
+
+def uncompiled() -> contextlib.AbstractContextManager[Any]:
+    """Inside the block, compiled models run their Python. Dynamo, which is slow to import, is not woken for this."""
+    return torch.compiler.set_stance("force_eager") if is_dynamo_imported() else contextlib.nullcontext()
 
 
 def offloaded_modules(model: nn.Module) -> set[nn.Module]:

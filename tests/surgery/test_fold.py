@@ -1,4 +1,5 @@
 import copy
+import pickle
 
 import pytest
 import torch
@@ -8,7 +9,9 @@ from torch.nn.utils import parametrizations
 import normkit
 from tests.surgery.hand_written import module_with
 from tests.surgery.models import (
+    Forces,
     network,
+    offloaded,
     with_random_statistics,
 )
 
@@ -105,3 +108,83 @@ def test_fold_under_autocast():
     model, x = network().eval(), torch.randn(2, 3, 4, 5)
     with torch.autocast("cpu"):
         assert normkit.fold(model, (x,)).changed == ["1", "5"]
+
+
+def test_fold_under_a_forward_that_differentiates():
+    model, x = with_random_statistics(Forces()).eval(), torch.randn(3, 4)
+    expected = model(x)
+    assert normkit.fold(model, (x,)).changed == ["bn"]
+    torch.testing.assert_close(model(x), expected)
+
+
+def test_an_offloaded_model_is_left_alone():
+    model = nn.Sequential(network(), parametrizations.weight_norm(nn.Conv2d(100, 2, 1))).eval()
+    report = normkit.fold(offloaded(model), (torch.randn(2, 3, 2, 2),))
+    assert len(report) == 3 and all("offloaded" in entry.detail and not entry.changed for entry in report)
+
+
+@pytest.mark.parametrize(
+    "name, value, reason",
+    [
+        ("running_var", -1e-7, "negative"),
+        ("running_mean", torch.nan, "not finite"),
+        ("weight", torch.inf, "not be finite"),
+        ("weight", 60000, "not be finite in float16"),
+    ],
+)
+def test_invalid_statistics_are_left_alone(name, value, reason):
+    model = nn.Sequential(nn.Linear(2, 2), nn.BatchNorm1d(2)).half().eval()
+    model[1].running_var.fill_(1e-3)
+    getattr(model[1], name).data[0] = value
+    before = model[0].weight.clone()
+    assert reason in normkit.fold(model, (torch.zeros(2, 2).half(),)).entries[0].detail
+    assert torch.equal(model[0].weight, before)
+
+
+RESHAPED = {
+    "tokens": (lambda m, x: m.norm((y := m.linear(x)).flatten(0, 1)).reshape_as(y), 4, True),
+    "transposed": (lambda m, x: m.norm(m.linear(x).mT).transpose(1, 2), 4, True),
+    "several units to a channel": (lambda m, x: m.norm(m.linear(x).view(-1, 2, 2)), 2, True),
+    "a unit in several channels": (lambda m, x: m.norm(m.conv(x).flatten(1)), 16, False),
+    "scrambled": (lambda m, x: m.norm(m.conv(x).view(-1, 4)), 4, False),
+    "the reshaped output is returned": (lambda m, x: m.norm(y := m.linear(x).mT) + y, 4, False),
+}
+
+
+@pytest.mark.parametrize("forward, channels, folds", RESHAPED.values(), ids=RESHAPED)
+def test_fold_through_reshapes(forward, channels, folds):
+    model, x = folding_block(forward), torch.randn(3, 4, 4)
+    model.norm = with_random_statistics(nn.BatchNorm1d(channels)).eval()
+    expected = model(x)
+    assert normkit.fold(model, (torch.randn(2, 4, 4),)).entries[0].changed == folds
+    torch.testing.assert_close(model(x), expected)
+
+
+WEIGHT_NORMS = [nn.utils.weight_norm, nn.utils.spectral_norm, parametrizations.weight_norm]
+WEIGHT_NORMS += [parametrizations.spectral_norm, normkit.weight_norm, normkit.spectral_norm]
+
+
+@pytest.mark.filterwarnings("ignore::FutureWarning")
+@pytest.mark.parametrize("apply", [*WEIGHT_NORMS, normkit.weight_standardization])
+def test_a_weight_norm_without_a_batch_norm(apply):
+    model, x = nn.Sequential(apply(nn.Conv1d(4, 4, 1)), nn.ReLU()).requires_grad_(False), torch.randn(2, 4, 3)
+    assert "training mode" in str(normkit.fold(model, (x,)))
+    expected = model.eval()(x)
+    assert normkit.fold(model, (x,)).changed == ["0"] and not model[0].weight.requires_grad
+    model = pickle.loads(pickle.dumps(model))
+    model.load_state_dict({"0.weight": model[0].weight, "0.bias": model[0].bias})
+    torch.testing.assert_close(model(x), expected)
+
+
+@pytest.mark.filterwarnings("ignore::FutureWarning")
+def test_a_weight_norm_whose_parts_are_used_stays():
+    model = module_with(
+        lambda m, x: m.linear(x) * m.linear.weight_g.sum(), linear=nn.utils.weight_norm(nn.Linear(2, 2))
+    )
+    assert "uses weight_g" in str(normkit.fold(model.eval(), (torch.ones(2),)))
+
+
+def test_only_picks_norms_and_weights():
+    model = nn.Sequential(network(), parametrizations.weight_norm(nn.Conv2d(100, 2, 1))).eval()
+    assert normkit.fold(model, (torch.randn(2, 3, 2, 2),), only="0.1").changed == ["0.1"]
+    assert normkit.fold(model, (torch.randn(2, 3, 2, 2),), only="1").changed == ["1"]

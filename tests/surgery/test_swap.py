@@ -9,10 +9,13 @@ from torch.nn.utils import prune
 
 import normkit
 from normkit.surgery import swap as swapping
-from tests.surgery.hand_written import NORMS, hand_written
+from tests.surgery.hand_written import NORMS, hand_written, module_with
 from tests.surgery.models import (
+    Forces,
     Transposing,
     network,
+    offloaded,
+    with_random_statistics,
 )
 
 METHODS = ["batch", "instance", "group", "layer", "channel", "switchable", "batch-instance"]
@@ -38,22 +41,121 @@ def test_swap_picks_group_counts_and_filters_by_name():
     assert normkit.swap(model, "batch", "layer", lambda name: name.endswith("5")).changed == ["a.5"]
 
 
-def test_swap_between_layer_and_rms():
-    foreign, x = hand_written(NORMS["llama"]), torch.randn(3, 16)
-    model = nn.Sequential(foreign, hand_written(NORMS["gemma"]))
-    weight = foreign.w
-    del foreign.b
-    assert normkit.swap(model, "rms", "layer").changed == ["0"]
-    torch.testing.assert_close(model[0](x), nn.functional.layer_norm(x, (16,), weight, eps=1e-3))
+@pytest.mark.parametrize("name, offset", [("llama", 0), ("gemma", 1)])
+def test_swap_between_layer_and_rms(name, offset):
+    model, x = nn.Sequential(hand_written(NORMS[name])), torch.randn(3, 16)
+    del model[0].b
+    parameter, weight = model[0].w, model[0].w.detach() + offset
+    assert normkit.swap(model, "rms", "layer").changed == ["0"] and model[0].weight is parameter
+    torch.testing.assert_close(model(x), nn.functional.layer_norm(x, (16,), weight, eps=1e-3))
     normkit.swap(model, "layer", "rms")
-    torch.testing.assert_close(model[0](x), nn.functional.rms_norm(x, (16,), weight, eps=1e-3))
+    torch.testing.assert_close(model(x), nn.functional.rms_norm(x, (16,), weight, eps=1e-3))
 
 
-def test_instance_norm_never_takes_a_batch_for_one_sample():
-    model = nn.BatchNorm1d(4)
-    normkit.swap(model, "batch", "instance")
-    with pytest.raises(normkit.ArgumentError, match="expected 3D"):
-        model(torch.randn(4, 4))
+def library_norm(path, *args, **kwargs):
+    package, name = path.rsplit(".", 1)
+    return getattr(pytest.importorskip(package), name)(*args, **kwargs)
+
+
+DIFFUSERS, WAN = "diffusers.models.normalization", "diffusers.models.autoencoders.autoencoder_kl_wan.WanRMS_norm"
+ON_CENTRED_INPUT = {
+    "LayerNorm": (lambda: nn.LayerNorm(8), "layer", "rms", -1),
+    "RMSNorm": (lambda: normkit.RMSNorm(8, 1e-5, bias=True, unit_offset=True), "rms", "layer", -1),
+    "Gemma": (lambda: library_norm("transformers.models.gemma.modeling_gemma.GemmaRMSNorm", 8), "rms", "layer", -1),
+    "FP32LayerNorm": (lambda: library_norm(f"{DIFFUSERS}.FP32LayerNorm", 8), "layer", "rms", -1),
+    "diffusers": (lambda: library_norm(f"{DIFFUSERS}.RMSNorm", 8, 1e-6, bias=True), "rms", "layer", -1),
+    "no weight": (lambda: library_norm(f"{DIFFUSERS}.RMSNorm", 8, 1e-6, False), "rms", "layer", -1),
+    "Wan": (lambda: library_norm(WAN, 8, bias=True), "rms", "layer", 1),
+    "Wan, last axis": (lambda: library_norm(WAN, 8, channel_first=False), "rms", "layer", -1),
+}
+
+
+@pytest.mark.parametrize("build, source, target, axis", ON_CENTRED_INPUT.values(), ids=ON_CENTRED_INPUT)
+def test_on_centred_input_layer_and_rms_norm_agree(build, source, target, axis):
+    norm, x = build(), torch.randn(2, 8, 3, 8)
+    for parameter in norm.parameters():
+        nn.init.normal_(parameter)
+    expected = norm(x := x - x.mean(axis, keepdim=True))
+    with normkit.backend("reference"):
+        assert normkit.swap(norm, source, target).changed == [""]
+        torch.testing.assert_close(pickle.loads(pickle.dumps(norm))(x), expected)
+        assert torch.allclose(norm(x + 1), expected, atol=1e-4) == (target == "layer")
+
+
+def test_the_dtype_of_the_output_stays():
+    t5 = library_norm("transformers.models.t5.modeling_t5.T5LayerNorm", 8)
+    upcasting = hand_written(lambda m, x: nn.functional.layer_norm(x.float(), (16,)))
+    assert normkit.swap(t5, "rms", "layer").changed and "returns float32" in str(
+        normkit.swap(upcasting, "layer", "rms")
+    )
+    with normkit.backend("reference"):
+        assert t5.half()(torch.ones(8)).dtype is torch.float16
+
+
+@pytest.mark.parametrize("target", ["group", "batch"])
+@pytest.mark.parametrize("path", ["torchvision.ops.FrozenBatchNorm2d", "timm.layers.FrozenBatchNormAct2d"])
+def test_swap_takes_frozen_batch_norm(path, target):
+    norm, x = with_random_statistics(library_norm(path, 4)).eval(), torch.randn(2, 4, 3, 3)
+    expected = norm(x) if target == "batch" else nn.functional.group_norm(x, 2, norm.weight, norm.bias)
+    assert "new parameters" in str(normkit.swap(norm, "batch", target)) and norm.weight.requires_grad
+    torch.testing.assert_close(norm(x), expected.relu() if "Act" in path else expected)
+
+
+def sequence_and_head(m, x):
+    return m.last(m.first(m.conv(x).relu() + 1).mean(-1))
+
+
+@pytest.mark.parametrize("target", ["instance", "batch-instance"])
+@pytest.mark.parametrize("has_example", [False, True])
+@pytest.mark.parametrize("kind", [nn.BatchNorm1d, nn.SyncBatchNorm])
+def test_instance_norm_needs_positions(kind, has_example, target):
+    model, x = (
+        module_with(sequence_and_head, conv=nn.Conv1d(4, 4, 1), first=kind(4), last=kind(4)),
+        torch.randn(3, 4, 5),
+    )
+    with normkit.backend("reference"):
+        report = normkit.swap(model, "batch", target, example_inputs=(x,) if has_example else None)
+        assert report.changed == ["first"] and "one position" in report.entries[1].detail and model(x).shape == (3, 4)
+
+
+def test_instance_norm_after_global_pooling_or_of_an_unknown_rank():
+    pooled = nn.Sequential(nn.AdaptiveAvgPool2d(1), nn.Conv2d(4, 4, 1), nn.BatchNorm2d(4))
+    assert "pooled" in str(normkit.swap(pooled, "batch", "instance"))
+    norm, x = nn.GroupNorm(2, 4), torch.randn(4, 4, 5)
+    normkit.swap(norm, "group", "instance")
+    torch.testing.assert_close(norm(x), nn.functional.instance_norm(x))
+
+
+def one_sample_uses_the_statistics(m, x):
+    return m.norm(x) if len(x) > 1 else nn.functional.batch_norm(x, m.norm.running_mean, m.norm.running_var)
+
+
+def test_a_norm_whose_statistics_are_read_keeps_them():
+    model, hooked = module_with(one_sample_uses_the_statistics, norm=nn.BatchNorm1d(16)), nn.BatchNorm1d(16)
+    hooked.register_forward_hook(lambda norm, args, y: y * norm.running_var)
+    for each in (model, hooked):
+        assert "which GroupNorm lacks" in str(normkit.swap(each, "batch", "group"))
+        assert normkit.sync(each).changed and normkit.swap(each, "batch", "ghost-batch").changed
+
+
+def test_a_norm_keeps_the_methods_and_keywords_that_are_used():
+    resetting = type("Resetting", (nn.BatchNorm1d,), {"forget": lambda self: None})(4)
+    model = module_with(lambda m, x: m.norm.forget() or m.norm(x), norm=resetting)
+    assert "uses its forget" in str(normkit.sync(model))
+    model = module_with(lambda m, x, mask: m.norm(x, mask=mask), norm=normkit.BatchNorm1d(4))
+    assert "called with mask=" in str(normkit.swap(model, "batch", "channel"))
+    assert normkit.swap(model, "batch", "group").changed
+
+
+@pytest.mark.parametrize("rewrite", [normkit.sync, lambda model: normkit.swap(model, "batch", "group")])
+def test_offloaded_and_differentiating_models(rewrite):
+    assert all("offloaded" in entry.detail for entry in rewrite(offloaded(network())))
+    assert rewrite(network().to("meta")).changed == ["1", "5"]
+    released = offloaded(network())
+    pytest.importorskip("accelerate.hooks").remove_hook_from_module(released, recurse=True)
+    assert rewrite(released).changed == ["1", "5"] and "forward" not in vars(released[1])
+    model = Forces()
+    assert rewrite(model).changed == ["bn"] and model(torch.randn(3, 4)).isfinite().all()
 
 
 @pytest.mark.parametrize(
@@ -95,9 +197,15 @@ class AlwaysEval(nn.BatchNorm1d):
         return super().train(False)
 
 
-@pytest.mark.parametrize(
-    "norm", [ByRank(3), Conditional(3), AlwaysEval(3), prune.identity(nn.BatchNorm1d(3), "weight")]
-)
+class Doubling(normkit.BatchNorm1d):
+    def normalize(self, *args):
+        return 2 * super().normalize(*args)
+
+
+PRUNED = [prune.identity(kind(3), "weight") for kind in (nn.BatchNorm1d, normkit.BatchNorm1d)]
+
+
+@pytest.mark.parametrize("norm", [ByRank(3), Conditional(3), AlwaysEval(3), Doubling(3), *PRUNED])
 def test_nothing_that_a_subclass_adds_is_lost(norm):
     assert normkit.sync(norm).changed == normkit.swap(norm, "batch", "group").changed == []
 
@@ -122,3 +230,15 @@ def test_sync_reports_what_it_cannot_convert():
     model = nn.ModuleList([nn.BatchNorm2d(3, momentum=None), nn.SyncBatchNorm(3), Transposing(3), nn.GroupNorm(1, 3)])
     assert normkit.sync(model).changed == ["0", "1"]
     assert type(model[0]) is normkit.SyncBatchNorm and model[0].momentum is None
+
+
+def test_a_state_dict_from_a_swap_that_dropped_the_bias():
+    norm = nn.LayerNorm(8)
+    nn.init.ones_(norm.bias)
+    normkit.swap(norm, "layer", "rms")
+    incomplete = norm.state_dict()
+    del incomplete["bias"]
+    with pytest.raises(RuntimeError, match="Missing key"):
+        norm.load_state_dict(incomplete)
+    norm.load_state_dict(nn.RMSNorm(8).state_dict())  # which has the keys and the version of release 0.1.0's
+    assert not norm.bias.any()

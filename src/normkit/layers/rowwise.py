@@ -74,6 +74,7 @@ class RMSNorm(RowwiseLayer, NotALayerNorm, nn.RMSNorm):
     """
 
     has_bias, unit_offset, groups = False, False, 1
+    _version = 2  # state dicts of version 1 have no bias
 
     def __init__(
         self,
@@ -101,6 +102,11 @@ class RMSNorm(RowwiseLayer, NotALayerNorm, nn.RMSNorm):
             nn.init.constant_(self.weight, 0 if self.unit_offset else 1)
         if self.has_bias:
             nn.init.zeros_(self.bias)
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, metadata: Any, *args: Any) -> None:
+        if self.has_bias and metadata.get("version", 1) < 2 and prefix + "weight" in state_dict:
+            state_dict.setdefault(prefix + "bias", torch.zeros_like(state_dict[prefix + "weight"]))
+        super()._load_from_state_dict(state_dict, prefix, metadata, *args)
 
     def run(self, input: Tensor, keywords: Any) -> Any:
         weight, bias = affine_of(self) if self.has_bias else (parameter(self, "weight"), None)

@@ -1,18 +1,27 @@
 """Turning a norm into another layer in place, with the activation that it may hold."""
 
+from collections.abc import Collection, Iterable, Iterator
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torch.nn.utils import parametrize
 
 from normkit.layers.base import ChannelwiseLayer, is_unobserved
+from normkit.registry import METHODS, Site
 from normkit.spec.activations import identify
 from normkit.surgery.freeze import Frozen
 from normkit.surgery.interception import uninstall
-from normkit.surgery.recognize import Found, Norm
-from normkit.surgery.traits import Trait, become, original_class
+from normkit.surgery.recognize import Found, Norm, instance_forward, output_dtype
+from normkit.surgery.rewrite import Report
+from normkit.surgery.traits import Trait, become, original_class, traits_of
+
+OFFLOADED = "it is offloaded; rewrite the model before offloading it"
+STATISTICS = "running_mean", "running_var", "num_batches_tracked"
 
 _PLAIN_MODULE = set(vars(nn.Module()))
+# What a subclass would lose with its class, and what no look at its forward shows.
+_OWN_BEHAVIOUR = "train", "normalize", "run", "__call__", "get_extra_state"
 
 
 class WithTail(Trait):
@@ -33,23 +42,46 @@ class WithTail(Trait):
         return output
 
 
-def obstacle_to_converting(found: Found) -> str | None:
-    if found.norm is None:
-        return found.reason
-    if "forward" in vars(found.module):
-        return "its forward was replaced on the instance"
-    if found.norm.tail is None or found.norm.unit_offset or found.norm.factor != 1:
-        return "its forward does more than normalize its input and apply an activation"
-    if parametrize.is_parametrized(found.module):
-        return "it has parametrizations"
-    if original_class(found.module).train is not nn.Module.train:
-        return "it has its own train()"
+class InWeightDtype(Trait):
+    """As T5's norm does, it returns the dtype of its weight if that is half precision."""
+
+    weight: Tensor
+
+    def run(self, input: Tensor, keywords: Any) -> Any:
+        dtype = {"out_dtype": self.weight.dtype} if self.weight.itemsize == 2 else {}
+        return super().run(input, dtype | keywords)  # type: ignore[misc]
+
+
+def obstacle_to_converting(found: Found, offloaded: Collection[nn.Module] = ()) -> str | None:
     norm, module = found.norm, found.module
-    known = [norm.weight, norm.bias, norm.running_mean, norm.running_var, module._buffers.get("num_batches_tracked")]
-    own = [*module.parameters(recurse=False), *module.buffers(recurse=False)]
-    if not original_class(module).__module__.startswith("normkit.") and not {*map(id, own)} <= {*map(id, known)}:
-        return "it has tensors beyond a norm's own"
+    if norm is None:
+        return found.reason
+    if module in offloaded:
+        return OFFLOADED
+    if instance_forward(module) is not None:
+        return "its forward is wrapped on the instance, as by hooks that place it on a device"
+    if norm.tail is None:
+        return "its forward does more than normalize its whole input and apply activations"
+    if parametrize.is_parametrized(module):
+        return "it has parametrizations"
+    for name in _OWN_BEHAVIOUR:
+        if not getattr(original_class(module), name, nn.Module).__module__.startswith(("torch.nn.", "normkit.")):
+            return f"it has its own {name}()"
+    if norm.ignores_mode:
+        return "it takes the batch's statistics in eval mode too"
+    if norm.has_casts and output_dtype(module, torch.bfloat16, torch.float32) not in (torch.bfloat16, None):
+        return "it returns float32 for half-precision input"
+    if further := _further_tensors(module, norm):
+        return f"it has tensors beyond a norm's own: {', '.join(further)}"
     return None
+
+
+def _further_tensors(module: nn.Module, norm: Norm) -> list[str]:
+    usual, names = {*map(id, (norm.weight, norm.bias, norm.running_mean, norm.running_var))}, {"num_batches_tracked"}
+    if norm.is_ours and norm.method in METHODS:  # such as Switchable Norm's logits
+        names.update(METHODS[norm.method].build(Site(2, groups=1)).state_dict())
+    own = *module.named_parameters(recurse=False), *module.named_buffers(recurse=False)
+    return [name for name, tensor in own if id(tensor) not in usual and name not in names]
 
 
 def _named_tail(module: nn.Module, norm: Norm) -> tuple[str, ...]:
@@ -62,7 +94,13 @@ def _named_tail(module: nn.Module, norm: Norm) -> tuple[str, ...]:
     return tuple(names)
 
 
-def convert(module: nn.Module, norm: Norm, template: nn.Module, kept: dict[str, Tensor | None]) -> None:
+def convert(
+    module: nn.Module,
+    norm: Norm,
+    template: nn.Module,
+    kept: dict[str, Tensor | None],
+    traits: Iterable[type[Trait]] = (),
+) -> None:
     """Give the module the class, options and tensors of `template`, but for the tensors in `kept`."""
     uninstall(module)
     tail = _named_tail(module, norm)
@@ -70,11 +108,11 @@ def convert(module: nn.Module, norm: Norm, template: nn.Module, kept: dict[str, 
         vars(module)[table] = {name: kept.get(name, tensor) for name, tensor in vars(template)[table].items()}
         for name in vars(module)[table]:
             vars(module).pop(name, None)
+    # The new class has its own of these.
+    for name in ("forward", "has_bias", "dimensions", "takes_only_batches"):
+        vars(module).pop(name, None)
     vars(module).update({name: value for name, value in vars(template).items() if name not in _PLAIN_MODULE})
-    for name in ("has_bias", "dimensions"):  # those of the old class, which the new one takes from its class
-        if name not in vars(template):
-            vars(module).pop(name, None)
-    traits: list[type[Trait]] = [Frozen] if isinstance(module, Frozen) else []
+    traits = [*traits, *{Frozen, InWeightDtype}.intersection(traits_of(module))]
     if tail:
         vars(module)["tail_names"] = tail
         traits.append(WithTail)
@@ -86,7 +124,8 @@ def remove(module: nn.Module, norm: Norm) -> None:
     tail = _named_tail(module, norm)
     convert(module, Norm(norm.method), nn.Identity(), {})
     vars(module)["_modules"] = {name: module._modules[name] for name in tail}
-    vars(module).pop("skipped_updates", None)
+    for name in ("skipped_updates", "frozen_parameters"):
+        vars(module).pop(name, None)
     become(module, nn.Sequential if tail else nn.Identity)
 
 
@@ -95,3 +134,8 @@ def ensure_bias(layer: Any) -> None:
     if layer.bias is None:
         outputs = layer.out_features if isinstance(layer, nn.Linear) else layer.out_channels
         layer.bias = nn.Parameter(next(layer.parameters()).new_zeros(outputs))
+
+
+def loading_note(model: nn.Module, report: Report) -> Iterator[str]:
+    if report.changed and hasattr(model, "save_pretrained"):
+        yield "from_pretrained builds the original layers, so what is saved from now on needs the same rewrite to load."

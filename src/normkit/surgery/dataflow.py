@@ -5,17 +5,17 @@ import dataclasses
 import weakref
 from collections import Counter, defaultdict
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
-import torch.nn.functional as F
+import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
+from torch.utils.weak import WeakTensorKeyDictionary
 
-from normkit.internals import tree_leaves
+from normkit.internals import tree_leaves, without_torch_function
 from normkit.state import LINEAR_LAYERS
-
-_LINEAR_MAPS = (F.linear, F.conv1d, F.conv2d, F.conv3d, F.conv_transpose1d, F.conv_transpose2d, F.conv_transpose3d)
-_METADATA = ("__get__", "__len__", "size", "dim", "numel", "stride", "is_contiguous", "is_floating_point")
+from normkit.surgery.paths.builtins import LIKE_ANOTHER, LINEAR_MAPS, METADATA, RESHAPES
+from normkit.surgery.recording import function_name
 
 
 @dataclasses.dataclass
@@ -23,20 +23,44 @@ class Output:
     """The result of one call of a layer: exactly its weight applied, plus its bias."""
 
     layer: nn.Module
-    tensor: "weakref.ref[Tensor]"
-    channels_first: bool
+    units: int
+    views: "list[weakref.ref[Tensor]]" = dataclasses.field(default_factory=list)  # itself, and its reshaped forms
     readers: list[nn.Module | None] = dataclasses.field(default_factory=list)  # norms; None for anything else
+
+
+class Source(NamedTuple):
+    """What one call of a norm was given."""
+
+    output: Output
+    channels: Tensor | None  # the norm's channel for each of the layer's units. None if a unit spreads over several
+
+
+class _View(NamedTuple):
+    output: Output
+    units: Tensor  # for each value of the view, the unit that computed it
+
+
+def _channels(view: _View) -> Tensor | None:
+    units = view.units
+    channel = torch.arange(units.shape[1], device=units.device).view(-1, *[1] * (units.dim() - 2)).expand_as(units)
+    channels = channel.new_zeros(view.output.units).index_put_((units,), channel)
+    return channels.cpu() if units.numel() and torch.equal(channels[units], channel) else None
+
+
+def _copy_unseen(tensor: Tensor) -> Tensor:
+    with without_torch_function():
+        return tensor.detach().clone()
 
 
 class Dataflow(TorchFunctionMode):
     def __init__(self) -> None:
         super().__init__()
-        self.sources: dict[nn.Module, list[Output | None]] = defaultdict(list)  # for each call of a norm
+        self.sources: dict[nn.Module, list[Source | None]] = defaultdict(list)  # for each call of a norm
         self.outputs: dict[nn.Module, list[Output]] = defaultdict(list)
         self.calls: Counter[nn.Module] = Counter()
         self.read_elsewhere: set[nn.Module] = set()  # modules whose tensors other code computes with
         self.given_more: set[nn.Module] = set()  # norms called with an activation, a skip or a mask
-        self._live: dict[int, Output] = {}
+        self._views = WeakTensorKeyDictionary()
         self._owners: dict[int, nn.Module] = {}
         self._running: list[nn.Module] = []
 
@@ -49,16 +73,21 @@ class Dataflow(TorchFunctionMode):
                     enter = self._enter_norm if module in norms else self._enter
                     stack.enter_context(module.register_forward_pre_hook(enter, prepend=True, with_kwargs=True))
                     stack.enter_context(module.register_forward_hook(self._leave))
+            if torch.is_grad_enabled():  # an output that autograd keeps would seem to be stored
+                stack.enter_context(torch.autograd.graph.saved_tensors_hooks(_copy_unseen, lambda saved: saved))
             with self:
                 yield
         for outputs in self.outputs.values():
             for output in outputs:
-                if output.tensor() is not None:  # returned, or stored somewhere
+                if any(view() is not None for view in output.views):  # returned, or stored somewhere
                     output.readers.append(None)
 
-    def _find(self, tensor: Any) -> Output | None:
-        output = self._live.get(id(tensor))
-        return output if output is not None and output.tensor() is tensor else None
+    def _find(self, tensor: Any) -> _View | None:
+        return self._views.get(tensor) if isinstance(tensor, Tensor) else None
+
+    def _follow(self, tensor: Tensor, view: _View) -> None:
+        self._views[tensor] = view
+        view.output.views.append(weakref.ref(tensor))
 
     def _enter(self, module: nn.Module, args: Any, kwargs: Any) -> None:
         self.calls[module] += 1
@@ -71,25 +100,42 @@ class Dataflow(TorchFunctionMode):
         self._running.append(norm)
         if len(args) > 1 or kwargs:
             self.given_more.add(norm)
-        self.sources[norm].append(source := self._find(args[0]) if args else None)
-        if source is not None:
-            source.readers.append(norm)
+        view = self._find(args[0]) if args else None
+        self.sources[norm].append(view and Source(view.output, _channels(view)))
+        if view is not None:
+            view.output.readers.append(norm)
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = function(*args, **(kwargs or {}))
-        is_metadata = getattr(function, "__name__", "") in _METADATA and not isinstance(result, Tensor)
+        kwargs, name = kwargs or {}, function_name(function)
+        result = function(*args, **kwargs)
+        is_metadata = name in METADATA or (function.__name__ == "__get__" and not isinstance(result, Tensor))
         current: Any = self._running[-1] if self._running else None
-        for tensor in tree_leaves((args, kwargs)):
-            output, owner = self._find(tensor), self._owners.get(id(tensor), current)
-            if output is not None and not is_metadata and current not in output.readers:
-                output.readers.append(None)
+        operands = tree_leaves((args, kwargs))
+        for tensor in operands:
+            owner = self._owners.get(id(tensor), current)
             # A layer's weight keeps its shape and dtype, but a norm's tensors go.
             if owner is not current and not (is_metadata and isinstance(owner, LINEAR_LAYERS)):
                 self.read_elsewhere.add(owner)
-        if function in _LINEAR_MAPS and isinstance(current, LINEAR_LAYERS):
-            given = dict(zip(("input", "weight", "bias"), args, strict=False)) | (kwargs or {})
+
+        read = [] if is_metadata else args[:1] if name in LIKE_ANOTHER else operands
+        for view in filter(None, map(self._find, read)):
+            if current in view.output.readers:
+                continue
+            if name in RESHAPES and args and result.dtype == args[0].dtype:
+                self._follow(result, view._replace(units=function(view.units, *args[1:], **kwargs)))
+            else:
+                view.output.readers.append(None)
+
+        if name in LINEAR_MAPS and isinstance(current, LINEAR_LAYERS):
+            given = dict(zip(("input", "weight", "bias"), args, strict=False)) | kwargs
             if given["weight"] is current.weight and given.get("bias") is current.bias:
-                output = Output(current, weakref.ref(result), result.dim() == current.weight.dim())
-                self._live[id(result)] = output
-                self.outputs[current].append(output)
+                self._begin(current, result)
         return result
+
+    def _begin(self, layer: Any, result: Tensor) -> None:
+        spatial = layer.weight.dim() - 2
+        output = Output(layer, result.shape[-1 - spatial])
+        units = torch.empty_strided(result.shape, result.stride(), dtype=torch.int32, device=result.device)
+        units.copy_(torch.arange(output.units).view(-1, *[1] * spatial))
+        self._follow(result, _View(output, units))
+        self.outputs[layer].append(output)

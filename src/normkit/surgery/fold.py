@@ -1,134 +1,211 @@
-"""Merging eval-mode Batch Norm into the layer before it."""
+"""Merging eval-mode Batch Norm into the layer before it, and weight and spectral norm into their weights."""
 
-import contextlib
+import functools
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn.utils import parametrize
-from torch.nn.utils.spectral_norm import SpectralNorm as HookedSpectralNorm
-from torch.nn.utils.weight_norm import WeightNorm as HookedWeightNorm
 
 from normkit.ops.backend import backend
 from normkit.registry import METHODS
-from normkit.state import LINEAR_LAYERS, Example, untouched
+from normkit.state import LINEAR_LAYERS, Example, offloaded_modules, uncompiled, untouched, with_gradients_if_needed
 from normkit.surgery.accelerate import decelerate
-from normkit.surgery.convert import ensure_bias, obstacle_to_converting, remove
+from normkit.surgery.baking import HOOKED_NORMS, bake, computations, current_value, is_weight_norm
+from normkit.surgery.convert import OFFLOADED, ensure_bias, loading_note, obstacle_to_converting, remove
 from normkit.surgery.dataflow import Dataflow
-from normkit.surgery.recognize import Found, Norm, find_norms
-from normkit.surgery.rewrite import Report, all_or_nothing, outputs_of, verify
+from normkit.surgery.dependencies import names_in_methods
+from normkit.surgery.pairing import obstacles_on_other_paths
+from normkit.surgery.paths.settings import pin
+from normkit.surgery.recognize import Found, Norm, instance_forward
+from normkit.surgery.rewrite import Only, Report, all_or_nothing, outputs_of, require_values, selected_norms, verify
 from normkit.weights.parametrization import Units
 
 _FOLDABLE = [name for name, method in METHODS.items() if method.is_affine_in_eval]
+_IN_TRAINING = "it is in training mode; call model.eval() first"
 
 
-def fold(model: nn.Module, example_inputs: Any = None, *, kwargs: Mapping[str, Any] | None = None) -> Report:
+def fold(
+    model: nn.Module,
+    example_inputs: Any = None,
+    *,
+    kwargs: Mapping[str, Any] | None = None,
+    only: Only = None,
+    trust_example: bool = False,
+) -> Report:
     """Merge each eval-mode Batch Norm into the convolution or linear layer that feeds it, where that is exact.
 
-    The data flow is observed on `example_inputs`, a tuple, so they must take the paths that real inputs will.
+    Weights under weight norm, spectral norm or weight standardization become plain parameters. The example shows which
+    layer feeds which norm, and the model's source must show that this holds on its other paths too.
+
+    Args:
+        model: Changed in place.
+        example_inputs: A tuple of arguments. The outputs before and after are compared.
+        kwargs: The example's keyword arguments.
+        only: Picks norms, and layers with a weight norm, by name: a glob, several, or a function.
+        trust_example: Do not read the source. Paths that the example does not take may then give wrong results.
+
+    Example:
+        >>> model = torch.nn.Sequential(torch.nn.Conv2d(3, 8, 3), torch.nn.BatchNorm2d(8)).eval()
+        >>> normkit.fold(model, (torch.randn(1, 3, 8, 8),)).changed
+        ['1']
     """
     report, example = Report("folded"), Example.of(example_inputs, kwargs)
-    with all_or_nothing(model) as assign:
-        norms, before = list(find_norms(model)), outputs_of(model, example)
-        flow = _observe(model, example, {found.module for found in norms})
-        names = {module: name for name, module in model.named_modules()}
-        owners = Counter(
-            p.data_ptr() for module in model.modules() for p in module._parameters.values() if p is not None
-        )
-        layers = []
+    with all_or_nothing(model) as assign, uncompiled():
+        require_values(model)
+        weight_norms = list(_weight_norms(model))
+        selected = list(selected_norms(model, only, report, weight_norms))
+        norms = [found for found in selected if found not in weight_norms]
+        before, offloaded = outputs_of(model, example), offloaded_modules(model)
+        flow = with_gradients_if_needed(functools.partial(_observe, model, example, {found.module for found in norms}))
+        owners = Counter(p.data_ptr() for module in model.modules() for p in module.parameters(recurse=False))
+        obstacles = {
+            found.module: _obstacle_in_norm(found, offloaded)
+            or _obstacle_in_flow(found.module, flow, owners, offloaded)
+            for found in norms
+        }
+        sources: Any = {norm: flow.sources[norm][0] for norm, obstacle in obstacles.items() if obstacle is None}
+        if sources and not trust_example:
+            obstacles |= _check_other_paths(model, {n: source.output.layer for n, source in sources.items()}, report)
+
+        names, touched = {module: name for name, module in model.named_modules()}, []
         for found in norms:
-            obstacle = _obstacle_in_norm(found) or _obstacle_in_flow(found.module, flow, owners)
-            if obstacle is not None or found.norm is None:
-                report.add(found, False, obstacle or "")
-                continue
-            layers.append(flow.sources[found.module][0].layer)  # type: ignore[union-attr]
-            _merge(layers[-1], found.norm, assign)
-            remove(found.module, found.norm)
-            report.add(found, True, f"into {names[layers[-1]]}")
-        report.notes.append(verify(model, example, before, layers))
+            obstacle, source = obstacles[found.module], sources.get(found.module)
+            if obstacle is None and found.norm is not None:
+                obstacle = _merge(source.output.layer, found.norm, source.channels, assign)
+                if obstacle is None:
+                    remove(found.module, found.norm)
+                    touched.append(source.output.layer)
+            report.add(found, obstacle is None, obstacle or f"into {names[touched[-1]] or 'the model'}")
+        for found in selected:
+            if found in weight_norms and found.module not in touched:
+                if (obstacle := _obstacle_to_baking(model, found, offloaded)) is None:
+                    bake(found.module)
+                    touched.append(found.module)
+                report.add(found, obstacle is None, obstacle or "into a plain weight")
+        report.notes += [verify(model, example, before, touched), *loading_note(model, report)]
     return report
 
 
 def _observe(model: nn.Module, example: Example, norms: set[nn.Module]) -> Dataflow:
-    flow = Dataflow()
+    flow, offloaded = Dataflow(), offloaded_modules(model)
     # The kernels would read a tensor without any call that can be watched.
-    with untouched(model), torch.no_grad(), parametrize.cached(), backend("reference"):
+    with untouched(model), parametrize.cached(), backend("reference"):
         decelerate(model)
         for module in model.modules():
             # A stand-in shows whether the layer's forward would use the bias that folding gives it.
-            if isinstance(module, LINEAR_LAYERS):
+            if isinstance(module, LINEAR_LAYERS) and module not in offloaded:
                 ensure_bias(module)
         with flow.watching(model, norms):
             _result = example.run(model)  # held, so that an output of the model counts as a use
     return flow
 
 
+def _check_other_paths(model: nn.Module, pairs: dict[nn.Module, nn.Module], report: Report) -> dict[nn.Module, str]:
+    obstacles, settings = obstacles_on_other_paths(model, pairs)
+    for module, name in settings:
+        pin(module, name)
+    if settings:
+        names = dict.fromkeys(f"{type(module).__name__}.{name}" for module, name in settings)
+        report.notes.append(f"The fold relies on {', '.join(names)}, which can no longer be changed.")
+    return obstacles
+
+
 def _has_hooks(module: nn.Module) -> bool:
-    before = [
-        h for h in module._forward_pre_hooks.values() if not isinstance(h, (HookedWeightNorm, HookedSpectralNorm))
-    ]
-    return bool(before or module._forward_hooks or module._backward_hooks or "forward" in vars(module))
+    before = [hook for hook in module._forward_pre_hooks.values() if not isinstance(hook, HOOKED_NORMS)]
+    return bool(before or module._forward_hooks or module._backward_hooks or instance_forward(module))
 
 
-def _obstacle_in_norm(found: Found) -> str | None:
-    norm = found.norm
-    if norm is not None and (norm.method not in _FOLDABLE or norm.running_mean is None):
+def _obstacle_in_norm(found: Found, offloaded: set[nn.Module]) -> str | None:
+    norm, module = found.norm, found.module
+    if norm is None:
+        return found.reason
+    is_untracked = norm.method == "instance" and not getattr(module, "track_running_stats", True)
+    if norm.method not in _FOLDABLE or norm.running_mean is None or norm.ignores_mode or is_untracked:
         return "it takes its statistics from its input"
-    if (obstacle := obstacle_to_converting(found)) is not None or norm is None:
+    if (obstacle := obstacle_to_converting(found, offloaded)) is not None:
         return obstacle
-    if found.module.training and not norm.is_fixed:
-        return "it is in training mode; call model.eval() first"
-    if not all(t.isfinite().all() for t in (norm.running_mean, norm.running_var) if t is not None):
-        return "its statistics are not finite"
-    return "it has hooks" if _has_hooks(found.module) else None
+    if module.training and not norm.is_fixed:
+        return _IN_TRAINING
+    variance: Any = norm.running_var
+    if not (norm.running_mean.isfinite().all() and variance.isfinite().all()):
+        return "its statistics are not finite; normkit.recalibrate mends them"
+    if (variance < 0).any() or (variance.cpu().double() + norm.eps <= 0).any():
+        return "its running variance is negative, or zero without an eps; normkit.recalibrate mends it"
+    return "it has hooks" if _has_hooks(module) else None
 
 
-def _obstacle_in_flow(norm: nn.Module, flow: Dataflow, owners: Counter[int]) -> str | None:
+def _obstacle_in_flow(norm: nn.Module, flow: Dataflow, owners: Counter[int], offloaded: set[nn.Module]) -> str | None:
     sources = [source for source in flow.sources[norm] if source is not None]
     if not flow.sources[norm]:
         return "the example did not run it"
     if len(sources) < len(flow.sources[norm]):
         return "its input does not come straight from a convolution or linear layer"
-    layer = sources[0].layer
+    layer, channels = sources[0].output.layer, sources[0].channels
+    if not offloaded.isdisjoint(layer.modules()):
+        return f"the layer before {OFFLOADED}"
     if norm in flow.read_elsewhere or norm in flow.given_more:
         return "other code uses its tensors, or passes it more than its input"
-    if any(source.layer is not layer for source in sources):
+    if any(source.output.layer is not layer for source in sources):
         return "several layers feed it"
     outputs = flow.outputs[layer]
-    if len(outputs) != flow.calls[layer] or any(set(output.readers) != {norm} for output in outputs):
+    if len(outputs) != flow.calls[layer] or any(output.readers != [norm] for output in outputs):
         return "the output of the layer before it is also used elsewhere"
-    if not all(output.channels_first for output in outputs):
+    if channels is None or any(each.channels is None or not torch.equal(each.channels, channels) for each in sources):
         return "it normalizes another axis than the one that the layer before it computes"
-    if layer in flow.read_elsewhere or any(owners[parameter.data_ptr()] > 1 for parameter in layer.parameters()):
+    own = [p for p in layer.parameters() if all(p is not theirs for theirs in norm.parameters())]
+    if layer in flow.read_elsewhere or any(owners[parameter.data_ptr()] > 1 for parameter in own):
         return "the layer before it shares its weights"
+    if layer.training and any(computations(layer)):
+        return "the layer before it computes its weight, and is in training mode; call model.eval() first"
     return "the layer before it has hooks" if _has_hooks(layer) else None
 
 
-def _bake(layer: Any) -> None:
-    """Replace computed weights with plain parameters. torch's own removal would break the layer's deep copies."""
-    if parametrize.is_parametrized(layer):
-        trains = any(parameter.requires_grad for parameter in layer.parametrizations.parameters())
-        values = {name: getattr(layer, name).detach().clone() for name in layer.parametrizations}
-        layer.__class__ = parametrize.type_before_parametrizations(layer)
-        del layer.parametrizations
-        layer._parameters.update({name: nn.Parameter(tensor, trains) for name, tensor in values.items()})
-    for undo in (nn.utils.remove_weight_norm, nn.utils.remove_spectral_norm):
-        with contextlib.suppress(ValueError):  # it has no such hook
-            undo(layer)
+def _merge(layer: Any, norm: Norm, channels: Tensor, assign: Callable[[Tensor, Tensor], None]) -> str | None:
+    """`channels` holds the norm's channel for each unit of the layer. Gives the obstacle, if there is one."""
 
+    def of_units(tensor: Tensor | None, absent: float = 0.0) -> Any:
+        return absent if tensor is None else tensor.detach().cpu().double().flatten()[channels]
 
-def _merge(layer: Any, norm: Norm, assign: Callable[[Tensor, Tensor], None]) -> None:
-    _bake(layer)
-
-    def wide(tensor: Tensor | None, absent: float = 0.0) -> Any:
-        return absent if tensor is None else tensor.detach().cpu().double().flatten()
-
-    scale = wide(norm.weight, 1.0) / (wide(norm.running_var) + norm.eps).sqrt()
-    bias = (wide(layer.bias) - wide(norm.running_mean)) * scale + wide(norm.bias)
-    assign(layer.weight, Units.of(layer).scaled(layer.weight.detach().cpu().double(), scale))
+    weight, old_bias = current_value(layer, "weight"), current_value(layer, "bias")
+    old_bias = 0.0 if old_bias is None else old_bias.cpu().double()
+    scale = of_units(norm.weight, 1.0) / (of_units(norm.running_var) + norm.eps).sqrt()
+    bias = ((old_bias - of_units(norm.running_mean)) * scale + of_units(norm.bias)).to(weight.dtype)
+    weight = Units.of(layer).scaled(weight.cpu().double(), scale).to(weight.dtype)
+    if not (weight.isfinite().all() and bias.isfinite().all()):
+        return f"the merged weights would not be finite in {str(weight.dtype).removeprefix('torch.')}"
+    bake(layer)
+    assign(layer.weight, weight)
     if layer.bias is None:
         layer.bias = nn.Parameter(bias.to(layer.weight), layer.weight.requires_grad)
     else:
         assign(layer.bias, bias)
+    return None
+
+
+def _weight_norms(model: nn.Module) -> Iterator[Found]:
+    for name, layer in model.named_modules():
+        if kinds := [type(step).__name__.lstrip("_") for _, step in computations(layer) if is_weight_norm(step)]:
+            yield Found(name, " and ".join(dict.fromkeys(kinds)), layer, None, "")
+
+
+def _obstacle_to_baking(model: nn.Module, found: Found, offloaded: set[nn.Module]) -> str | None:
+    layer, path = found.module, found.name.split(".")
+    steps, ancestors = (
+        list(computations(layer)),
+        [model.get_submodule(".".join(path[:end])) for end in range(len(path))],
+    )
+    if not offloaded.isdisjoint(layer.modules()):
+        return OFFLOADED
+    if layer.training:
+        return _IN_TRAINING
+    if not all(is_weight_norm(step) for _, step in steps):
+        return "the layer has other parametrizations too"
+    parts = {"parametrizations", *[f"{name}_{part}" for name, _ in steps for part in ("g", "u", "v", "orig")]}
+    for module in (*ancestors, layer):
+        for name in parts & names_in_methods(type(module)):
+            return f"the forward of {type(module).__name__} uses {name}"
+    is_finite = all(current_value(layer, name).isfinite().all() for name, _ in steps)
+    return None if is_finite else "its weight is not finite"

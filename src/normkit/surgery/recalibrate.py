@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from normkit.errors import ArgumentError
 from normkit.reference.moments import Moments
-from normkit.state import Example, untouched, unwrapped, with_gradients_if_needed
+from normkit.state import Example, uncompiled, untouched, unwrapped, with_gradients_if_needed
 from normkit.surgery.accelerate import decelerate
 from normkit.surgery.batches import Feeder
 from normkit.surgery.freeze import Frozen, tracks_statistics
@@ -143,7 +143,7 @@ def _tally_of_one(model: nn.Module, active: list[Found], example: Example, is_fi
 def _measure(model: nn.Module, active: list[Found], batches: Iterable[Any], inputs: Any, show_progress: bool) -> _Tally:
     tally, inner = _Tally(), unwrapped(model)
     feeder, total = Feeder(inner, inputs), len(batches) if isinstance(batches, Sized) else None
-    with untouched(model), progress("recalibrate", total, show_progress) as begin:
+    with untouched(model), uncompiled(), progress("recalibrate", total, show_progress) as begin:
         decelerate(model)
         for module in model.modules():
             module.training = False

@@ -1,5 +1,6 @@
 """Describing a module that is a norm, whoever wrote it."""
 
+import contextlib
 import dataclasses
 import inspect
 import itertools
@@ -49,6 +50,7 @@ class Norm:
     num_groups: int | None = None
     normalized_shape: Any = None
     ignores_mode: bool = False  # it takes the batch's statistics, and updates its own, in eval too
+    has_casts: bool = False  # around its call of torch's function
     is_centred: bool = True  # False for RMS norms, also those over the channels
     axis: int | None = None  # of an L2 norm that is written by hand: 1 or −1
     # It multiplies by (weight + unit_offset)·factor.
@@ -159,6 +161,20 @@ def _recognize_by_trial(module: nn.Module, dependencies: Dependencies) -> Norm:
     raise failure
 
 
+def output_dtype(module: nn.Module, input_dtype: torch.dtype, own_dtype: torch.dtype) -> torch.dtype | None:
+    """What a norm would return if its own tensors had that dtype. None if it would refuse such input."""
+    if is_torchs(original_forward(module)):
+        return input_dtype
+    dependencies = Dependencies(module)
+    with torch.autocast("cpu", enabled=False):
+        for call in _likely_calls(module):
+            with contextlib.suppress(Unrecordable):
+                probes = tuple(probe._replace(dtype=input_dtype) for probe in call)
+                trace = record(module, dependencies, probes, {}, outline_in_training=False, outline_dtype=own_dtype)
+                return trace.values[trace.result].dtype
+    return None
+
+
 def _is_same_for_every_call(module: nn.Module, dependencies: Dependencies, trace: Trace, norm: Norm) -> bool:
     """An optional argument, or a branch on the input's sizes or rank, may make the forward do more than was seen."""
     if norm.tail is None or len(inspect.signature(original_forward(module)).parameters) != 2:
@@ -219,6 +235,7 @@ def _describe_call(module: nn.Module, trace: Trace, call: fx.Node) -> Norm:
             source = _behind(operand, CASTS | VIEWS if name.startswith("running") else CASTS)
             fields[name] = getattr(module, trace.tensors[source]) if source in trace.tensors else None
     is_fixed = method == "batch" and not operands["training"]
+    fields["has_casts"] = any(name_of(node) in CASTS for node in trace.graph.nodes)
     return Norm(method, tail=tail, is_fixed=is_fixed, is_centred=method != "rms", **fields)
 
 

@@ -237,10 +237,11 @@ def record(
     args: tuple[Any, ...],
     kwargs: dict[str, Any],
     outline_in_training: bool | None = None,
+    outline_dtype: torch.dtype = torch.float32,
 ) -> Trace:
     """Each tensor argument is a `Probe`. Raises `Unrecordable`.
 
-    An outline is recorded in the given mode and in float32, with each child as one step.
+    An outline is recorded in the given mode and with tensors of the given dtype, with each child as one step.
     """
     if dependencies.obstacle is not None:
         raise Unrecordable(dependencies.obstacle)
@@ -258,7 +259,7 @@ def record(
         args, kwargs = tuple(map(real, args)), {name: real(value) for name, value in kwargs.items()}
         device, dtype = next(iter(trace.inputs.values())).device, None
         if outline_in_training is not None:
-            twin.training, dtype = outline_in_training, torch.float32
+            twin.training, dtype = outline_in_training, outline_dtype
             _make_children_opaque(trace, twin)
         _fill(trace, twin, tensor_names(module, dependencies), device, dtype)
         _run(trace, twin, dependencies, args, kwargs)

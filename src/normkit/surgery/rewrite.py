@@ -101,14 +101,14 @@ def require_values(model: nn.Module) -> None:
             raise ArgumentError(f"{name or 'the model'} is on the meta device, and has no values; load them first")
 
 
-def selected_norms(model: nn.Module, only: Only, report: Report) -> Iterator[Found]:
-    """The norms that `only` picks. The others go into the report.
+def selected_norms(model: nn.Module, only: Only, report: Report, more: Iterable[Found] = ()) -> Iterator[Found]:
+    """Those of the model's norms, and of `more`, that `only` picks. The others go into the report.
 
     A pattern is a glob on the names in `named_modules`, and takes in everything below the module that it matches.
     """
     if isinstance(only, nn.Module):  # it would be taken for a function of the name
         raise ArgumentError("only takes names, not modules; pass the module's name in model.named_modules()")
-    norms = list(find_norms(model))
+    norms = [*find_norms(model), *more]
     if only is None or callable(only):
         chosen = {found.name for found in norms if only is None or only(found.name)}
     else:

@@ -63,6 +63,11 @@ def attach(module: nn.Module, name: str, parametrization: nn.Module, convert: Co
     module.register_load_state_dict_pre_hook(functools.partial(_convert_keys, name, type(parametrization), convert))
 
 
+def is_key_converter(hook: Any) -> bool:
+    """Whether it is the hook that `attach` registers for loading."""
+    return getattr(hook, "func", None) is _convert_keys
+
+
 def _chain(module: Any, name: str) -> Any:
     return module.parametrizations[name]
 

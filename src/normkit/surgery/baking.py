@@ -1,0 +1,66 @@
+"""Replacing a weight that is computed for each call, as by weight or spectral norm, with a plain parameter."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from torch import nn
+from torch.nn.utils import parametrize
+from torch.nn.utils.spectral_norm import SpectralNorm as HookedSpectralNorm
+from torch.nn.utils.spectral_norm import SpectralNormLoadStateDictPreHook
+from torch.nn.utils.weight_norm import WeightNorm as HookedWeightNorm
+
+from normkit.internals import PARAMETRIZED_NORMS, WEIGHT_NORM_LOADER
+from normkit.weights.parametrization import is_key_converter
+from normkit.weights.spectral_norm import SpectralNorm
+from normkit.weights.standardization import WeightStandardization
+from normkit.weights.weight_norm import WeightNorm
+
+HOOKED_NORMS = HookedWeightNorm, HookedSpectralNorm
+_NORMS = *HOOKED_NORMS, *PARAMETRIZED_NORMS, WeightNorm, SpectralNorm, WeightStandardization
+
+
+def computations(layer: Any) -> Iterator[tuple[str, Any]]:
+    """The name of each computed tensor, with each hook or parametrization that has a part in it."""
+    yield from ((hook.name, hook) for hook in layer._forward_pre_hooks.values() if isinstance(hook, HOOKED_NORMS))
+    if parametrize.is_parametrized(layer):
+        yield from ((name, step) for name, steps in layer.parametrizations.items() for step in steps)
+
+
+def is_weight_norm(computation: Any) -> bool:
+    """Or spectral norm, or weight standardization."""
+    return isinstance(computation, _NORMS)
+
+
+def current_value(layer: Any, name: str) -> Any:
+    """Of a layer in eval mode. What a hook computed for the last call may be out of date."""
+    for _, hook in computations(layer):
+        if isinstance(hook, HOOKED_NORMS):
+            hook(layer, ())
+    return getattr(layer, name)
+
+
+def bake(layer: Any) -> None:
+    """torch's own removal of a parametrization would break the layer's deep copies."""
+    for name, hook in list(computations(layer)):
+        if isinstance(hook, HOOKED_NORMS):
+            is_spectral = isinstance(hook, HookedSpectralNorm)
+            trains = getattr(layer, name + ("_orig" if is_spectral else "_v")).requires_grad
+            (nn.utils.remove_spectral_norm if is_spectral else nn.utils.remove_weight_norm)(layer, name)
+            getattr(layer, name).requires_grad_(trains)
+    if parametrize.is_parametrized(layer):
+        plain = {
+            name: nn.Parameter(getattr(layer, name).detach().clone(), any(p.requires_grad for p in steps.parameters()))
+            for name, steps in layer.parametrizations.items()
+        }
+        layer.__class__ = parametrize.type_before_parametrizations(layer)
+        del layer.parametrizations
+        for name, parameter in plain.items():
+            setattr(layer, name, parameter)
+    # These would look for the old keys in each state dict, and one of torch's cannot be pickled.
+    for key, wrapper in list(layer._load_state_dict_pre_hooks.items()):
+        hook = wrapper.hook
+        is_torchs = (
+            isinstance(hook, SpectralNormLoadStateDictPreHook) or getattr(hook, "__name__", "") == WEIGHT_NORM_LOADER
+        )
+        if is_torchs or is_key_converter(hook):
+            del layer._load_state_dict_pre_hooks[key]

@@ -1,0 +1,11 @@
+"""Reading a model's source to learn what can happen to a layer or a norm on any path through it.
+
+Nothing of the model is run. Its modules are the real ones, and each argument of a method may be anything.
+
+sources.py      a function's syntax tree
+values.py       what a variable may hold
+interpreter.py  Python's statements and expressions on such values
+builtins.py     the functions and methods of Python and torch that pass modules on
+survey.py       the calls and attributes of modules, and the record of what they do
+settings.py     the options that a proof may rely on
+"""

@@ -1,0 +1,54 @@
+"""Finding the syntax tree of a function."""
+
+import ast
+import functools
+import inspect
+import linecache
+import site
+from collections import defaultdict
+from collections.abc import Iterator
+from types import FunctionType
+from typing import Any
+
+Definition = ast.FunctionDef | ast.Lambda
+
+
+@functools.lru_cache(maxsize=64)
+def _definitions_in(text: str) -> dict[tuple[str, int], list[Definition]]:
+    """By name and first line."""
+    found: dict[tuple[str, int], list[Definition]] = defaultdict(list)
+    for node in ast.walk(ast.parse(text)):
+        if isinstance(node, ast.FunctionDef):
+            found[node.name, node.decorator_list[0].lineno if node.decorator_list else node.lineno].append(node)
+        elif isinstance(node, ast.Lambda):
+            found["<lambda>", node.lineno].append(node)
+    return found
+
+
+def definitions_of(function: FunctionType) -> list[Definition]:
+    """Empty if there is no source, as for code typed at a prompt. Several if lambdas share a line."""
+    code = function.__code__
+    try:
+        found = _definitions_in("".join(linecache.getlines(code.co_filename, function.__globals__)))
+    except SyntaxError:  # the file has been edited since
+        return []
+    return found.get((code.co_name, code.co_firstlineno), [])
+
+
+def package_of(function: FunctionType) -> str:
+    """The dotted name of the module that defines it."""
+    return function.__globals__.get("__name__") or ""
+
+
+def is_library_function(function: FunctionType) -> bool:
+    """Whether an installed package defines it, outside any class."""
+    return "." not in function.__qualname__ and function.__code__.co_filename.startswith(tuple(site.getsitepackages()))
+
+
+def methods_of(kind: type) -> Iterator[tuple[str, FunctionType]]:
+    """Those of the class and its bases that are not overridden, and its properties, without their decorators."""
+    members: dict[str, Any] = {name: member for base in kind.__mro__[::-1] for name, member in vars(base).items()}
+    for name, member in members.items():
+        function = member.fget if isinstance(member, property) else member
+        if isinstance(function, FunctionType) and isinstance(function := inspect.unwrap(function), FunctionType):
+            yield name, function

@@ -1,0 +1,270 @@
+"""After `fold`, the paths that the example did not take give what they gave."""
+
+import copy
+import functools
+import pickle
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+import normkit
+from tests.surgery.models import with_random_statistics
+
+X = torch.linspace(-2, 2, 24).view(2, 4, 3)
+
+
+class Parts(nn.Module):
+    """In a subclass's forward, the example takes the path with `other=False`."""
+
+    def __init__(self):
+        super().__init__()
+        self.conv, self.norm = nn.Conv1d(4, 4, 1), nn.BatchNorm1d(4)
+        self.norm_0, self.norm_1 = nn.BatchNorm1d(4), nn.BatchNorm1d(4)
+        self.convs = nn.ModuleList(nn.Conv1d(4, 4, 1) for _ in range(2))
+        self.norms = nn.ModuleList(nn.BatchNorm1d(4) for _ in range(2))
+        self.stack = nn.Sequential(nn.Conv1d(4, 4, 1), nn.BatchNorm1d(4), nn.ReLU())
+        self.by_name = nn.ModuleDict({"a": nn.BatchNorm1d(4), "b": nn.Identity()})
+        self.switch, self.depth = False, 2
+
+    def forward(self, x, other=False):
+        return self.norm(self.conv(x))
+
+
+def built(forward=Parts.forward, **methods):
+    return with_random_statistics(type("Net", (Parts,), {"forward": forward, **methods})()).eval()
+
+
+def early_return(m, x, other=False):
+    x = m.conv(x)
+    if other:
+        return x
+    return m.norm(x)
+
+
+def collected(m, x, other=False):
+    taken = []
+    for index, layer in enumerate(m.stack):
+        x = layer(x)
+        if other and index == 0:
+            taken.append(x)
+    return sum(taken, x)
+
+
+def broken_off(m, x, other=False):
+    for layer in m.stack:
+        x = layer(x)
+        if other:
+            break
+    return x
+
+
+def in_place(m, x, other=False):
+    x = m.conv(x)
+    if other:
+        x.relu_()
+    return m.norm(x)
+
+
+def after_an_error(m, x, other=False):
+    y = m.conv(x)
+    try:
+        return m.norm(y) * (1 / (not other))
+    except ZeroDivisionError:
+        return y
+
+
+def carried_over(m, x, other=False):
+    y, rounds = 0, 1 + other
+    while rounds:
+        total, y, rounds = x + y, m.conv(x), rounds - 1
+        x = m.norm(y) + total
+    return x
+
+
+def through_a_closure(m, x, other=False):
+    y = m.conv(x)
+
+    def raw():
+        return y
+
+    return raw() if other else m.norm(y)
+
+
+def through_a_filled_list(m, x, other=False):
+    layers = [m.conv]
+    if not other:
+        layers.append(m.norm)
+    return functools.reduce(lambda y, layer: layer(y), layers, x)
+
+
+def apply_if(condition, layer, x):
+    return layer(x) if condition else x
+
+
+PARTING = {
+    "another domain": lambda m, x, other=False: m.norms[int(other)](m.conv(x)),
+    "by a computed name": lambda m, x, other=False: getattr(m, f"norm_{int(other)}")(m.conv(x)),
+    "by key": lambda m, x, other=False: m.by_name["b" if other else "a"](m.conv(x)),
+    "another layer": lambda m, x, other=False: m.norm(m.convs[int(other)](x)),
+    "no layer": lambda m, x, other=False: m.norm(x if other else m.conv(x)),
+    "a slice": lambda m, x, other=False: m.stack[: 3 - 2 * other](x),
+    "a member": lambda m, x, other=False: m.stack[0](x) if other else m.stack(x),
+    "by path": lambda m, x, other=False: m.get_submodule("stack.0" if other else "stack")(x),
+    "a helper": lambda m, x, other=False: apply_if(not other, m.norm, m.conv(x)),
+    "the weight": lambda m, x, other=False: F.conv1d(x, m.conv.weight) if other else m.norm(m.conv(x)),
+    "the statistics": lambda m, x, other=False: m.norm(m.conv(x)) + (m.norm.running_var[0] if other else 0),
+    "mapped": lambda m, x, other=False: torch.vmap(m.conv)(x) if other else m.norm(m.conv(x)),
+    "by map": lambda m, x, other=False: next(map(m.conv, [x])) if other else m.norm(m.conv(x)),
+    "any part": lambda m, x, other=False: m.stack[int(other) - 1 :][: 3 - 2 * other](x) if other else m.stack(x),
+    "past its hooks": lambda m, x, other=False: m.conv.forward(x) if other else m.norm(m.conv(x)),
+    "another reshape": lambda m, x, other=False: m.norm(m.conv(x).view(-1, 4) if other else m.conv(x)),
+    "an absent attribute": lambda m, x, other=False: early_return(m, x, getattr(m, "absent", False)),
+    "a dict": lambda m, x, other=False: {False: m.norm, True: abs}[other](m.conv(x)),
+}
+FUNCTIONS = early_return, collected, broken_off, in_place, after_an_error, carried_over, through_a_closure
+PARTING |= {function.__name__: function for function in (*FUNCTIONS, through_a_filled_list)}
+
+
+def assert_stays_apart(model, call):
+    expected = call(model)
+    report = normkit.fold(model, (X,))
+    assert not report.changed and any("line" in entry.detail or "another path" in entry.detail for entry in report)
+    torch.testing.assert_close(call(model), expected)
+
+
+@pytest.mark.parametrize("forward", PARTING.values(), ids=PARTING)
+def test_an_argument_that_parts_the_pair(forward):
+    assert_stays_apart(built(forward), lambda model: model(X, True))
+
+
+def test_an_attribute_that_parts_the_pair():
+    def switched(model):
+        model = copy.copy(model)
+        model.switch = True
+        return model(X)
+
+    assert_stays_apart(built(lambda m, x: early_return(m, x, m.switch)), switched)
+
+
+METHODS = {
+    "the output": lambda m, x: m.conv(x),
+    "the norm": lambda m, x: m.norm(x),
+    "the weight": lambda m, x: x.mT @ m.conv.weight[..., 0],
+    "a walk": lambda m, x: [layer(x) for layer in m.modules() if isinstance(layer, nn.Conv1d)],
+    "no required argument": lambda m, x=X: m.conv(x),
+}
+
+
+@pytest.mark.parametrize("name", ["features", "_features"])
+@pytest.mark.parametrize("method", METHODS.values(), ids=METHODS)
+def test_a_second_method(method, name):
+    assert_stays_apart(built(**{name: method}), lambda model: getattr(model, name)(X))
+    assert_stays_apart(nn.Sequential(built(**{name: method})), lambda model: getattr(model[0], name)(X))
+
+
+def test_a_parent_that_reaches_into_its_child():
+    model = built(lambda m, x, other=False: m.child.conv(x) if other else m.child(x))
+    model.child = built()
+    assert_stays_apart(model, lambda model: model(X, True))
+
+
+def test_a_sibling_that_holds_the_layer_in_a_list():
+    model = built(lambda m, x, other=False: m.sibling(x) if other else m.norm(m.conv(x)))
+    model.sibling = built(lambda m, x: m.borrowed[0](x))
+    model.sibling.borrowed = [model.conv]
+    assert_stays_apart(model, lambda model: model(X, True))
+
+
+def test_a_method_that_puts_another_norm_in_its_place():
+    def use_second(m):
+        m.norm = m.norm_1
+
+    def second(model):
+        model = copy.deepcopy(model)
+        model.use_second()
+        return model(X)
+
+    assert_stays_apart(built(use_second=use_second), second)
+
+
+def zipped(m, x, other=False):
+    for conv, norm in zip(m.convs, m.norms, strict=True):
+        x = conv(x)
+        x = F.relu(norm(x))
+    return x if other else -x
+
+
+def indexed(m, x):
+    for index in range(m.depth):
+        x = m.norms[index](m.convs[index](x))
+    return x
+
+
+def initialize(m, scale):
+    for layer in m.modules():
+        if isinstance(layer, (nn.Conv1d, nn.BatchNorm1d)):
+            nn.init.constant_(layer.weight, scale)
+            m.initialized.append(layer)
+            nn.utils.parametrize.is_parametrized(layer, "weight")
+
+
+TOGETHER = {
+    "zipped": (zipped, 2),
+    "indexed": (indexed, 2),
+    "enumerated": (lambda m, x: [m.norms[i](m.convs[i](y)) for i, y in enumerate(x.split(1))][1], 2),
+    "by computed names": (lambda m, x: getattr(m, "norm_{}".format(0))(m.conv(x)), 1),  # noqa: UP032
+    "a branch around both": (lambda m, x, other=False: x if other else m.norm(m.conv(x)), 1),
+    "a helper": (lambda m, x: apply_if(True, m.norm, m.conv(x)), 1),
+    "checkpointed": (lambda m, x: checkpoint(m.stack, x, use_reentrant=False), 1),
+    "a private method": (lambda m, x: m.norm(m._first(x)), 1),
+    "a slice that holds both": (lambda m, x: m.stack[:2](x), 1),
+}
+
+
+@pytest.mark.parametrize("forward, count", TOGETHER.values(), ids=TOGETHER)
+def test_pairs_that_never_part(forward, count):
+    private = {"_first": lambda m, x: m.conv(x)} if "_first" in forward.__code__.co_names else {}
+    model = built(forward, initialize=initialize, **private)
+    expected, kind = model(X), type(model)
+    assert len(normkit.fold(model, (X,)).changed) == count and type(model) is kind
+    torch.testing.assert_close(model(X), expected)
+
+
+class Configured(nn.Module):
+    def __init__(self, has_norm=True):
+        super().__init__()
+        self.has_norm, self.taps = has_norm, [1]
+        self.conv = nn.Conv1d(4, 4, 1)
+        if has_norm:
+            self.norm = nn.BatchNorm1d(4)
+
+    def forward(self, x):
+        y = self.conv(x)
+        if 0 in self.taps or not self.has_norm:
+            return y
+        return self.norm(y)
+
+
+@pytest.mark.filterwarnings("ignore::FutureWarning")
+def test_options_that_the_fold_relies_on_cannot_change():
+    model = with_random_statistics(Configured()).eval()
+    expected = model(X)
+    assert "Configured.has_norm" in str(normkit.fold(model, (X,)))
+    for form in (pickle.loads(pickle.dumps(model)), torch.jit.script(model), torch.export.export(model, (X,)).module()):
+        torch.testing.assert_close(form(X), expected)
+    with pytest.raises(normkit.ArgumentError, match="has_norm = True"):
+        model.has_norm = False
+    model.taps.append(0)
+    with pytest.raises(normkit.ArgumentError, match="taps"):
+        model(X)
+
+
+def test_code_without_source():
+    single = built(eval("lambda m, x: m.stack(m.norm(m.conv(x)).relu())"))
+    assert normkit.fold(single, (X,)).changed == ["norm", "stack.1"]
+    branching = built(eval("lambda m, x, other=False: m.conv(x) if other else m.norm(m.conv(x))"))
+    assert "not available" in normkit.fold(branching, (X,)).entries[0].detail
+    assert normkit.fold(branching, (X,), trust_example=True).changed == ["norm"]

@@ -273,7 +273,7 @@ def _parser() -> argparse.ArgumentParser:
 
     tune = command(_tune, "check and time the GPU kernels, and turn on those that are right and faster than torch")
     _add_list(tune, "--kinds", str, "such as layer+residual,batch+skip+relu (default: the usual ones)")
-    _add_list(tune, "--dtypes", str, "default: bfloat16,float16,float32")
+    _add_list(tune, "--dtypes", str, "default: bfloat16,float32,float16")
     _add_list(tune, "--sizes", int, "the numbers of input values to time (default: 1024 to 67108864)")
     tune.add_argument("--device", help="default: cuda")
     tune.add_argument(

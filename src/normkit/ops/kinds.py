@@ -19,7 +19,7 @@ ACROSS_CHANNELS = "channel_"  # before one of those
 PLANE_METHODS = "batch", "eval", "instance", "group", "rule"  # "eval" has fixed statistics, "rule" a pooling rule
 FUSED_OPERANDS = "branch_scale", "residual", "scale", "shift", "skip", "mask"
 
-DTYPE_NAMES = {torch.bfloat16: "bfloat16", torch.float16: "float16", torch.float32: "float32"}
+DTYPE_NAMES = {torch.bfloat16: "bfloat16", torch.float32: "float32", torch.float16: "float16"}
 CONTIGUOUS, CHANNELS_LAST = "contiguous", "channels-last"
 
 

@@ -10,14 +10,14 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from normkit.errors import ArgumentError
-from normkit.internals import behind_expansion, is_recorded
+from normkit.internals import behind_expansion
 from normkit.ops.autograd import with_exact_derivatives
 from normkit.ops.backend import is_exported
 from normkit.ops.formulas import FORMULAS
 from normkit.reference.fusion import epilogue, prologue
 from normkit.reference.moments import widened
 from normkit.reference.rowwise import in_groups, with_parameters
-from normkit.reference.running import Running, moved_towards
+from normkit.reference.running import Running, moved_towards, takes_shortcuts
 from normkit.spec.families import CHANNEL_NORM, CHANNELWISE, ROWWISE, Family
 from normkit.spec.layout import channels_from_end, channels_to_end
 from normkit.spec.operands import Operands, Results
@@ -158,7 +158,7 @@ def _from_batch(eps: float, x: Tensor, weight: Any, bias: Any, running: Running 
     is_single = type(sets) is int and sets == 1
     if running is None:
         return {"y": batch_norm(None, None, 0.0, *_for_batch_norm(x, weight, bias))}
-    if not is_recorded():
+    if takes_shortcuts(x):
         moved, weight, bias = _for_batch_norm(x, running.stacked(), weight, bias)
         moved = moved if is_single else moved.repeat(1, sets)
         y = batch_norm(moved[0], moved[1], momentum_for_torch(running), weight, bias)

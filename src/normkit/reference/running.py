@@ -50,6 +50,14 @@ def moved_towards(running: Running, targets: Tensor) -> Tensor:
     return (1 - momentum) * old + momentum * targets
 
 
+def takes_shortcuts(tensor: Tensor) -> bool:
+    """Whether to save launches by writing through views and `out=`, and by finding NaN with a norm.
+
+    A graph gains nothing by that, and other devices' operators are not known to allow it.
+    """
+    return (tensor.is_cuda or tensor.is_cpu) and not is_recorded()
+
+
 def accept(running: Running, moved: Tensor) -> None:
     """Store the (2, C) statistics. If any would not be finite, nothing changes but the count of skipped updates.
 
@@ -58,7 +66,7 @@ def accept(running: Running, moved: Tensor) -> None:
     buffers = running.mean, running.variance
     if any(buffer.dtype != moved.dtype for buffer in buffers):
         moved = torch.stack([moved[row].to(buffer.dtype) for row, buffer in enumerate(buffers)])
-    is_eager = not is_recorded() and moved.numel() > 0
+    is_eager = takes_shortcuts(moved) and moved.numel() > 0
     accepted = torch.linalg.vector_norm(moved, torch.inf) < torch.inf if is_eager else moved.isfinite().all()
     for row, buffer in enumerate(buffers):
         if is_eager:

@@ -72,7 +72,7 @@ class Children:
         self.most = 1
         if device.type == "cuda":  # each needs a core, and room for a context and the largest timing
             room = torch.cuda.get_device_properties(device).total_memory // (5 * 2**30)
-            self.most = max(1, min(12, (os.cpu_count() or 1) * 3 // 4, room))
+            self.most = max(1, min(16, os.cpu_count() or 1, room))
 
     def ready(self, count: int) -> list[Child]:
         """At most so many, and at least one."""

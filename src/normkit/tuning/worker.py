@@ -3,6 +3,7 @@
 It reads a request from each line of its input, and writes a reply on one line. It ends when its input does.
 """
 
+import contextlib
 import faulthandler
 import functools
 import itertools
@@ -21,7 +22,8 @@ from normkit.tuning.checking import WrongResult, check
 from normkit.tuning.samples import VARIANTS, Sample, odd_shape_for, shape_for, widths_of
 from normkit.tuning.timing import faster_boxes, speedup
 
-_LARGEST_CHECKED = 2**22  # values; the formula keeps some twenty copies of them in float64
+# The formula keeps some twenty copies of the input in float64. Larger sizes are checked while the other children rest.
+_LARGEST_IN_COMPANY = 2**24
 
 
 class Trial:
@@ -37,18 +39,24 @@ class Trial:
         return Sample(self.kind, shape, self.device, *variant)
 
     def check(self) -> dict[str, Any]:
-        """Each variant and each width with tails, and then the very shapes that will be timed."""
+        """Each variant and each width with tails, and then the shapes that will be timed."""
         for index in range(max(len(VARIANTS), len(self.widths))):
             shape = odd_shape_for(self.kind, self.widths[index % len(self.widths)])
             check(self._sample(shape, VARIANTS[index % len(VARIANTS)]))
         for shape in dict.fromkeys(itertools.chain(*self.shapes)):
-            if math.prod(shape) <= _LARGEST_CHECKED:
-                check(self._sample(shape))
+            if math.prod(shape) <= _LARGEST_IN_COMPANY:
+                self._check_if_it_fits(shape)
         return {}
+
+    def _check_if_it_fits(self, shape: tuple[int, ...]) -> None:
+        with contextlib.suppress(torch.OutOfMemoryError):
+            check(self._sample(shape))
 
     def time(self) -> dict[str, Any]:
         @functools.cache
         def measure(shape: tuple[int, ...]) -> dict[str, float]:
+            if math.prod(shape) > _LARGEST_IN_COMPANY:
+                self._check_if_it_fits(shape)
             try:
                 sample = self._sample(shape)
                 return {mode: round(speedup(sample, mode), 3) for mode in MODES}

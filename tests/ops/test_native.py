@@ -12,6 +12,7 @@ from torch.nn.utils import parametrizations
 from torch.utils.checkpoint import checkpoint
 
 import normkit
+from normkit.surgery.sites import has_rules_at_stake
 from tests import formulas
 from tests.ops.costs import Launches, cost_of
 from tests.support import assert_matches, assert_near
@@ -143,6 +144,14 @@ def test_accelerate_adds_only_the_rules_for_running_statistics(name, precision, 
     after = cost(model, "cpu", precision, layout)
     added = 8 if name == "batch" else 2 if (name, layout) == ("group", torch.channels_last) else 0
     assert len(after.forward) - len(before.forward) == added and after[2:] == before[2:]
+
+
+def test_on_a_gpu_accelerate_takes_over_only_for_running_statistics():
+    with FakeTensorMode():
+        x = torch.empty(SHAPE, device="cuda")
+    assert not any(has_rules_at_stake(build(nn), x) for build in SAME.values())
+    assert has_rules_at_stake(nn.BatchNorm2d(4), x) and has_rules_at_stake(nn.BatchNorm2d(4).eval(), x)
+    assert not torch.no_grad()(has_rules_at_stake)(nn.BatchNorm2d(4).eval(), x)
 
 
 @pytest.mark.parametrize("dim", [0, 2])

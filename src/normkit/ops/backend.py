@@ -102,7 +102,10 @@ def goes_by_verdicts(x: Tensor) -> bool:
 
 
 class NotFaster(ArgumentError):
-    pass
+    """Of a family, options and operands. The message is seldom read, and so is made late."""
+
+    def __str__(self) -> str:
+        return verdicts.why_not_faster(*self.args)
 
 
 def only_where_faster(x: Tensor, function: Callable[..., Any], *arguments: Any) -> Any:

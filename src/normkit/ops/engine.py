@@ -23,7 +23,6 @@ from normkit.ops.library import ATTACH
 from normkit.ops.modulation import fitted, unfused
 from normkit.ops.saving import decide_once
 from normkit.ops.tracing import quiet
-from normkit.ops.verdicts import why_not_faster
 from normkit.ops.witness import witnessed
 from normkit.spec import checks
 from normkit.spec.families import Family
@@ -83,7 +82,7 @@ def run_checked(family: Family, options: Options, operands: Operands, decided: s
 
     backend = once_for_signature(check_and_choose, operands, family, decided, *options)
     if chosen.needs_triton and backend != "triton":
-        raise NotFaster(why_not_faster(family, options, operands))
+        raise NotFaster(family, options, operands)
     if not is_watched():
         options = checks.with_plain_numbers(family, options)
     if backend in KERNEL_BACKENDS:

@@ -219,9 +219,13 @@ def site_of(function: Any) -> Site | None:
 
 
 def has_rules_at_stake(norm: nn.Module, x: Tensor) -> bool:
-    """Whether a call may be differentiated or update statistics, where torch's operators can be silently wrong."""
-    updates = norm.training and norm._buffers.get("running_mean") is not None
-    return not x.is_meta and (is_grad_enabled() or updates or is_transformed())
+    """Whether a call may be differentiated or update statistics, where torch's operators can be silently wrong.
+
+    A GPU would wait for the host's added work, so there only running statistics are worth it.
+    """
+    tracks = norm._buffers.get("running_mean") is not None
+    is_differentiated = is_grad_enabled() and (x.is_cpu or tracks)
+    return not x.is_meta and (is_differentiated or (norm.training and tracks) or is_transformed())
 
 
 def why_off_kernels(x: Tensor) -> str | None:
@@ -244,7 +248,7 @@ def attempt(norm: nn.Module, method: str, ours: Any, act: Any, x: Tensor, *opera
             try:
                 y = only_where_faster(x, ours, act, x, *operands) if goes_by_verdicts(x) else ours(act, x, *operands)
             except NotFaster as error:
-                y, reason = _off_kernels(norm, method, ours, act, x, *operands), str(error)
+                y, reason = _off_kernels(norm, method, ours, act, x, *operands), str(error) if journals else None
         else:
             y = _off_kernels(norm, method, ours, act, x, *operands)
     except ArgumentError as error:
@@ -262,7 +266,7 @@ def _off_kernels(norm: nn.Module, method: str, ours: Any, act: Any, x: Tensor, *
     if is_transformed() or chosen.name != "auto":
         y = ours(act, x, *operands)
         return y.contiguous() if method == "layer" else y  # the formula follows the layout of its input
-    if method in ("rms", "lrn") or (method == "group" and not x.is_cpu):
+    if method in ("rms", "lrn"):
         return None  # torch's derivatives of these are right, and its own call is the cheapest
     with backend("native"):  # the formulas, which float64 would get, keep more for backward than torch
         return ours(act, x, *operands)

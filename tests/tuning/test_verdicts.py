@@ -10,7 +10,7 @@ from torch._subclasses import FakeTensorMode
 import normkit
 from normkit.compile.backend import backend as compile_backend
 from normkit.lab.files import write_json
-from normkit.ops import backend, verdicts
+from normkit.ops import backend, engine, verdicts
 from tests import formulas
 from tests.ops.costs import cost_of
 from tests.support import assert_near, interleave
@@ -93,12 +93,19 @@ def test_a_damaged_or_stale_file_means_torchs_operators(spoil, monkeypatch, reac
     assert "`normkit tune` turns on" in str(normkit.accelerate(nn.LayerNorm(8)))
 
 
-def test_a_repeated_call_looks_nothing_up(monkeypatch, reaches_triton):
+def test_a_repeated_call_goes_straight_to_the_launcher(monkeypatch, reaches_triton):
     store("layer float32 contiguous")
     norm, x = normkit.LayerNorm(8), torch.randn(8, 8)
     norm(x)
-    monkeypatch.delattr(verdicts, "is_faster")
-    assert reaches_triton(lambda: norm(x))
+    with monkeypatch.context() as patch:
+        patch.delattr(engine, "run_checked")
+        assert reaches_triton(lambda: norm(x))
+    with pytest.raises(normkit.ArgumentError, match="weight must have shape"):
+        normkit.functional.layer_norm(x, 8, nn.Parameter(torch.ones(9)), norm.bias)
+    with pytest.raises(TypeError, match="must be a tensor"):
+        normkit.functional.layer_norm(x, 8, 1.0)
+    store()
+    assert not reaches_triton(lambda: norm(x))
 
 
 def test_each_gpu_has_its_own_verdicts(monkeypatch):

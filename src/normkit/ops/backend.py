@@ -186,13 +186,36 @@ def choose(family: Family, options: Options, operands: Operands, is_rule: bool =
     return fallback
 
 
-_checked = Cache()
+_checked, _found_faster = Cache(), Cache()
+
+
+def _as_judged(family: Family, options: Options, operands: Operands) -> tuple[Any, ...]:
+    """All that a verdict depends on. It is less than a signature, since the launcher checks the rest."""
+    x: Any = operands["x"]
+    key = [family, options, torch.is_grad_enabled(), x.shape, x.stride(), x.device]
+    for name, tensor in operands.items():
+        if tensor is not None:
+            key += name, type(tensor), tensor.dtype, tensor.requires_grad
+    return tuple(key)
+
+
+def remember_as_faster(family: Family, options: Options, operands: Operands) -> None:
+    _found_faster.add(_as_judged(family, options, operands), True)
+
+
+def was_found_faster(family: Family, options: Options, operands: Operands) -> bool:
+    """Whether a verdict has sent such a call to Triton before."""
+    try:
+        return bool(_found_faster) and _as_judged(family, options, operands) in _found_faster
+    except (AttributeError, TypeError, RuntimeError):  # a bad argument or an exotic tensor: the checks tell which
+        return False
 
 
 def forget_choices() -> None:
     """The verdicts have changed."""
     verdicts.known.clear()
     _checked.clear()
+    _found_faster.clear()
 
 
 def once_for_signature(check_and_choose: Callable[[], str], operands: Operands, *rest: object) -> str:

@@ -16,6 +16,8 @@ from normkit.ops.backend import (
     choose,
     chosen,
     once_for_signature,
+    remember_as_faster,
+    was_found_faster,
 )
 from normkit.ops.formulas import FORMULAS
 from normkit.ops.launch import forward_operator
@@ -40,7 +42,7 @@ def run(family: Family, options: Options, operands: Operands) -> Results:
         results = None
         if x.is_cpu and chosen.name in _ON_CPU:
             results = _run_directly("cpu", family, options, operands)
-        elif chosen.name == "triton":
+        elif chosen.name == "triton" or (chosen.name == "auto" and was_found_faster(family, options, operands)):
             results = _run_directly("triton", family, options, operands)
         if results is not None:
             return results
@@ -89,9 +91,12 @@ def run_checked(family: Family, options: Options, operands: Operands, decided: s
         fused = fitted(family, options, operands)
         if fused is None:
             return unfused(family, options, operands, run)
+        is_by_verdict = backend == "triton" and chosen.name == "auto" and decided is None and fused[1] is operands
         options, operands = fused
         results = _run_directly(backend, family, options, operands) if are_plain(operands) else None
         if results is not None:
+            if is_by_verdict:
+                remember_as_faster(family, options, operands)
             return results
 
     operands, to_update = running.separated(options, operands)

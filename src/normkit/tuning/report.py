@@ -10,10 +10,8 @@ from normkit.table import Table, Tabular
 
 
 def _count(values: int) -> str:
-    unit, letter = next(
-        pair for pair in ((2**30, "G"), (2**20, "M"), (2**10, "K"), (1, "")) if values >= pair[0] or pair[0] == 1
-    )
-    return f"{values / unit:.4g}{letter}"
+    power = max(0, values.bit_length() - 1) // 10
+    return f"{values / 1024**power:.4g}{' KMGT'[power]}".strip()
 
 
 def _where_faster(verdict: dict[str, Any], mode: str) -> str:
@@ -23,7 +21,7 @@ def _where_faster(verdict: dict[str, Any], mode: str) -> str:
     sizes, best = {tuple(box[2:]) for box in boxes}, max(map(max, verdict["speedups"][mode]))
     is_everywhere = len(boxes) == 1 and boxes[0][0] < verdict["widths"][0] and boxes[0][1] > verdict["widths"][-1]
     span = f"{_count(min(least for least, _ in sizes))} to {_count(max(most for _, most in sizes))}"
-    return f"{span}{'' if is_everywhere else ' in part'}, up to {best:.1f}×"
+    return f"{span}{'' if is_everywhere else ' for some widths'}, up to {best:.1f}×"
 
 
 @dataclass(frozen=True, repr=False)

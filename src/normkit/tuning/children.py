@@ -19,6 +19,8 @@ PATIENCE = 60.0  # seconds for one call with its compilation, after which its ke
 
 class Child:
     def __init__(self, device: torch.device) -> None:
+        paths = os.pathsep.join(map(os.path.abspath, sys.path))  # so that it runs the same normkit and torch
+        settings = {"PYTHONPATH": paths, "TRITON_INTERPRET": "1" if device.type == "cpu" else "0"}
         self._errors = tempfile.TemporaryFile()  # noqa: SIM115 (`close` closes it)
         self._process: Any = subprocess.Popen(
             [sys.executable, "-P", "-m", "normkit.tuning.worker", str(device), str(PATIENCE)],
@@ -26,7 +28,7 @@ class Child:
             stdout=subprocess.PIPE,
             stderr=self._errors,
             text=True,
-            env=os.environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))},
+            env=os.environ | settings,
             start_new_session=True,  # or Ctrl-C would end it too, and pass for a kernel's crash
         )
         self.is_usable = True

@@ -85,10 +85,12 @@ def main() -> None:
     device, patience = torch.device(sys.argv[1]), float(sys.argv[2])
     replies = os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)  # what a compiler or a kernel prints must not pass for a reply
+    faulthandler.dump_traceback_later(patience, exit=True)
     if device.type == "cuda":
         torch.cuda.set_device(device)
     torch.ones(1, device=device).item()
-    print("{}", file=replies, flush=True)
+    faulthandler.cancel_dump_traceback_later()
+    print("\n{}", file=replies, flush=True)
     for line in sys.stdin:
         request = json.loads(line)
         reply = _answer(request["task"], Trial(Kind(*request["kind"]), request["sizes"], device, patience))

@@ -37,6 +37,13 @@ def test_the_fix_for_a_trained_model_keeps_its_predictions():
     torch.testing.assert_close(model.train()(x), expected)
 
 
+def test_a_trained_backbone_and_a_new_head_each_get_their_own_fix():
+    model = healthy()
+    model[5] = nn.BatchNorm2d(8)
+    found_and_fixed("small-batch", model, batch(2))
+    assert isinstance(model[1], nn.BatchNorm2d) and not model[1].training and isinstance(model[5], nn.GroupNorm)
+
+
 def test_what_counts_as_a_methods_batch():
     assert "2 samples" in found_and_fixed("small-batch", normkit.GhostBatchNorm(3, 2), batch()).message
     assert found("small-batch", normkit.BatchRenorm(3), batch(2))[0].severity == "note"
@@ -63,6 +70,8 @@ def sequences(norm):
         {"mask": torch.where(VALID, 0, -torch.inf)[:, None, None]},
         {"m": VALID[:, None]},
         {"lengths": LENGTHS},
+        {"seq_lens": LENGTHS.tolist()},
+        {"n": LENGTHS},
         {"wav_lens": LENGTHS / 20},
     ],
     ids=lambda told: next(iter(told)),
@@ -86,6 +95,7 @@ def test_padding_is_known_from_the_values_and_masked_clears_it(norm, fill):
 def test_padding_in_tokens_in_pictures_and_in_flattened_rows():
     text = Lambda(lambda self, ids: self.norm(self.table(ids).mT), table=nn.Embedding(50, 6), norm=nn.BatchNorm1d(6))
     assert codes(text, torch.randint(1, 50, (8, 20)) * VALID) == ["padding-in-statistics"]
+    assert codes(nn.InstanceNorm1d(4), F.pad(torch.randn(1, 4, 10), (0, 20))) == ["padding-in-statistics"]
     pictures = Lambda(lambda self, x, pixel_mask: self.norm(x), norm=nn.BatchNorm2d(3))
     assert codes(pictures, (torch.randn(8, 3, 20, 20), VALID[:, None] & VALID[..., None])) == ["padding-in-statistics"]
     rows = Lambda(lambda self, x, mask: self.norm(x.flatten(0, 1)), norm=nn.BatchNorm1d(4))
@@ -110,6 +120,7 @@ def test_what_only_looks_like_padding():
     for told in ({"token_type_ids": (~VALID).long()}, {"mask": torch.rand(8, 20) < 0.5}, {"mask": VALID | True}):
         assert codes(model, x, kwargs=told) == []
     assert codes(model, x[..., :8], kwargs={"mask": torch.ones(8, 8).tril()}) == []
+    assert codes(model, x, kwargs={"labels": LENGTHS}) == codes(model, F.pad(x[:, :2], (0, 0, 0, 2))) == []
     assert codes(model, x.relu()) == codes(model, F.pad(x * VALID[:, None], (3, 0))) == []
 
 

@@ -136,6 +136,8 @@ def compile_in_place(model):
 @pytest.mark.parametrize("kind", ["convolutions", "llama"])
 def test_hooks_offloading_and_rewrites_hide_nothing(change, kind):
     model, x = (llama(rms_norm_eps=0.1), tokens()) if kind == "llama" else (healthy(), batch(2) * 9)
+    if kind != "llama":
+        model[0].bias = nn.Parameter(torch.ones(8))
     expected, y = normkit.doctor(model, (x,)), copy.deepcopy(model).eval()(x)[0]
     change(model)
     report = normkit.doctor(model, (x,))
@@ -165,6 +167,8 @@ def test_a_forward_that_differentiates(create_graph):
 def test_the_report_says_what_it_could_not_see():
     mapped = Lambda(lambda self, x: torch.vmap(self.norm)(x), norm=nn.LayerNorm(6))
     assert "torch.func" in str(normkit.doctor(mapped, (batch(),)))
+    jagged = torch.nested.nested_tensor([torch.randn(3, 4), torch.randn(5, 4)], layout=torch.jagged)
+    assert "nested" in str(normkit.doctor(nn.LayerNorm(4), (jagged,)))
     model = healthy()
     pytest.importorskip("accelerate").cpu_offload(model.eval(), "cpu", offload_buffers=True)
     assert "statistics offloaded" in str(normkit.doctor(model, (batch(),)))

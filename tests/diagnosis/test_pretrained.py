@@ -39,6 +39,12 @@ def test_classifiers(name, training, samples):
     assert "preprocessing" in found("stale-statistics", model, x * 58 + 120)[0].fix
 
 
+def test_photographs_that_were_not_standardized():
+    x = photos()
+    plain = (x - x.min()) / (x.max() - x.min())
+    assert "preprocessing" in found("stale-statistics", from_timm("resnet18.a1_in1k").eval(), plain)[0].fix
+
+
 def test_the_advice_for_a_small_batch_keeps_the_predictions():
     model, x = from_timm("resnet18.a1_in1k"), photos()[:2]
     expected = model.eval()(x)

@@ -39,6 +39,11 @@ def test_a_blocks_own_code_is_blamed_and_not_its_layers(function, dtype, advice)
     assert (first.code, first.layer) == ("nonfinite-forward", "1") and advice in first.fix
 
 
+def test_attention_logits_that_overflow_float16():
+    model = scaled(llama(attn_implementation="eager"), {f"layers.1.self_attn.{name}_proj.weight": 3e3 for name in "qk"})
+    assert found_and_fixed("nonfinite-forward", model.half(), tokens()).layer == "layers.1.self_attn"
+
+
 def test_squares_that_overflow_inside_a_norm_are_found_though_its_output_is_finite():
     class RMSNorm(nn.Module):
         def forward(self, x):
@@ -190,7 +195,7 @@ def test_a_model_with_residual_connections_is_told_which_layer_to_look_at():
     model.layers[2].norm2.weight.data.fill_(1e-9)
     inputs = torch.randn(5, 2, 8), nn.Transformer.generate_square_subsequent_mask(5)
     (finding,) = found("vanishing-gradient", model, inputs)
-    assert "first at 'layers.2.norm2'" in finding.fix
+    assert "first at 'layers.2.norm2'" in finding.fix and "residual" not in finding.fix
     model.layers[2].norm2.reset_parameters()
     assert codes(model, inputs) == []
 
@@ -221,6 +226,15 @@ def test_a_gradient_that_is_not_finite_after_a_finite_forward_pass():
     assert (
         "loss itself" in found("exploding-gradient", model[:2], torch.randn(8, 4), loss=lambda y: y.sqrt().sum())[0].fix
     )
+
+
+@pytest.mark.parametrize("code, factor", [("exploding-gradient", 2e4), ("vanishing-gradient", 1e-7)])
+def test_gradients_that_leave_float16(code, factor):
+    model, x = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4)).half(), torch.randn(8, 4).half()
+    model[1].weight.data.fill_(4 if factor > 1 else 0.01)
+    options = {"loss": lambda y: y.float().sum() * factor}
+    run_fix(found(code, model, x, **options)[0], model)
+    assert codes(model, x.bfloat16(), **options) == []
 
 
 def test_an_untrained_model_in_eval_needs_statistics():

@@ -1,5 +1,6 @@
 """Judging the tensors of a checkpoint without the model that they belong to."""
 
+import dataclasses
 import re
 from collections.abc import Iterator, Mapping
 
@@ -27,6 +28,12 @@ def judge_checkpoint(tensors: Mapping[str, Tensor]) -> Diagnosis:
     """Every copy of a model among the tensors is judged. Layers have the names that they have there."""
     examination = Examination(list(_norms_in(tensors)), has_real_data=False)
     findings = [finding for rule in _RULES for finding in rule(examination)]
+    # A layer without a count may hold constants, such as a scale and a shift that statistics were folded into.
+    uncounted = {visit.name for visit in examination.norms if visit.found.module.num_batches_tracked is None}
+    findings = [
+        dataclasses.replace(each, severity="note") if each.code == "never-updated" and each.layer in uncounted else each
+        for each in findings
+    ]
     findings += map(scales.stale_vectors, _stale_vectors_in(tensors))
     for name in nonfinite_names({name: x for name, x in tensors.items() if _PARAMETER.search(name)}):
         message = f"{name!r} holds NaN or infinite values."

@@ -108,6 +108,7 @@ def _blind_spots(examination: Examination) -> Iterator[str]:
     unseen = {
         f"did not run{hidden}": [visit for visit in examination.norms if not visit.calls],
         "could not be recognized": [visit for visit in examination.norms if visit.calls and not visit.found.norm],
+        "got empty, nested or sparse input": [visit for visit in examination.norms if visit.calls and not visit.shape],
         "have their running statistics offloaded": [
             visit for visit in examination.norms if any(buffer.is_meta for buffer in visit.found.module.buffers())
         ],

@@ -37,7 +37,9 @@ def build_model(name: str, pretrained: bool = False) -> Named:
         raise ArgumentError(f"unknown model {name!r}; give a timm name, hf:NAME or package.module:factory")
     pretrained = pretrained and "." in name
     model = require("timm").create_model(name, pretrained=pretrained)
-    return Named(model, (_IMAGES[0], *model.pretrained_cfg["input_size"]), None, not pretrained)
+    settings = model.pretrained_cfg
+    shape = (_IMAGES[0], *settings["input_size"]) if settings.get("fixed_input_size") else _IMAGES
+    return Named(model, shape, None, not pretrained)
 
 
 def _from_transformers(name: str, pretrained: bool) -> Named:

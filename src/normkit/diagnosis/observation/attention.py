@@ -86,7 +86,7 @@ def _logits_of_layer(given: dict[str, Any]) -> Tensor:
 def _summary(layer: str, logits: Tensor) -> Attention | None:
     is_visible = logits > _MASKED
     has_choice = is_visible.sum(-1) >= _FEWEST_KEYS
-    if not has_choice.any():
+    if not has_choice.any() or not logits.max() < math.inf:
         return None
     is_one_hot = logits[has_choice].softmax(-1).amax(-1) > ONE_HOT
     ranges = (logits.amax(-1) - logits.masked_fill(~is_visible, math.inf).amin(-1)).masked_fill(~has_choice, math.nan)

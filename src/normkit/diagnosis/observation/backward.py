@@ -17,7 +17,7 @@ def roots_of(output: Any, loss: Callable[[Any], Tensor] | None) -> list[Tensor]:
     result = output if loss is None else loss(output)
     if loss is not None and not tensors_in(result):
         raise ArgumentError(f"loss must return a tensor, got {type(result).__name__}")
-    found = [tensor for tensor in tensors_in(result) if tensor.requires_grad]
+    found = [tensor.values() if tensor.is_nested else tensor for tensor in tensors_in(result) if tensor.requires_grad]
     return [tensor for tensor in found if tensor.dim() == 0] or found[:1]
 
 

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from normkit.diagnosis.observation.backward import readers_of_nodes, roots_of, run_backward
+from normkit.diagnosis.observation.functions import FunctionWatch
 from normkit.diagnosis.observation.lending import lend
 from normkit.diagnosis.observation.nonfinite import extremes
 from normkit.diagnosis.observation.recorder import Recorder
@@ -48,10 +49,9 @@ def examine(model: nn.Module, norms: list[Found], step: Step) -> Examination:
 
 def _moments_with(model: nn.Module, norms: list[Found], step: Step, change: Change) -> dict[str, Moments]:
     with _recording(model, norms, step) as (recorder, _):
-        recorder.flips_dropout = change == "dropout flipped"
         for found in filter(tracks_statistics, norms) if change == "norms in eval" else ():
             found.module.training = False
-        _forward(model, step, recorder)
+        _forward(model, step, recorder, flips_dropout=change == "dropout flipped")
     return {
         visit.name: visit.input.moments for visit in recorder.examination.norms if visit.input and visit.input.moments
     }
@@ -77,13 +77,13 @@ def _recording(model: nn.Module, norms: list[Found], step: Step) -> Iterator[tup
         yield recorder, lend(model, step.state)
 
 
-def _forward(model: nn.Module, step: Step, recorder: Recorder) -> Any:
+def _forward(model: nn.Module, step: Step, recorder: Recorder, flips_dropout: bool = False) -> Any:
     examination, output = recorder.examination, None
     try:
-        with recorder:
+        with FunctionWatch(recorder, flips_dropout):
             output = step.example.run(unwrapped(model))
     except (ValueError, RuntimeError) as error:
-        examination.failure, examination.failed_layer = error, recorder.running_layer
+        examination.failure, examination.failed_layer = error, getattr(recorder.current_call, "name", None)
     for y in [y for y in tensors_in(output) if y.is_floating_point() and y.numel() and not y.is_nested][:1]:
         if not extremes(y)[1] < math.inf:  # logits may rightly be −∞
             recorder.nonfinite.see("", "output", y)

@@ -21,7 +21,7 @@ def padded_inputs(model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any
     arguments = {names[index] if index < len(names) else str(index): value for index, value in enumerate(args)}
     tensors = [(name, x) for name, x in _named_tensors("", arguments | kwargs) if x.layout is torch.strided]
     masks = {x: valid for name, x in tensors if (valid := _as_mask(name, x)) is not None}
-    lengths = [x for name, x in tensors if _NAMES_LENGTHS.search(name) and x.dim() == 1 and x.numel()]
+    lengths = [x for name, x in tensors if _are_lengths(name, x, [other for _, other in tensors])]
     for _, x in tensors:
         if x not in masks:
             shares = [1 - float(valid.float().mean()) for valid in masks.values() if _fits(valid, x)]
@@ -34,6 +34,8 @@ def _named_tensors(name: str, value: Any) -> Iterator[tuple[str, Tensor]]:
     if isinstance(fields, Mapping):
         for key, item in fields.items():
             yield from _named_tensors(str(key), item)
+    elif _NAMES_LENGTHS.search(name) and isinstance(value, (list, tuple)) and all(type(n) is int for n in value):
+        yield name, torch.tensor(value)
     else:
         yield from ((name, x) for x in tensors_in(value) if not x.is_nested and not x.is_meta)
 
@@ -71,6 +73,15 @@ def _fits(valid: Tensor, x: Tensor) -> bool:
     return is_batch_first or x.shape[:2] == valid.shape[::-1]
 
 
+def _are_lengths(name: str, x: Tensor, tensors: list[Tensor]) -> bool:
+    """By their name or, since a wrapper hides that, by the longest being the longest axis of another argument."""
+    if x.dim() != 1 or not x.numel():
+        return False
+    if x.dtype not in (torch.int32, torch.int64) or _NAMES_LENGTHS.search(name) or _NAMES_OTHER_DATA.search(name):
+        return bool(_NAMES_LENGTHS.search(name))
+    return bool(x.min() > 0) and any(int(x.max()) == max(other.shape[1:]) for other in tensors if other.dim() > 1)
+
+
 def _share_beyond(lengths: Tensor, x: Tensor) -> float | None:
     if x.dim() < 2 or len(lengths) not in x.shape[:2]:
         return None
@@ -89,7 +100,7 @@ def _share_filled(x: Tensor) -> float:
         steps = x.movedim(axis, 1).reshape(len(x), x.shape[axis], -1)
         is_fill = (steps == steps[:, -1].flatten().cpu().mode().values.item()).all(2)
         runs = is_fill.flip(1).cumprod(1).sum(1)
-        # Runs of one length may be channels that are blank.
-        if not is_fill[:, 0].any() and runs.min() < runs.max():
+        # Runs of one length on a short axis may be channels that are blank.
+        if not is_fill[:, 0].any() and (runs.min() < runs.max() or x.shape[axis] == max(x.shape[1:])):
             shares.append(float(runs[runs > 1].sum()) / is_fill.numel())
     return max(shares)

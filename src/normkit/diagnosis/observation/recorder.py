@@ -1,51 +1,42 @@
-"""Watching one forward pass: every module through hooks, and every function of torch through a mode."""
+"""Watching one forward pass: every module, through hooks."""
 
 import contextlib
 import dataclasses
 import functools
 import math
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any, TypeGuard
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from normkit.diagnosis.observation import depths, norm_input
-from normkit.diagnosis.observation.attention import PRODUCTS, AttentionWatch
 from normkit.diagnosis.observation.lineage import Lineages
 from normkit.diagnosis.observation.nonfinite import NonFiniteWatch, extremes
 from normkit.diagnosis.observation.padding import padded_inputs
-from normkit.diagnosis.observation.records import Depth, Dropout, Examination, Lineage, Loudest, NormVisit
+from normkit.diagnosis.observation.records import Depth, Examination, Lineage, Loudest, NormVisit
 from normkit.errors import ArgumentError
 from normkit.internals import ConvolutionBase, is_transformed, unwatched, version_of
 from normkit.ops.running import is_recomputing
-from normkit.ops.witness import Witness
-from normkit.state import LINEAR_LAYERS, tensors_in
+from normkit.state import LINEAR_LAYERS
 from normkit.surgery.masked import mask_in_force
-from normkit.surgery.redirect import arguments_of
-
-_DROPOUTS = F.dropout, F.dropout1d, F.dropout2d, F.dropout3d  # alpha dropout keeps the variance
-_NORMS = F.batch_norm, F.instance_norm, F.group_norm, F.layer_norm, F.rms_norm
-_DIFFERENTIATIONS = torch.autograd.grad, torch.autograd.backward, Tensor.backward
-_FOLLOW_THE_FIRST = {*PRODUCTS, "scaled_dot_product_attention", "multi_head_attention_forward"}  # which is the query
-_SUMS = {"add", "add_", "__add__", "__iadd__", "__radd__", "addcmul"}
 
 
 @dataclasses.dataclass
-class _Call:
+class Call:
     """Of a module, while it runs."""
 
     name: str
     module: nn.Module
+    is_norm: bool
     visit: NormVisit | None  # in a norm's first call
     operands: list[Tensor] = dataclasses.field(default_factory=list)
     peak: float = 0.0
     quantiles: tuple[float, ...] | None = None
 
 
-def _is_measurable(x: Any) -> TypeGuard[Tensor]:
+def is_measurable(x: Any) -> TypeGuard[Tensor]:
     is_dense = isinstance(x, Tensor) and x.layout is torch.strided and not x.is_nested
     return is_dense and x.is_floating_point() and x.itemsize > 1 and x.numel() > 0
 
@@ -55,7 +46,7 @@ def _first_of(output: Any) -> Any:
 
 
 @contextlib.contextmanager
-def _unseen(x: Tensor) -> Iterator[None]:
+def unseen(x: Tensor) -> Iterator[None]:
     """Measuring is no part of the model's computation."""
     if x.is_meta:
         raise ArgumentError("doctor needs values, and the model computes on the meta device; load its weights first")
@@ -63,23 +54,20 @@ def _unseen(x: Tensor) -> Iterator[None]:
         yield
 
 
-class Recorder(Witness):
-    """Fills in an examination. As a `Witness`, it leaves accelerated norms on their kernels."""
+class Recorder:
+    """Fills in an examination."""
 
     def __init__(self, examination: Examination, with_quantiles: bool) -> None:
-        super().__init__()
         self.examination, self.with_quantiles = examination, with_quantiles
-        self.flips_dropout = False
         self.bias_nodes: list[tuple[NormVisit, Any]] = []
-        self.nonfinite = NonFiniteWatch()
+        self.lineages, self.nonfinite = Lineages(), NonFiniteWatch()
         self._visits = {visit.found.module: visit for visit in examination.norms}
-        self._calls: list[_Call] = []
-        self._lineages, self._attention = Lineages(), AttentionWatch()
+        self._calls: list[Call] = []
         self._biased: dict[int, tuple[str, weakref.ref[Tensor], int]] = {}
 
     @property
-    def running_layer(self) -> str | None:
-        return self._calls[-1].name if self._calls else None
+    def current_call(self) -> Call | None:
+        return self._calls[-1] if self._calls else None
 
     def attach(self, model: nn.Module) -> None:
         for name, module in model.named_modules():
@@ -87,33 +75,28 @@ class Recorder(Witness):
                 module.register_forward_pre_hook(functools.partial(self._before, name), with_kwargs=True)
                 module.register_forward_hook(self._after)
 
-    def attaching(self, attach: Callable[..., Any], call: tuple[Any, ...], *tensors: Tensor) -> Any:
-        return attach(call, *tensors)
-
     def _is_hidden(self) -> bool:
         self.examination.has_hidden_calls |= is_transformed()
         return is_transformed() or is_recomputing()
-
-    # Modules
 
     def _before(self, name: str, module: nn.Module, args: Any, kwargs: Any) -> None:
         if self._is_hidden():
             return
         with unwatched():
-            parent, visit = self.running_layer, self._visits.get(module)
-            call = _Call(name, module, visit if visit is not None and visit.calls == 0 else None)
+            parent, visit = self.current_call, self._visits.get(module)
+            call = Call(name, module, visit is not None, visit if visit is not None and visit.calls == 0 else None)
             self._calls.append(call)
             if parent is None:
                 self._see_arguments(name, module, args, kwargs)
             given = [value for value in (*args, *kwargs.values()) if isinstance(value, Tensor)]
-            call.operands = self._lineages.main_operands(given)
+            call.operands = self.lineages.main_operands(given)
             self.examination.has_residuals |= any(kwargs.get(key) is not None for key in ("residual", "skip"))
             if visit is not None:
                 visit.calls += 1
-            if not _is_measurable(x := args[0] if args else next(iter(kwargs.values()), None)):
+            if not is_measurable(x := args[0] if args else next(iter(kwargs.values()), None)):
                 return
-            with _unseen(x):
-                self.nonfinite.see(parent or "", "inside", x)
+            with unseen(x):
+                self.nonfinite.see(parent.name if parent else "", "inside", x)
                 if visit is not None or depths.has_weights(module):
                     call.peak = self._peak(name, x)
                     call.quantiles = depths.quantiles_of(x) if self.with_quantiles else None
@@ -124,33 +107,32 @@ class Recorder(Witness):
         inputs = list(padded_inputs(model, args, kwargs))
         self.examination.has_float_input = any(x.is_floating_point() for x, _ in inputs)
         for x, padding in inputs:
-            self._lineages.set(x, Lineage(padding, frozenset(len(x) * size for size in x.shape[1:] if size > 1)))
-            if _is_measurable(x) and not x.is_meta and (x is inputs[0][0] or not extremes(x)[1] < math.inf):
+            self.lineages.set(x, Lineage(padding, frozenset(len(x) * size for size in x.shape[1:] if size > 1)))
+            if is_measurable(x) and not x.is_meta and (x is inputs[0][0] or not extremes(x)[1] < math.inf):
                 self.nonfinite.see(name, "input", x)
 
     def _see_norm(self, visit: NormVisit, x: Tensor, positional: int, kwargs: Any) -> None:
         visit.shape, norm = tuple(x.shape), visit.found.norm
         if norm is None:
             if positional + len(kwargs) == 1 and norm_input.is_rowwise(visit, x):
-                self._measure(visit, x, None)
+                self.measure(visit, x, None)
             return
-        if norm.tail is not None:
-            source, tensor, version = self._biased.get(id(x), (None, lambda: None, 0))
-            if tensor() is x and version == version_of(x):
-                visit.biased_source = source
-                self.bias_nodes.append((visit, x.grad_fn))
         is_combined = any(kwargs.get(key) is not None for key in ("residual", "gate")) or (
             positional > 1 and not norm.is_ours
         )
         # Any other norm shows what it normalizes when it calls torch's function.
         if not is_combined and (norm.tail is not None or norm.is_ours or norm_input.is_rowwise(visit, x)):
-            self._measure(visit, x, kwargs.get("mask"))
+            self.measure(visit, x, kwargs.get("mask"))
         elif norm.is_ours and kwargs.get("gate") is None and kwargs.get("branch_scale") is None:
-            self._measure(visit, x + kwargs["residual"], None)
+            self.measure(visit, x + kwargs["residual"], None)
 
-    def _measure(self, visit: NormVisit, x: Tensor, mask: Tensor | None) -> None:
+    def measure(self, visit: NormVisit, x: Tensor, mask: Tensor | None) -> None:
+        source, tensor, version = self._biased.get(id(x), (None, lambda: None, 0))
+        if tensor() is x and version == version_of(x):
+            visit.biased_source = source
+            self.bias_nodes.append((visit, x.grad_fn))
         mask = mask_in_force(visit.found.module, x) if mask is None else mask
-        visit.input = norm_input.measure(visit, x.detach(), mask, self._lineages.of(x) or Lineage(is_normalized=True))
+        visit.input = norm_input.measure(visit, x.detach(), mask, self.lineages.of(x) or Lineage(is_normalized=True))
 
     def _peak(self, name: str, x: Tensor) -> float:
         peak, in_float16 = depths.peak_of(x), self.examination.float16_peaks
@@ -164,18 +146,18 @@ class Recorder(Witness):
         while (call := self._calls.pop()).module is not module:  # the model has caught an error of that call
             pass
         with unwatched():
-            if not _is_measurable(y := _first_of(output)):
+            if not is_measurable(y := _first_of(output)):
                 return
-            with _unseen(y):
+            with unseen(y):
                 self.nonfinite.see(call.name, "output", y)
-                if self._lineages.of(y) is None:  # a kernel made it
-                    self._lineages.pass_on(call.operands, y)
-                if module in self._visits or depths.has_weights(module):
+                if self.lineages.of(y) is None:  # a kernel made it
+                    self.lineages.pass_on(call.operands, y)
+                if call.is_norm or depths.has_weights(module):
                     self._see_output(call, y)
 
-    def _see_output(self, call: _Call, y: Tensor) -> None:
+    def _see_output(self, call: Call, y: Tensor) -> None:
         module: Any = call.module
-        is_norm, peak = module in self._visits, self._peak(call.name, y)
+        is_norm, peak = call.is_norm, self._peak(call.name, y)
         self.nonfinite.settle(math.isfinite(peak))
         depth = Depth(call.name, is_norm, *depths.mean_and_variance(y), None, call.quantiles, max(peak, call.peak))
         self.examination.depths.append(depth)
@@ -183,75 +165,16 @@ class Recorder(Witness):
             y.register_hook(functools.partial(_note_gradient, depth))
 
         is_linear = isinstance(module, (nn.Linear, nn.Embedding))
-        if (lineage := self._lineages.of(y)) is not None and is_norm:
-            self._lineages.set(y, lineage._replace(is_normalized=True, dropout=None))
+        if (lineage := self.lineages.of(y)) is not None and is_norm:
+            self.lineages.set(y, lineage._replace(is_normalized=True, dropout=None))
         elif lineage is not None:
-            self._lineages.set(y, lineage._replace(features_from=call.name if is_linear else None))
+            self.lineages.set(y, lineage._replace(features_from=call.name if is_linear else None))
         if y.dim() and not isinstance(module, ConvolutionBase):
             channel = int(y.abs().reshape(-1, y.shape[-1]).amax(0).argmax())
             self.examination.loudest.append(Loudest(call.name, channel, y.shape[-1], peak))
         is_channels_first = y.dim() == 2 + (len(module.kernel_size) if isinstance(module, ConvolutionBase) else 0)
         if isinstance(module, LINEAR_LAYERS) and is_channels_first and module.bias is not None:
             self._biased[id(y)] = call.name, weakref.ref(y), version_of(y)
-
-    # Functions
-
-    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        if not self._calls or is_transformed() or is_recomputing():
-            return function(*args, **kwargs)
-        if function in _DIFFERENTIATIONS:  # the step's own backward pass is still to come
-            return function(*args, **kwargs | {"retain_graph": True})
-        call, name = self._calls[-1], getattr(function, "__name__", "")
-        if function in _DROPOUTS:
-            return self._drop(call, function, arguments_of(function, args, kwargs))
-        if function in _NORMS and call.visit is not None and call.visit.found.norm is not None:
-            self._see_function_of_norm(call.visit, function, arguments_of(function, args, kwargs))
-
-        result = function(*args, **kwargs)
-        results = [args[0]] if name == "__setitem__" else result if type(result) in (tuple, list) else [result]
-        if results and isinstance(results[0], Tensor) and name != "__get__":
-            with unwatched():
-                self._see_function(call, function, args, kwargs, results)
-        elif isinstance(result, Tensor):  # a property, such as `mT`
-            self._lineages.pass_on(self._lineages.main_operands(args[:1]), result)
-        return result
-
-    def _see_function(self, call: _Call, function: Any, args: Any, kwargs: Any, results: Any) -> None:
-        name, operands, first = getattr(function, "__name__", ""), tensors_in((args, kwargs)), results[0]
-        followed = [operand for operand in operands if self._lineages.of(operand) is not None]
-        main = followed[:1] if name in _FOLLOW_THE_FIRST else self._lineages.main_operands(followed)
-        self.examination.has_residuals |= name in _SUMS and len(main) > 1
-        for result in results:
-            if isinstance(result, Tensor):
-                self._lineages.pass_on(main, result)
-        if not _is_measurable(first) or first.is_meta:
-            return
-        if name in _FOLLOW_THE_FIRST or name == "softmax":
-            with _unseen(first):
-                if attention := self._attention.see(call.name, function, args, kwargs, operands, first):
-                    self.examination.attentions.append(attention)
-        elif call.module in self._visits and first.dtype is torch.float16 and followed:
-            # Squares that overflow leave a norm's output finite, and zero.
-            self.nonfinite.see(call.name, "inside", first)
-            self.nonfinite.settle(math.isfinite(depths.peak_of(first)))
-
-    def _see_function_of_norm(self, visit: NormVisit, function: Any, arguments: dict[str, Any]) -> None:
-        visit.is_held_by_call = function is F.batch_norm and not arguments["training"]
-        x, norm = arguments["input"], visit.found.norm
-        if _is_measurable(x) and norm is not None and norm.tail is None:
-            with _unseen(x):
-                self._measure(visit, x, None)
-
-    def _drop(self, call: _Call, function: Any, arguments: dict[str, Any]) -> Tensor:
-        x, rate, is_active = arguments["input"], arguments["p"], arguments["training"]
-        y = function(**arguments | {"training": is_active != self.flips_dropout})
-        if (lineage := self._lineages.of(x)) is not None:
-            is_module = getattr(call.module, "p", None) == rate and not call.module._modules
-            dropout = Dropout(call.name, is_module, rate, is_active) if rate > 0 else lineage.dropout
-            y = y.view_as(y) if y is x and not arguments["inplace"] else y  # x may be read elsewhere, without dropout
-            self._lineages.set(y, lineage._replace(dropout=dropout))
-        return y
 
 
 def _note_gradient(depth: Depth, gradient: Tensor | None) -> None:

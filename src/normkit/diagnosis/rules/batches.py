@@ -1,12 +1,13 @@
 """What the statistics of a batch are taken from: too few samples, one rank's alone, or padding."""
 
 import math
+from collections.abc import Iterator
 
 import torch.distributed as dist
 from torch import nn
 
-from normkit.diagnosis.findings import Severity, Verdict, for_each_norm, only, path
-from normkit.diagnosis.observation.records import NormVisit
+from normkit.diagnosis.findings import Finding, Verdict, for_each_norm, only, path
+from normkit.diagnosis.observation.records import Examination, NormVisit
 from normkit.layers.batch_norm import SyncBatchNorm
 from normkit.registry import METHODS
 
@@ -14,8 +15,10 @@ from normkit.registry import METHODS
 SMALL_BATCH = 8
 # A method that mixes several statistics can ignore the noise of one that has less than this share.
 LEAST_BATCH_SHARE = 0.05
-# Running statistics are within 5% of their target after 3/momentum updates.
-SETTLED = 3
+# Running statistics owe more to the data than to their initial values after 1/momentum updates.
+SETTLED = 1
+# The standard deviation of a norm's gains. Initializers give at most DCGAN's 0.02.
+TRAINED_GAINS = 0.05
 # Padding of this share that lies one standard deviation from the data moves the mean by a tenth of one.
 PADDING_SHARE = 0.1
 
@@ -43,11 +46,12 @@ def has_initial_statistics(visit: NormVisit) -> bool:
 
 
 def has_learned_statistics(visit: NormVisit) -> bool:
-    """Many checkpoints lack the count of batches."""
+    """Many checkpoints lack the count of batches, which then begins again."""
     if not visit.statistics or has_initial_statistics(visit):
         return False
-    count, momentum = batches_seen(visit), getattr(visit.found.module, "momentum", None) or 0.1
-    return count == 0 or count * max(momentum, 0.01) >= SETTLED
+    count, momentum, gain = batches_seen(visit), getattr(visit.found.module, "momentum", None) or 0.1, visit.gain
+    is_gain_trained = gain is not None and not gain.is_meta and float(gain.detach().std(correction=0)) > TRAINED_GAINS
+    return count == 0 or count * max(momentum, 0.01) >= SETTLED or is_gain_trained
 
 
 def _samples(visit: NormVisit) -> int:
@@ -63,25 +67,40 @@ def _batch_share(visit: NormVisit) -> float:
     return float(module.get_parameter("gate").detach().clamp(0, 1).mean()) if visit.method == "batch-instance" else 1.0
 
 
-@for_each_norm
-def small_batch(visit: NormVisit) -> Verdict:
-    if not uses_the_batch(visit) or not visit.shape or _batch_share(visit) < LEAST_BATCH_SHARE:
-        return None
-    module, (ranks, is_synced) = visit.found.module, ranks_of(visit.found.module)
-    available = _samples(visit) * (ranks if is_synced else 1)
-    samples = min(available, getattr(module, "ghost_size", available))
-    if samples >= SMALL_BATCH:
-        return None
-    message = f"Batch statistics come from {samples} samples; below {SMALL_BATCH} their noise costs accuracy."
-    severity: Severity = "warning"
-    if visit.method == "batch-renorm" and (module.r_max, module.d_max) != (1, 0):
-        severity, message = "note", message + " Batch Renorm corrects for much of that."
-    if available >= SMALL_BATCH:
-        return severity, message, f"{path(visit.name)}.ghost_size = {SMALL_BATCH}"
-    if has_learned_statistics(visit) and module.training:
-        message += " Its running statistics are trained, so train with those. Another method would have to learn anew."
-        return severity, message, "normkit.freeze(model)"
-    return severity, message, f'normkit.swap(model, "{visit.method}", "group")'
+def _available_samples(visit: NormVisit) -> int:
+    ranks, is_synced = ranks_of(visit.found.module)
+    return _samples(visit) * (ranks if is_synced else 1)
+
+
+def small_batch(examination: Examination) -> Iterator[Finding]:
+    live = [visit for visit in examination.norms if uses_the_batch(visit) and visit.shape]
+    sizes = {
+        visit.name: min(_available_samples(visit), getattr(visit.found.module, "ghost_size", math.inf))
+        for visit in live
+    }
+    small = [visit for visit in live if sizes[visit.name] < SMALL_BATCH and _batch_share(visit) >= LEAST_BATCH_SHARE]
+    trained = {visit.name for visit in small if has_learned_statistics(visit) and visit.found.module.training}
+    # A pretrained backbone and a new head need different fixes, and neither fix may reach the other.
+    over_the_batch = [visit for visit in examination.norms if visit.statistics or uses_the_batch(visit)]
+    is_uniform = len(small) == len(over_the_batch) and len(trained) in (0, len(small))
+    for visit in small:
+        module, chosen = visit.found.module, "" if is_uniform else f", {only(visit)}"
+        message = (
+            f"Batch statistics come from {sizes[visit.name]} samples; below {SMALL_BATCH} their noise costs accuracy."
+        )
+        is_corrected = visit.method == "batch-renorm" and (module.r_max, module.d_max) != (1, 0)
+        message += " Batch Renorm corrects for much of that." * is_corrected
+        if _available_samples(visit) >= SMALL_BATCH:
+            fix = f"{path(visit.name)}.ghost_size = {SMALL_BATCH}"
+        elif visit.name in trained:
+            message += (
+                " Its running statistics are trained, so train with those. Another method would have to learn anew."
+            )
+            fix = f"normkit.freeze(model{chosen})"
+        else:
+            message += " After the swap, the model has to be trained."
+            fix = f'normkit.swap(model, "{visit.method}", "group"{chosen})'
+        yield Finding("small-batch", visit.name, "note" if is_corrected else "warning", message, fix)
 
 
 @for_each_norm
@@ -112,7 +131,7 @@ def padding_in_statistics(visit: NormVisit) -> Verdict:
         "statistics. A sample's result then depends on how far it is padded."
     )
     fix = (
-        f"# Run the model in this block. `valid` is False at the padding, and has shape {(shape[0], *shape[2:])}.\n"
-        f"with normkit.masked(model, valid, {only(visit)}): ..."
+        f"# `valid` has shape {(shape[0], *shape[2:])}, and is False at the padding.\n"
+        f"with normkit.masked(model, valid, {only(visit)}):\n    ...  # run the model here"
     )
     return "warning", message, fix

@@ -3,16 +3,20 @@
 import math
 from collections.abc import Iterator
 
+import torch
+
 from normkit.diagnosis.findings import Finding
 from normkit.diagnosis.observation.records import Depth, Examination
 from normkit.diagnosis.rules.batches import has_initial_statistics
-from normkit.diagnosis.rules.precision import cause_of
+from normkit.diagnosis.rules.precision import FLOAT16_LIMIT, WIDER_RANGE, cause_of
 from normkit.diagnosis.rules.scales import rescaling
 from normkit.diagnosis.rules.statistics import RECALIBRATE, broken_channels
 from normkit.diagnosis.rules.wiring import degenerate
 
 # Between the first layers and the last.
 GRADIENT_RANGE = 1e4
+# A gradient with a smaller norm has only subnormal values in float16, which the next layer may round to 0.
+FLOAT16_GRADIENT = torch.finfo(torch.float16).tiny
 
 
 def _size(depth: Depth) -> float:
@@ -43,6 +47,8 @@ def _nonfinite(examination: Examination, reached: list[Depth]) -> Finding:
     largest = max((size for size in map(_size, reached) if size < math.inf), default=0.0)
     if not examination.has_finite_loss:
         fix = "The loss itself is not finite. Look in it for the logarithm of 0, or a mean over no targets."
+    elif overflowed[-1].layer in examination.float16_peaks and largest > FLOAT16_LIMIT / GRADIENT_RANGE:
+        fix = WIDER_RANGE
     elif largest > GRADIENT_RANGE * _size(reached[-1]):
         fix = rescaling(examination)
     else:
@@ -55,7 +61,12 @@ def _zero(examination: Examination, reached: list[Depth]) -> Iterator[Finding]:
         return
     count = next((index for index, depth in enumerate(reached) if _size(depth)), len(reached))
     message = f"The gradient is exactly zero in the first {count} layers, of which this is the last."
-    if count < len(reached) and _size(reached[count]) < _size(reached[-1]) / GRADIENT_RANGE:
+    if (
+        reached[count - 1].layer in examination.float16_peaks
+        and _size(reached[min(count, len(reached) - 1)]) < FLOAT16_GRADIENT
+    ):
+        fix = f"# Scale the loss with torch.amp.GradScaler, or:\n{WIDER_RANGE}"
+    elif count < len(reached) and _size(reached[count]) < _size(reached[-1]) / GRADIENT_RANGE:
         fix = rescaling(examination)
     else:
         fix = (

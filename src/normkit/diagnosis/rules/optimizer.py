@@ -37,11 +37,14 @@ def missing_from_optimizer(examination: Examination) -> Iterator[Finding]:
     for visit in examination.norms if examination.optimizers else ():
         if missing := [name for name, parameter in _trained(visit).items() if parameter not in groups]:
             message = (
-                f"The optimizer lacks its {' and '.join(missing)}, which get gradients and never change. "
+                f"The optimizer lacks its {' and '.join(missing)}, so training cannot change that. "
                 "It may have been made before this layer was added or replaced."
             )
-            parameters = f"[{path(visit.name)}.get_parameter(name) for name in {missing}]"
-            fix = f'{list(examination.optimizers)[-1]}.add_param_group({{"params": {parameters}, "weight_decay": 0.0}})'
+            fix = (
+                f"norm = {path(visit.name)}\n"
+                f"missing = [{', '.join(f'norm.get_parameter({name!r})' for name in missing)}]\n"
+                f'{list(examination.optimizers)[-1]}.add_param_group({{"params": missing, "weight_decay": 0.0}})'
+            )
             yield Finding("missing-from-optimizer", visit.name, "warning", message, fix)
 
 
@@ -64,12 +67,15 @@ def weight_decay_on_norms(examination: Examination) -> Iterator[Finding]:
         )
         fix = (
             "# Before making the learning-rate scheduler:\n"
-            f"norms = [m for m in model.modules() if type(m).__name__ in {kinds}]\n"
+            f"kinds = {kinds}\n"
+            "norms = [m for m in model.modules() if type(m).__name__ in kinds]\n"
             "exempt = {p for m in norms for p in m.parameters()}\n"
             f"for group in list({optimizer}.param_groups):\n"
-            '    if moved := [p for p in group["params"] if p in exempt]:\n'
-            '        group["params"] = [p for p in group["params"] if p not in exempt]\n'
-            f'        {optimizer}.add_param_group(group | {{"params": moved, "weight_decay": 0.0}})'
+            '    held = group["params"]\n'
+            "    if moved := [p for p in held if p in exempt]:\n"
+            '        group["params"] = [p for p in held if p not in exempt]\n'
+            '        changes = {"params": moved, "weight_decay": 0.0}\n'
+            f"        {optimizer}.add_param_group(group | changes)"
         )
         yield Finding("weight-decay-on-norms", first.name, "warning", message, fix)
 
@@ -99,6 +105,6 @@ def stuck_gains(examination: Examination) -> Iterator[Finding]:
             f"Its weight is {dtype_name(gain.dtype)}, in which a step of {step:.1e} rounds to nothing for "
             f"{stuck:.0%} of the values, so it cannot learn."
         ) + " Pass optimizer= to judge by your own step." * (not group)
-        fix = "model.float()  # before making the optimizer. Compute in half precision with torch.autocast"
+        fix = "# Before making the optimizer. torch.autocast keeps the speed.\nmodel.float()"
         severity: Severity = "warning" if group or visit.is_model_training else "note"
         yield Finding("stuck-gains", visit.name, severity, message, fix)

@@ -15,7 +15,7 @@ FLOAT16_LIMIT = torch.finfo(torch.float16).max
 HEADROOM = 4
 
 BACK_TO_A_CHECKPOINT = "Go back to a checkpoint from before training diverged."
-_WIDER_RANGE = "model.bfloat16()  # which has float32's range. Under autocast, pass dtype=torch.bfloat16 instead"
+WIDER_RANGE = "model.bfloat16()  # or dtype=torch.bfloat16 in autocast"
 
 
 def nonfinite_forward(examination: Examination) -> Iterator[Finding]:
@@ -42,7 +42,7 @@ def cause_of(origin: Origin, examination: Examination) -> tuple[str, str]:
         if visit.name == origin.layer and visit.eps is not None and visit.eps[1] == 0:
             return "Its eps is 0.", f"{path(visit.name)}.{visit.eps[0]} = 1e-5"
     if origin.is_overflow and origin.dtype is torch.float16:
-        return f"It computes in float16, which ends at {FLOAT16_LIMIT:,.0f}.", _WIDER_RANGE
+        return f"It computes in float16, which ends at {FLOAT16_LIMIT:,.0f}.", WIDER_RANGE
     finite = [depth.peak for depth in examination.depths if depth.peak < torch.inf]
     if max(finite, default=0) > torch.finfo(origin.dtype).max ** 0.5 and origin.dtype is not torch.float16:
         return f"Before it, values have grown to {max(finite):.1e}.", rescaling(examination)
@@ -68,7 +68,7 @@ def large_activations(examination: Examination) -> Iterator[Finding]:
                 yield Finding("large-activations", large[0], "note", message, fix)
             else:
                 yield Finding(
-                    "float16-headroom", large[0], "warning", message + " Another input may overflow.", _WIDER_RANGE
+                    "float16-headroom", large[0], "warning", message + " Another input may overflow.", WIDER_RANGE
                 )
             return
 

@@ -10,10 +10,10 @@ from normkit.diagnosis.rules.batches import has_learned_statistics
 from normkit.diagnosis.rules.statistics import RECALIBRATE, has_moved
 from normkit.weights.spectral_vectors import SpectralVectors
 
-# eps over the median variance. At 1 the output is 0.71 of its size, which training may have made up for.
-# The most among pretrained models is 0.03 for transformers, and 0.8 in MobileNetV3.
-EPS_RATIO, TRAINED_EPS_RATIO = 1, 10
-LARGEST_USUAL_EPS = 1e-3  # Keras's
+# eps over the median variance. At 1 the output is 0.71 of its size, and at 10 it is 0.3. Pretrained transformers reach
+# 0.03 and MobileNetV3 0.8. Newly initialized ones, which soon grow out of it, reach 3.6.
+EPS_RATIO, SERIOUS_EPS_RATIO = 1, 10
+LARGEST_USUAL_EPS = 1e-3  # Keras's. A larger one may be a momentum, passed in its place
 # The largest value over the median one. With one 8-bit scale for both, the median rounds to 0 from 254 on.
 # Pretrained ViT stays under 900, and BERT, GPT-2 and SmolLM2 reach 1,900, 3,300 and 14,000.
 OUTLIER_RATIO = 1000
@@ -42,12 +42,13 @@ def eps_dominates(visit: NormVisit) -> Verdict:
         f"its input, at the median, so it leaves values {size:.2g} of their normalized size."
     )
     fix = f"{path(visit.name)}.{attribute} = {min(1e-5, 10.0 ** math.floor(math.log10(variance / 100))):g}"
+    is_serious = eps > LARGEST_USUAL_EPS or eps > SERIOUS_EPS_RATIO * variance
     if not has_moved(visit.gain):
-        return "warning", message, fix + "  # or scale up its input"
+        return "warning" if is_serious else "note", message, fix + "  # or scale up its input"
     # Running statistics show that it was trained on such input. Weight decay kills many channels of small networks.
     is_as_trained = has_learned_statistics(visit) and eps <= LARGEST_USUAL_EPS
-    caution = "# The model is trained. If that was with this eps and input this small, leave both as they are.\n"
-    return "note" if is_as_trained or eps < TRAINED_EPS_RATIO * variance else "warning", message, caution + fix
+    caution = "# The model is trained. If it was with this eps, leave it.\n"
+    return "warning" if is_serious and not is_as_trained else "note", message, caution + fix
 
 
 def outlier_channels(examination: Examination) -> Iterator[Finding]:
@@ -128,6 +129,6 @@ def rescaling(examination: Examination) -> str:
     # Later layers inherit a wrong scale, so it is the first that comes near the worst.
     _, layer, size = next(odd for odd in oddness if odd[0] >= max(oddness)[0] / 2)
     return (
-        f"The model has residual connections, so look at the scale of its weights, and first at {layer!r}, whose "
-        f"output has a size of {size:.1e}. Initialize it again, or go back to a checkpoint."
+        f"Look at the scale of the weights, and first at {layer!r}, whose output has a size of {size:.1e}. "
+        "Initialize it again, or go back to a checkpoint."
     )

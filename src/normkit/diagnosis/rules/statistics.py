@@ -14,6 +14,7 @@ from normkit.diagnosis.rules.batches import (
     has_learned_statistics,
     sees_padding,
 )
+from normkit.internals import NormBase
 from normkit.reference.moments import Moments
 from normkit.surgery.freeze import Frozen, tracks_statistics
 
@@ -103,7 +104,7 @@ def updated_twice(visit: NormVisit) -> Verdict:
 def momentum_as_decay(visit: NormVisit) -> Verdict:
     """A momentum of 1 is no decay, since that would never update. Meta-learning sets it on purpose."""
     momentum = getattr(visit.found.module, "momentum", None)
-    has_torchs_meaning = visit.method not in (None, "custom") and tracks_statistics(visit.found)
+    has_torchs_meaning = isinstance(visit.found.module, NormBase) and tracks_statistics(visit.found)
     if not has_torchs_meaning or momentum is None or not HIGHEST_MOMENTUM < float(momentum) < 1:
         return None
     message = (
@@ -199,9 +200,13 @@ def stale_statistics(examination: Examination) -> Iterator[Finding]:
             ):
                 continue
         message, fix = str(off), recalibration(visit)
-        if is_first and examination.has_float_input and has_learned_statistics(visit):
-            message += " No norm comes before this one, so the likely cause is the preprocessing of the input."
-            advice = "Check the preprocessing first: range, mean, std and channel order must be those of training."
+        is_catching_up = has_initial_statistics(visit) or (is_updating(visit) and not has_learned_statistics(visit))
+        if is_first and examination.has_float_input and not is_catching_up:
+            message += (
+                " No norm comes before this one, so the likely cause is the preprocessing: the input's range, mean, "
+                "standard deviation or order of channels."
+            )
+            advice = "Make the preprocessing that of training."
             fix = (
                 f"# {advice}\n# Only if the data has really changed:\n{fix}"
                 if tracks_statistics(visit.found)

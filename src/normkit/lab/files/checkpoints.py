@@ -27,9 +27,9 @@ class Entry(NamedTuple):
 def names_a_checkpoint(text: str) -> bool:
     """As against a model, whose name may be that of a folder of other things."""
     path = Path(text).expanduser()
-    if path.is_dir():
-        return bool(_weights_files(path)) or os.sep in text
-    return path.suffix.lower() in _SUFFIXES or (path.is_file() and path.suffix != ".py")
+    if path.exists():
+        return path.is_file() or os.sep in text or bool(_weights_files(path))
+    return ":" not in text and (os.sep in text or path.suffix.lower() in _SUFFIXES)
 
 
 def weights_file(path: Path) -> Path:

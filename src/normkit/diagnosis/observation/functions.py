@@ -1,0 +1,92 @@
+"""Watching the functions of torch that a forward pass calls between and inside its modules."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from normkit.diagnosis.observation import depths
+from normkit.diagnosis.observation.attention import PRODUCTS, AttentionWatch
+from normkit.diagnosis.observation.recorder import Call, Recorder, is_measurable, unseen
+from normkit.diagnosis.observation.records import Dropout, NormVisit
+from normkit.internals import is_transformed, unwatched
+from normkit.ops.running import is_recomputing
+from normkit.ops.witness import Witness
+from normkit.state import tensors_in
+from normkit.surgery.redirect import arguments_of
+
+_DROPOUTS = F.dropout, F.dropout1d, F.dropout2d, F.dropout3d  # alpha dropout keeps the variance
+_NORMS = F.batch_norm, F.instance_norm, F.group_norm, F.layer_norm, F.rms_norm
+_DIFFERENTIATIONS = torch.autograd.grad, torch.autograd.backward, Tensor.backward
+_FOLLOW_THE_FIRST = {*PRODUCTS, "scaled_dot_product_attention", "multi_head_attention_forward"}  # which is the query
+_SUMS = {"add", "add_", "__add__", "__iadd__", "__radd__", "addcmul"}
+
+
+class FunctionWatch(Witness):
+    """As a `Witness`, and not any other mode, it leaves accelerated norms on their kernels."""
+
+    def __init__(self, recorder: Recorder, flips_dropout: bool) -> None:
+        super().__init__()
+        self._recorder, self._flips_dropout = recorder, flips_dropout
+        self._lineages, self._attention = recorder.lineages, AttentionWatch()
+
+    def attaching(self, attach: Callable[..., Any], call: tuple[Any, ...], *tensors: Tensor) -> Any:
+        return attach(call, *tensors)
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        call, kwargs = self._recorder.current_call, kwargs or {}
+        if call is None or is_transformed() or is_recomputing():
+            return function(*args, **kwargs)
+        if function in _DIFFERENTIATIONS:  # the step's own backward pass is still to come
+            return function(*args, **kwargs | {"retain_graph": True})
+        if function in _DROPOUTS:
+            return self._drop(call, function, arguments_of(function, args, kwargs))
+        if function in _NORMS and call.visit is not None:
+            self._see_norm(call.visit, function, arguments_of(function, args, kwargs))
+
+        result = function(*args, **kwargs)
+        results = args[:1] if function is Tensor.__setitem__ else result if type(result) in (tuple, list) else [result]
+        if results and isinstance(results[0], Tensor):
+            with unwatched():
+                self._see_results(call, function, args, kwargs, results)
+        return result
+
+    def _see_results(self, call: Call, function: Any, args: Any, kwargs: Any, results: Any) -> None:
+        name, operands, first = getattr(function, "__name__", ""), tensors_in((args, kwargs)), results[0]
+        examination, nonfinite = self._recorder.examination, self._recorder.nonfinite
+        followed = [operand for operand in operands if self._lineages.of(operand) is not None]
+        main = followed[:1] if name in _FOLLOW_THE_FIRST else self._lineages.main_operands(followed)
+        examination.has_residuals |= name in _SUMS and len(main) > 1
+        for result in results:
+            if isinstance(result, Tensor):
+                self._lineages.pass_on(main, result)
+        if not is_measurable(first) or first.is_meta:
+            return
+        if name in _FOLLOW_THE_FIRST or name == "softmax":
+            with unseen(first):
+                nonfinite.see(call.name, "inside", first)  # logits that overflow are NaN after the softmax
+                if attention := self._attention.see(call.name, function, args, kwargs, operands, first):
+                    examination.attentions.append(attention)
+        elif call.is_norm and first.dtype is torch.float16 and followed:
+            # Squares that overflow leave a norm's output finite, and zero.
+            nonfinite.see(call.name, "inside", first)
+            nonfinite.settle(math.isfinite(depths.peak_of(first)))
+
+    def _see_norm(self, visit: NormVisit, function: Any, arguments: dict[str, Any]) -> None:
+        visit.is_held_by_call = function is F.batch_norm and not arguments["training"]
+        x, norm = arguments["input"], visit.found.norm
+        if is_measurable(x) and norm is not None and norm.tail is None:
+            with unseen(x):
+                self._recorder.measure(visit, x, None)
+
+    def _drop(self, call: Call, function: Any, arguments: dict[str, Any]) -> Tensor:
+        x, rate, is_active = arguments["input"], arguments["p"], arguments["training"]
+        y = function(**arguments | {"training": is_active != self._flips_dropout})
+        if (lineage := self._lineages.of(x)) is not None and rate > 0:
+            is_module = getattr(call.module, "p", None) == rate and not call.module._modules
+            y = y.view_as(y) if y is x and not arguments["inplace"] else y  # x may be read elsewhere, without dropout
+            self._lineages.set(y, lineage._replace(dropout=Dropout(call.name, is_module, rate, is_active)))
+        return y

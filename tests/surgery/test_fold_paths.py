@@ -122,6 +122,7 @@ PARTING = {
     "past its hooks": lambda m, x, other=False: m.conv.forward(x) if other else m.norm(m.conv(x)),
     "another reshape": lambda m, x, other=False: m.norm(m.conv(x).view(-1, 4) if other else m.conv(x)),
     "an absent attribute": lambda m, x, other=False: early_return(m, x, getattr(m, "absent", False)),
+    "another axis": lambda m, x, other=False: m.norm(m.conv(x[..., :2].repeat(1, 1, 2)).transpose(1, 1 + other)),
     "a dict": lambda m, x, other=False: {False: m.norm, True: abs}[other](m.conv(x)),
 }
 FUNCTIONS = early_return, collected, broken_off, in_place, after_an_error, carried_over, through_a_closure
@@ -220,6 +221,7 @@ TOGETHER = {
     "a helper": (lambda m, x: apply_if(True, m.norm, m.conv(x)), 1),
     "checkpointed": (lambda m, x: checkpoint(m.stack, x, use_reentrant=False), 1),
     "a private method": (lambda m, x: m.norm(m._first(x)), 1),
+    "reshaped alike": (lambda m, x, other=False: m.norm(m.conv(x).flatten(2) if other else m.conv(-x).flatten(2)), 1),
     "a slice that holds both": (lambda m, x: m.stack[:2](x), 1),
 }
 

@@ -14,7 +14,7 @@ from torch.utils.weak import WeakTensorKeyDictionary
 
 from normkit.internals import tree_leaves, without_torch_function
 from normkit.state import LINEAR_LAYERS
-from normkit.surgery.paths.builtins import LIKE_ANOTHER, LINEAR_MAPS, METADATA, RESHAPES
+from normkit.surgery.paths.functions import LIKE_ANOTHER, LINEAR_MAPS, METADATA, RESHAPES
 from normkit.surgery.recording import function_name
 
 

@@ -5,7 +5,8 @@ Nothing of the model is run. Its modules are the real ones, and each argument of
 sources.py      a function's syntax tree
 values.py       what a variable may hold
 interpreter.py  Python's statements and expressions on such values
-builtins.py     the functions and methods of Python and torch that pass modules on
-survey.py       the calls and attributes of modules, and the record of what they do
+functions.py    the functions and methods of Python and torch that pass modules or shapes on
+attributes.py   the attributes of real objects as values
+survey.py       the ways into a model, its calls, and the record of what they do
 settings.py     the options that a proof may rely on
 """

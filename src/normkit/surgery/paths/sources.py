@@ -1,4 +1,4 @@
-"""Finding the syntax tree of a function."""
+"""The syntax tree of a function, and what else it tells about itself."""
 
 import ast
 import functools
@@ -7,7 +7,7 @@ import linecache
 import site
 from collections import defaultdict
 from collections.abc import Iterator
-from types import FunctionType
+from types import CellType, CodeType, FunctionType
 from typing import Any
 
 Definition = ast.FunctionDef | ast.Lambda
@@ -52,3 +52,15 @@ def methods_of(kind: type) -> Iterator[tuple[str, FunctionType]]:
         function = member.fget if isinstance(member, property) else member
         if isinstance(function, FunctionType) and isinstance(function := inspect.unwrap(function), FunctionType):
             yield name, function
+
+
+def codes_in(code: CodeType) -> Iterator[CodeType]:
+    yield code
+    for nested in code.co_consts:
+        if isinstance(nested, CodeType):
+            yield from codes_in(nested)
+
+
+def closure_of(function: FunctionType) -> dict[str, Any]:
+    cells = zip(function.__code__.co_freevars, function.__closure__ or (), strict=True)
+    return {name: cell.cell_contents for name, cell in cells if cell != CellType()}

@@ -3,29 +3,34 @@
 import ast
 import builtins
 import dis
-import enum
 import functools
 import inspect
 import sys
 from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterator
-from types import CellType, CodeType, FunctionType, MethodType, ModuleType, SimpleNamespace
-from typing import Any, NamedTuple
+from types import FunctionType, MethodType
+from typing import Any
 
-from torch import Tensor, nn
+from torch import nn
 
 from normkit.layers.containers import Sequential
-from normkit.surgery.paths.builtins import (
+from normkit.surgery.paths.attributes import Attributes, Place
+from normkit.surgery.paths.functions import (
     LIKE_ANOTHER,
     LINEAR_MAPS,
-    METADATA,
     RESHAPES,
     SAME_RANK,
     SAME_RANK_FILES,
-    Builtins,
 )
-from normkit.surgery.paths.interpreter import Arguments, Frame, matching
-from normkit.surgery.paths.sources import definitions_of, is_library_function, methods_of, package_of
+from normkit.surgery.paths.interpreter import Arguments, Frame
+from normkit.surgery.paths.sources import (
+    closure_of,
+    codes_in,
+    definitions_of,
+    is_library_function,
+    methods_of,
+    package_of,
+)
 from normkit.surgery.paths.values import (
     CONTAINERS,
     UNKNOWN,
@@ -39,11 +44,9 @@ from normkit.surgery.paths.values import (
     Listed,
     Method,
     Output,
-    Super,
     Value,
     as_sequence,
     constant,
-    is_constant,
     items,
     known,
     leaves,
@@ -61,22 +64,8 @@ _CALLING = {"map", "starmap", "reduce", "functional_call", "vjp", "jvp", "jacobi
 _DEEPEST_RECURSION = 3
 
 
-class Place(NamedTuple):
-    """Where something happens, when a method of `entry` is called from outside."""
-
-    entry: nn.Module
-    function: str
-    line: int
-
-    def __str__(self) -> str:
-        return f"{self.function}, line {self.line}"
-
-
-class Survey(Builtins):
-    """What the code of a model can do with some of its linear layers and norms.
-
-    An attribute that holds a constant may be changed later, so it counts as unknown unless `is_fixed(module, name)`.
-    """
+class Survey(Attributes):
+    """What the code of a model can do with some of its linear layers and norms."""
 
     def __init__(
         self,
@@ -85,25 +74,12 @@ class Survey(Builtins):
         norms: Collection[nn.Module],
         is_fixed: Callable[[nn.Module, str], bool] = lambda module, name: False,
     ) -> None:
-        self.feeds: dict[nn.Module, dict[tuple[Place, Any], None]] = defaultdict(dict)  # what each norm may be given
+        super().__init__(model, layers, norms, is_fixed)
         self.keywords: dict[nn.Module, set[str]] = defaultdict(set)  # of the calls of each norm
-        self.other_uses: dict[nn.Module, dict[Place, None]] = defaultdict(dict)  # of a layer's output, or a module
-        self.reads: dict[nn.Module, dict[str, Place]] = defaultdict(dict)  # of a norm's attributes, a layer's tensors
-        self.unread: dict[nn.Module, str] = {}  # why some code may do anything with the module
+        self.feeds: dict[nn.Module, dict[tuple[Place, Any], None]] = defaultdict(dict)  # what each norm may be given
         self.straight: set[nn.Module] = set()  # named by a forward without source that has a single path
-        self.stored: set[str] = set()  # the names of attributes that some method sets
-        self.relied_on: dict[tuple[nn.Module, str], None] = {}  # the fixed attributes that were read
-
-        self._model, self._counts = model, Counter(map(type, model.modules()))
-        self._layers, self._norms, self._is_fixed = set(layers), set(norms), is_fixed
-        self._followed = self._layers | self._norms
-        self._relevant = {module for module in model.modules() if not self._followed.isdisjoint(module.modules())}
-        holders = {module for module in model.modules() if any(map(self._holds_relevant, _attributes_of(module)))}
-        self._relevant |= {module for module in model.modules() if not holders.isdisjoint(module.modules())}
-        self._aliases: dict[tuple[nn.Module, str], Value] = {}  # other modules that methods put into an attribute
-        self._open: list[Any] = []
-        self._entry, self._takes_input, self._is_forward = model, True, True
-        self._last_return = "", 0
+        self.unread: dict[nn.Module, str] = {}  # why some code may do anything with the module
+        self._model, self._counts, self._last_return = model, Counter(map(type, model.modules())), ("", 0)
         aliases = None
         while aliases != self._aliases:
             aliases = dict(self._aliases)
@@ -143,160 +119,6 @@ class Survey(Builtins):
             if isinstance(each, Output):
                 self.other_uses[each.layer][Place(self._entry, *self._last_return)] = None
 
-    @property
-    def _here(self) -> Place:
-        return Place(self._entry, self.frame.name, self.frame.line)
-
-    # Values
-
-    def _holds_relevant(self, thing: Any, depth: int = 3) -> bool:
-        if isinstance(thing, nn.Module):
-            return thing in self._relevant
-        if isinstance(thing, (ModuleType, Tensor, type)) or depth == 0:
-            return False
-        if isinstance(thing, FunctionType):
-            parts: Any = _closure_of(thing).values()
-        elif isinstance(thing, MethodType):
-            parts = [thing.__self__]
-        else:
-            parts = thing if isinstance(thing, (list, tuple, dict)) else getattr(thing, "__dict__", ())
-        parts = parts.values() if isinstance(parts, dict) else parts
-        return len(parts) < 1024 and any(self._holds_relevant(part, depth - 1) for part in parts)
-
-    def _value(self, thing: Any, is_fixed: bool = False) -> Value:
-        """Of a real object. Data may change, so it is unknown."""
-        is_known = is_fixed or self._holds_relevant(thing)
-        if isinstance(thing, (list, tuple, set)) and (is_known or _are_classes(thing)):
-            return items(self._value(part, is_fixed) for part in thing)
-        return known(thing) if is_known or callable(thing) or isinstance(thing, ModuleType) else UNKNOWN
-
-    def _matters(self, each: Any) -> bool:
-        if isinstance(each, Known):
-            return self._holds_relevant(each.thing)
-        return isinstance(each, (Output, Held, Closure, Bound))
-
-    def use(self, *values: Value) -> Value:
-        passed_on = []
-        for each in leaves(*values):
-            if isinstance(each, Output):
-                self.other_uses[each.layer][self._here] = None
-            elif isinstance(each, Held):
-                self._read(each.module, each.name)
-            elif isinstance(each, Known) and isinstance(each.thing, dict):
-                passed_on.append(self.use(*map(self._value, each.thing.values())))
-            elif isinstance(each, (Closure, Bound)):
-                self._call_back(each)
-                passed_on.append(one(each))
-            elif self._matters(each):
-                passed_on += [one(each), members(as_sequence(one(each)))]
-        inside = frozenset(each for each in leaves(*passed_on) if self._matters(each))
-        return UNKNOWN | inside | one(Bag(inside | UNKNOWN)) if inside else UNKNOWN
-
-    def _call_back(self, function: Any, *args: Value) -> None:
-        """As code that is not read may do with a function that it is given."""
-        if self._takes_input and function not in self._open:
-            self._open.append(function)
-            self.use(self.call(one(function), Arguments(args, has_more=True)))
-            self._open.pop()
-
-    def _read(self, module: nn.Module, name: str) -> None:
-        """Methods without input initialize, fuse or export, and are no paths."""
-        if self._takes_input:
-            self.reads[module].setdefault(name, self._here)
-
-    # Attributes
-
-    def attribute(self, owner: Value, name: str) -> Value:
-        return union(self._attribute(each, name) for each in owner)
-
-    def _attribute(self, each: Any, name: str) -> Value:
-        if isinstance(each, (Output, Held)) and name in METADATA:
-            if isinstance(each, Held) and each.module in self._norms:
-                self._read(each.module, each.name)
-            return UNKNOWN
-        if isinstance(each, Held) and name in ("data", "grad"):
-            return one(each)
-        if isinstance(each, Output) and name in ("T", "mT"):
-            return self._reshape(one(each), self._here[1:])
-        if isinstance(each, (Output, Held)) and not callable(getattr(Tensor, name, None)):
-            return self.use(one(each))
-        if isinstance(each, Super):
-            return union(self._inherited(instance, each.kind, name) for instance in each.instance)
-        if not isinstance(each, Known):
-            return UNKNOWN if each is Data.ANYTHING or isinstance(each, Method) else one(Method(each, name))
-        thing = each.thing
-        if isinstance(thing, nn.Module):
-            return self._module_attribute(thing, name) | self._aliases.get((thing, name), frozenset())
-        if isinstance(thing, (str, dict)):
-            return one(Method(each, name))
-        if isinstance(thing, enum.EnumType) and name in thing.__members__:
-            return known(thing.__members__[name])
-        found = inspect.getattr_static(thing, name, None)
-        if isinstance(thing, (ModuleType, type, SimpleNamespace)) or not isinstance(found, FunctionType):
-            return self._value(found.__func__ if isinstance(found, staticmethod) else found)
-        return one(Bound(known(found), (one(each),)))
-
-    def _inherited(self, instance: Any, kind: type, name: str) -> Value:
-        order = type(instance.thing).__mro__ if isinstance(instance, Known) else ()
-        bases = order[order.index(kind) + 1 :] if kind in order else ()
-        member = next((vars(base)[name] for base in bases if name in vars(base)), None)
-        return one(Bound(known(member), (one(instance),))) if isinstance(member, FunctionType) else UNKNOWN
-
-    def _module_attribute(self, module: nn.Module, name: str) -> Value:
-        if name in ("__call__", "forward") and module in self._norms:
-            return known(module)
-        if module in self._followed and name in ("weight", "bias") and not (self._is_forward and module in self._norms):
-            return one(Held(module, name))
-        if module in self._norms:
-            if hasattr(module, name):
-                self._read(module, name)
-            return UNKNOWN
-        if name in module._modules:
-            return known(module._modules[name])
-        if name in vars(module):
-            thing = vars(module)[name]
-            if is_fixed := (name != "training" and _is_setting(thing) and self._is_fixed(module, name)):
-                self.relied_on[module, name] = None
-            return self._value(thing, is_fixed)
-        member = inspect.getattr_static(type(module), name, None)
-        if isinstance(member, property):
-            return self.call(known(member.fget), Arguments((known(module),)))
-        if not isinstance(member, FunctionType):
-            return self._value(member.__func__ if isinstance(member, staticmethod) else None)
-        if name == "__call__" and package_of(member).startswith(("torch.", "normkit.")):
-            return known(module)
-        if package_of(member) in ("torch.nn.modules.module", "torch.nn.modules.container") and name != "forward":
-            return one(Method(Known(module), name))
-        return one(Bound(known(member), (known(module),)))
-
-    def store_attribute(self, owner: Value, name: str, value: Value) -> None:
-        self.stored.add(name)
-        modules = frozenset(each for each in value if isinstance(each, Known) and isinstance(each.thing, nn.Module))
-        self.use(frozenset(each for each in leaves(value) if isinstance(each, Output)))
-        for each in owner:
-            if modules and isinstance(each, Known) and isinstance(each.thing, nn.Module):
-                self._aliases[each.thing, name] = self._aliases.get((each.thing, name), frozenset()) | modules
-
-    def _by_name(self, function: Any, owner: Value, keys: Value, *default: Value) -> Value:
-        """`getattr` or `hasattr`. An attribute that is absent now may be set later."""
-        results, name = [], constant(keys)
-        for each in owner:
-            module = each.thing if isinstance(each, Known) else None
-            if not isinstance(module, nn.Module):
-                is_plain = function is getattr and isinstance(name, str)
-                results.append(self._attribute(each, name) if is_plain else UNKNOWN)
-            elif function is hasattr:
-                results.append(known(True) if name in module._modules else UNKNOWN)
-            elif default and module in self._norms:
-                results.append(UNKNOWN)
-            else:
-                names = [name] if isinstance(name, str) else matching(module._modules, keys)
-                results += [self._attribute(each, found) for found in names] or [UNKNOWN]
-                results += default if name not in module._modules and name not in vars(module) else ()
-        return union(results)
-
-    # Calls
-
     def call(self, function: Value, arguments: Arguments, site: ast.AST | None = None) -> Value:
         return union(self._call(each, arguments, site) for each in function)
 
@@ -311,11 +133,8 @@ class Survey(Builtins):
                 return self.call(modules, arguments)
             case Method(Known(thing=nn.Module() as module), name) if self._is_housekeeping(name, arguments):
                 found = one(Listed(union(map(known, module.modules()))))
-                return (
-                    found
-                    if name == "get_submodule"
-                    else one(Bag(found if name == "modules" else items([UNKNOWN, found])))
-                )
+                member = found if name == "modules" else items([UNKNOWN, found])
+                return found if name == "get_submodule" else one(Bag(member))
             case Method(Known(thing=thing), name):
                 result = self.call_method(thing, name, arguments)
                 return self.use(*arguments.values) if result is None else result
@@ -375,11 +194,8 @@ class Survey(Builtins):
         if file in SAME_RANK_FILES and module not in self._layers:
             self.use(*arguments.values)
             is_pooled = isinstance(module, _ADAPTIVE_POOLS) and module.output_size in (1, (1,), (1, 1), (1, 1, 1))
-            return (
-                _shape_after_convolution(arguments.first)
-                if file == "conv"
-                else (one(Data.POOLED) if is_pooled else shape_of(arguments.first))
-            )
+            shape = one(Data.POOLED) if is_pooled else shape_of(arguments.first)
+            return _shape_after_convolution(shape) if file == "conv" else shape
         if isinstance(module, CONTAINERS) and forward is nn.Module.forward:
             return UNKNOWN
         return self.call(self._module_attribute(module, "forward"), arguments)
@@ -392,9 +208,14 @@ class Survey(Builtins):
             return self.call(first, Arguments(arguments.args[1 + is_whole :], has_more=arguments.has_more))
         if name in LIKE_ANOTHER:
             rest, first = (), first if site is not None else UNKNOWN
-        if site is not None and (name in RESHAPES or name == "rearrange"):
+        if isinstance(site, ast.Call) and (name in RESHAPES or name == "rearrange"):
             self.use(*rest, frozenset(each for each in first if not isinstance(each, Output)))
-            return self._reshape(first, site)
+            is_by_size = name.startswith(("view", "reshape", "unflatten", "rearrange"))
+            if not is_by_size and not all(map(_is_decided, rest)):  # the axes may differ from call to call
+                self.use(first)
+            written = site.args[len(arguments.args) == len(site.args) :]  # without the tensor
+            step = name, rest, *map(ast.unparse, () if name in LIKE_ANOTHER else written)
+            return frozenset(each.reshaped(step) if isinstance(each, Output) else Data.ANYTHING for each in first)
         if name.endswith("_") and not self._is_forward:  # an initializer
             first = frozenset(each for each in first if not isinstance(each, Held))
         if name in LINEAR_MAPS and (layer := self._layer_of(arguments)) is not None:
@@ -419,11 +240,6 @@ class Survey(Builtins):
         is_whole = layer in self._layers and all(given.get(n) == one(Held(layer, n)) for n in ("weight", "bias"))
         return layer if is_whole else None
 
-    def _reshape(self, value: Value, site: Any) -> Value:
-        outputs = [each for each in value if isinstance(each, Output)]
-        reshaped = frozenset(Output(each.layer, Data.ANYTHING, (*each.reshapes, site)) for each in outputs)
-        return reshaped if len(outputs) == len(value) else reshaped | UNKNOWN
-
     def _call_function(self, function: FunctionType, arguments: Arguments) -> Value:
         self._entered.add((function, arguments.first))
         definitions = definitions_of(function)
@@ -431,7 +247,7 @@ class Survey(Builtins):
             return self._call_without_source(function, arguments)
         key = function, arguments, self._takes_input, self._is_forward
         if key not in self._results:
-            cells = _closure_of(function)
+            cells = closure_of(function)
 
             def outer(name: str) -> Value:
                 for table in (cells, function.__globals__, vars(builtins)):
@@ -455,7 +271,7 @@ class Survey(Builtins):
 
     def _call_without_source(self, function: FunctionType, arguments: Arguments) -> Value:
         """Only its names are known. If it is a forward with a single path, the example has shown that path."""
-        steps = [step for code in _codes_in(function.__code__) for step in dis.get_instructions(code)]
+        steps = [step for code in codes_in(function.__code__) for step in dis.get_instructions(code)]
         names = {step.argval for step in steps if isinstance(step.argval, str)}
         chooses = ("JUMP", "ITER", "SUBSCR", "SLICE")
         is_straight = not any(step.argrepr == "[]" or any(word in step.opname for word in chooses) for step in steps)
@@ -474,13 +290,6 @@ class Survey(Builtins):
         return UNKNOWN
 
 
-def _attributes_of(module: nn.Module) -> list[Any]:
-    """They may refer to modules that are registered elsewhere."""
-    return [
-        value for name, value in vars(module).items() if value is not None and name not in ("_parameters", "_buffers")
-    ]
-
-
 def _named_by(root: nn.Module, names: set[str]) -> Iterator[nn.Module]:
     """The modules that code with these names can reach from the root. A container's members have no names."""
     for path, module in root.named_modules(remove_duplicate=False):
@@ -495,23 +304,11 @@ def _own_methods(module: nn.Module) -> Iterator[tuple[str, FunctionType]]:
     forward = inspect.unwrap(type(module).forward)
     homes = {type(module).__module__, getattr(forward, "__module__", None)}
     for name, function in methods_of(type(module)):
-        names = {name for code in _codes_in(function.__code__) for name in code.co_names}
+        names = {name for code in codes_in(function.__code__) for name in code.co_names}
         is_own = function.__module__ in homes or not names.isdisjoint(module._modules)
         is_torchs = package_of(function).startswith(("torch.", "normkit."))
         if is_own and not is_torchs and name not in _NEVER_A_PATH and function is not forward:
             yield name, function
-
-
-def _codes_in(code: CodeType) -> Iterator[CodeType]:
-    yield code
-    for nested in code.co_consts:
-        if isinstance(nested, CodeType):
-            yield from _codes_in(nested)
-
-
-def _closure_of(function: FunctionType) -> dict[str, Any]:
-    cells = zip(function.__code__.co_freevars, function.__closure__ or (), strict=True)
-    return {name: cell.cell_contents for name, cell in cells if cell != CellType()}
 
 
 def _is_read(function: FunctionType) -> bool:
@@ -527,14 +324,8 @@ def _is_checkpoint(name: str) -> bool:
     return name in ("checkpoint", "checkpoint_sequential", "checkpoint_seq", "_gradient_checkpointing_func")
 
 
-def _is_setting(thing: Any) -> bool:
-    if isinstance(thing, dict):
-        return all(map(is_constant, (*thing, *thing.values())))
-    return all(map(_is_setting, thing)) if isinstance(thing, (list, tuple, set)) else is_constant(thing)
-
-
-def _are_classes(things: Any) -> bool:
-    return bool(things) and all(isinstance(thing, type) for thing in things)
+def _is_decided(value: Value) -> bool:
+    return len(value) == 1 and all(isinstance(each, Known) for each in leaves(value))
 
 
 def _shape_after_convolution(value: Value) -> Value:

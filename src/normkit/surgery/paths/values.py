@@ -53,7 +53,10 @@ class Output:
 
     layer: nn.Module
     shape: Data
-    reshapes: tuple[Any, ...] = ()  # the calls in the source that it has gone through
+    reshapes: tuple[Any, ...] = ()  # the steps that it has gone through
+
+    def reshaped(self, step: Any) -> "Output":
+        return Output(self.layer, Data.ANYTHING, (*self.reshapes, step))
 
 
 @dataclasses.dataclass(frozen=True)

@@ -1,0 +1,244 @@
+"""The attributes of real objects as values, and the record of where followed values end up."""
+
+import enum
+import inspect
+from collections import defaultdict
+from collections.abc import Callable, Collection
+from types import FunctionType, MethodType, ModuleType, SimpleNamespace
+from typing import Any, NamedTuple
+
+from torch import Tensor, nn
+
+from normkit.surgery.paths.functions import (
+    METADATA,
+    Builtins,
+)
+from normkit.surgery.paths.interpreter import Arguments, matching
+from normkit.surgery.paths.sources import closure_of, package_of
+from normkit.surgery.paths.values import (
+    UNKNOWN,
+    Bag,
+    Bound,
+    Closure,
+    Data,
+    Held,
+    Known,
+    Method,
+    Output,
+    Super,
+    Value,
+    as_sequence,
+    constant,
+    is_constant,
+    items,
+    known,
+    leaves,
+    members,
+    one,
+    union,
+)
+
+
+class Place(NamedTuple):
+    """Where something happens, when a method of `entry` is called from outside."""
+
+    entry: nn.Module
+    function: str
+    line: int
+
+    def __str__(self) -> str:
+        return f"{self.function}, line {self.line}"
+
+
+class Attributes(Builtins):
+    """An attribute that holds a constant may be changed later, so it is unknown unless `is_fixed(module, name)`."""
+
+    def __init__(
+        self,
+        model: nn.Module,
+        layers: Collection[nn.Module],
+        norms: Collection[nn.Module],
+        is_fixed: Callable[[nn.Module, str], bool],
+    ) -> None:
+        self.other_uses: dict[nn.Module, dict[Place, None]] = defaultdict(dict)  # of each layer's output
+        self.reads: dict[nn.Module, dict[str, Place]] = defaultdict(dict)  # of a norm's attributes, a layer's tensors
+        self.stored: set[str] = set()  # the names of attributes that some method sets
+        self.relied_on: dict[tuple[nn.Module, str], None] = {}  # the fixed attributes that were read
+
+        self._layers, self._norms, self._is_fixed = set(layers), set(norms), is_fixed
+        self._followed = self._layers | self._norms
+        self._relevant = {module for module in model.modules() if not self._followed.isdisjoint(module.modules())}
+        holders = {module for module in model.modules() if any(map(self._holds_relevant, _attributes_of(module)))}
+        self._relevant |= {module for module in model.modules() if not holders.isdisjoint(module.modules())}
+        self._aliases: dict[tuple[nn.Module, str], Value] = {}  # other modules that methods put into an attribute
+        self._open: list[Any] = []
+        self._entry, self._takes_input, self._is_forward = model, True, True
+
+    @property
+    def _here(self) -> Place:
+        return Place(self._entry, self.frame.name, self.frame.line)
+
+    # Values
+
+    def _holds_relevant(self, thing: Any, depth: int = 3) -> bool:
+        if isinstance(thing, nn.Module):
+            return thing in self._relevant
+        if isinstance(thing, (ModuleType, Tensor, type)) or depth == 0:
+            return False
+        if isinstance(thing, FunctionType):
+            parts: Any = closure_of(thing).values()
+        elif isinstance(thing, MethodType):
+            parts = [thing.__self__]
+        else:
+            parts = thing if isinstance(thing, (list, tuple, dict)) else getattr(thing, "__dict__", ())
+        parts = parts.values() if isinstance(parts, dict) else parts
+        return len(parts) < 1024 and any(self._holds_relevant(part, depth - 1) for part in parts)
+
+    def _value(self, thing: Any, is_fixed: bool = False) -> Value:
+        """Of a real object. Data may change, so it is unknown."""
+        is_known = is_fixed or self._holds_relevant(thing)
+        if isinstance(thing, (list, tuple, set)) and (is_known or _are_classes(thing)):
+            return items(self._value(part, is_fixed) for part in thing)
+        return known(thing) if is_known or callable(thing) or isinstance(thing, ModuleType) else UNKNOWN
+
+    def _matters(self, each: Any) -> bool:
+        if isinstance(each, Known):
+            return self._holds_relevant(each.thing)
+        return isinstance(each, (Output, Held, Closure, Bound))
+
+    def use(self, *values: Value) -> Value:
+        passed_on = []
+        for each in leaves(*values):
+            if isinstance(each, Output):
+                self.other_uses[each.layer][self._here] = None
+            elif isinstance(each, Held):
+                self._read(each.module, each.name)
+            elif isinstance(each, Known) and isinstance(each.thing, dict):
+                passed_on.append(self.use(*map(self._value, each.thing.values())))
+            elif isinstance(each, (Closure, Bound)):
+                self._call_back(each)
+                passed_on.append(one(each))
+            elif self._matters(each):
+                passed_on += [one(each), members(as_sequence(one(each)))]
+        inside = frozenset(each for each in leaves(*passed_on) if self._matters(each))
+        return UNKNOWN | inside | one(Bag(inside | UNKNOWN)) if inside else UNKNOWN
+
+    def _call_back(self, function: Any, *args: Value) -> None:
+        """As code that is not read may do with a function that it is given."""
+        if self._takes_input and function not in self._open:
+            self._open.append(function)
+            self.use(self.call(one(function), Arguments(args, has_more=True)))
+            self._open.pop()
+
+    def _read(self, module: nn.Module, name: str) -> None:
+        """Methods without input initialize, fuse or export, and are no paths."""
+        if self._takes_input:
+            self.reads[module].setdefault(name, self._here)
+
+    # Attributes
+
+    def attribute(self, owner: Value, name: str) -> Value:
+        return union(self._attribute(each, name) for each in owner)
+
+    def _attribute(self, each: Any, name: str) -> Value:
+        if isinstance(each, (Output, Held)) and name in METADATA:
+            if isinstance(each, Held) and each.module in self._norms:
+                self._read(each.module, each.name)
+            return UNKNOWN
+        if isinstance(each, Held) and name in ("data", "grad"):
+            return one(each)
+        if isinstance(each, Output) and name in ("T", "mT"):
+            return one(each.reshaped(name))
+        if isinstance(each, (Output, Held)) and not callable(getattr(Tensor, name, None)):
+            return self.use(one(each))
+        if isinstance(each, Super):
+            return union(self._inherited(instance, each.kind, name) for instance in each.instance)
+        if not isinstance(each, Known):
+            return UNKNOWN if each is Data.ANYTHING or isinstance(each, Method) else one(Method(each, name))
+        thing = each.thing
+        if isinstance(thing, nn.Module):
+            return self._module_attribute(thing, name) | self._aliases.get((thing, name), frozenset())
+        if isinstance(thing, (str, dict)):
+            return one(Method(each, name))
+        if isinstance(thing, enum.EnumType) and name in thing.__members__:
+            return known(thing.__members__[name])
+        found = inspect.getattr_static(thing, name, None)
+        if isinstance(thing, (ModuleType, type, SimpleNamespace)) or not isinstance(found, FunctionType):
+            return self._value(found.__func__ if isinstance(found, staticmethod) else found)
+        return one(Bound(known(found), (one(each),)))
+
+    def _inherited(self, instance: Any, kind: type, name: str) -> Value:
+        order = type(instance.thing).__mro__ if isinstance(instance, Known) else ()
+        bases = order[order.index(kind) + 1 :] if kind in order else ()
+        member = next((vars(base)[name] for base in bases if name in vars(base)), None)
+        return one(Bound(known(member), (one(instance),))) if isinstance(member, FunctionType) else UNKNOWN
+
+    def _module_attribute(self, module: nn.Module, name: str) -> Value:
+        if name in ("__call__", "forward") and module in self._norms:
+            return known(module)
+        if module in self._followed and name in ("weight", "bias") and not (self._is_forward and module in self._norms):
+            return one(Held(module, name))
+        if module in self._norms:
+            if hasattr(module, name):
+                self._read(module, name)
+            return UNKNOWN
+        if name in module._modules:
+            return known(module._modules[name])
+        if name in vars(module):
+            thing = vars(module)[name]
+            if is_fixed := (name != "training" and _is_setting(thing) and self._is_fixed(module, name)):
+                self.relied_on[module, name] = None
+            return self._value(thing, is_fixed)
+        member = inspect.getattr_static(type(module), name, None)
+        if isinstance(member, property):
+            return self.call(known(member.fget), Arguments((known(module),)))
+        if not isinstance(member, FunctionType):
+            return self._value(member.__func__ if isinstance(member, staticmethod) else None)
+        if name == "__call__" and package_of(member).startswith(("torch.", "normkit.")):
+            return known(module)
+        if package_of(member) in ("torch.nn.modules.module", "torch.nn.modules.container") and name != "forward":
+            return one(Method(Known(module), name))
+        return one(Bound(known(member), (known(module),)))
+
+    def store_attribute(self, owner: Value, name: str, value: Value) -> None:
+        self.stored.add(name)
+        modules = frozenset(each for each in value if isinstance(each, Known) and isinstance(each.thing, nn.Module))
+        self.use(frozenset(each for each in leaves(value) if isinstance(each, Output)))
+        for each in owner:
+            if modules and isinstance(each, Known) and isinstance(each.thing, nn.Module):
+                self._aliases[each.thing, name] = self._aliases.get((each.thing, name), frozenset()) | modules
+
+    def _by_name(self, function: Any, owner: Value, keys: Value, *default: Value) -> Value:
+        """`getattr` or `hasattr`. An attribute that is absent now may be set later."""
+        results, name = [], constant(keys)
+        for each in owner:
+            module = each.thing if isinstance(each, Known) else None
+            if not isinstance(module, nn.Module):
+                is_plain = function is getattr and isinstance(name, str)
+                results.append(self._attribute(each, name) if is_plain else UNKNOWN)
+            elif function is hasattr:
+                results.append(known(True) if name in module._modules else UNKNOWN)
+            elif default and module in self._norms:
+                results.append(UNKNOWN)
+            else:
+                names = [name] if isinstance(name, str) else matching(module._modules, keys)
+                results += [self._attribute(each, found) for found in names] or [UNKNOWN]
+                results += default if name not in module._modules and name not in vars(module) else ()
+        return union(results)
+
+
+def _attributes_of(module: nn.Module) -> list[Any]:
+    """They may refer to modules that are registered elsewhere."""
+    return [
+        value for name, value in vars(module).items() if value is not None and name not in ("_parameters", "_buffers")
+    ]
+
+
+def _is_setting(thing: Any) -> bool:
+    if isinstance(thing, dict):
+        return all(map(is_constant, (*thing, *thing.values())))
+    return all(map(_is_setting, thing)) if isinstance(thing, (list, tuple, set)) else is_constant(thing)
+
+
+def _are_classes(things: Any) -> bool:
+    return bool(things) and all(isinstance(thing, type) for thing in things)

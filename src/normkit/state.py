@@ -72,9 +72,16 @@ def uncompiled() -> contextlib.AbstractContextManager[Any]:
 
 
 def offloaded_modules(model: nn.Module) -> set[nn.Module]:
-    """Those with tensors on the meta device that a hook, their own or an ancestor's, can fetch for each call."""
+    """Those whose tensors a hook, their own or an ancestor's, fetches from elsewhere for each call."""
     hooked = [module for module in model.modules() if module._forward_pre_hooks or "forward" in vars(module)]
-    return {below for module in hooked for below in module.modules() if has_meta_tensors(below)}
+    on_meta = {below for module in hooked for below in module.modules() if has_meta_tensors(below)}
+    return on_meta | offloaded_in_groups(model)
+
+
+def offloaded_in_groups(model: nn.Module) -> set[nn.Module]:
+    """diffusers leaves their tensors on a real device, buffers too, but keeps the true values apart."""
+    hooks = {module: getattr(vars(module).get("_diffusers_hook"), "hooks", ()) for module in model.modules()}
+    return {below for module, names in hooks.items() if "group_offloading" in names for below in module.modules()}
 
 
 def has_meta_tensors(module: nn.Module) -> bool:

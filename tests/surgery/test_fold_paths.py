@@ -150,10 +150,16 @@ def test_an_attribute_that_parts_the_pair():
     assert_stays_apart(built(lambda m, x: early_return(m, x, m.switch)), switched)
 
 
+def replaces_the_statistics(m, x):
+    m.norm.running_mean = x.mean((0, 2))
+    return m(x)
+
+
 METHODS = {
     "the output": lambda m, x: m.conv(x),
     "the norm": lambda m, x: m.norm(x),
     "the weight": lambda m, x: x.mT @ m.conv.weight[..., 0],
+    "other statistics": replaces_the_statistics,
     "a walk": lambda m, x: [layer(x) for layer in m.modules() if isinstance(layer, nn.Conv1d)],
     "no required argument": lambda m, x=X: m.conv(x),
 }
@@ -267,6 +273,11 @@ def test_options_that_the_fold_relies_on_cannot_change():
 def test_code_without_source():
     single = built(eval("lambda m, x: m.stack(m.norm(m.conv(x)).relu())"))
     assert normkit.fold(single, (X,)).changed == ["norm", "stack.1"]
+    whole, sliced = (
+        built(eval(f"lambda m, x, other=False: {code}(x) if x.ndim else x"))
+        for code in ("m.stack", "m.stack[: 3 - 2 * other]")
+    )
+    assert normkit.fold(whole, (X,)).changed == ["stack.1"] and not normkit.fold(sliced, (X,)).changed
     branching = built(eval("lambda m, x, other=False: m.conv(x) if other else m.norm(m.conv(x))"))
     assert "not available" in normkit.fold(branching, (X,)).entries[0].detail
     assert normkit.fold(branching, (X,), trust_example=True).changed == ["norm"]

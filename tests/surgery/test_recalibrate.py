@@ -156,3 +156,12 @@ def test_an_offloaded_model():
     assert all("offloaded" in entry.detail for entry in normkit.recalibrate(with_buffers, [x]))
     with pytest.raises(normkit.ArgumentError, match="meta device"):
         normkit.recalibrate(network().to("meta"), [x])
+
+
+def test_a_norm_that_picks_rows_of_buffers_with_other_names():
+    def forward(m, x, row=0):
+        return nn.functional.batch_norm(x, m.means.select(0, row), m.variances[row], training=m.training)
+
+    norm = module_with(forward, means=nn.Buffer(torch.zeros(2, 2)), variances=nn.Buffer(torch.ones(2, 2)))
+    normkit.recalibrate(norm, [(X, 0), (X + 1, 1)])
+    assert norm.means.tolist() == [[3, 4], [4, 5]]

@@ -242,3 +242,21 @@ def test_a_state_dict_from_a_swap_that_dropped_the_bias():
         norm.load_state_dict(incomplete)
     norm.load_state_dict(nn.RMSNorm(8).state_dict())  # which has the keys and the version of release 0.1.0's
     assert not norm.bias.any()
+
+
+def test_a_norm_that_its_parent_runs_or_fills_by_hand():
+    model = module_with(lambda m, x: nn.functional.layer_norm(x, (4,), m.norm.weight), norm=nn.LayerNorm(4))
+    assert "never calls it" in str(normkit.swap(model, "layer", "rms"))
+    adaptive = nn.BatchNorm1d(4)
+    del adaptive.weight
+    adaptive.weight = torch.ones(4)
+    assert "no parameter" in str(normkit.sync(adaptive))
+
+
+def test_a_model_that_diffusers_offloads_in_groups(tmp_path):
+    model = nn.Sequential(network()).eval()
+    offload = pytest.importorskip("diffusers.hooks").apply_group_offloading
+    offload(model, torch.device("cpu"), num_blocks_per_group=1, offload_to_disk_path=str(tmp_path))
+    x = torch.randn(2, 3, 2, 2)
+    for report in (normkit.swap(model, "batch", "group"), normkit.fold(model, (x,)), normkit.recalibrate(model, [x])):
+        assert len(report) == 2 and all("offloaded" in entry.detail for entry in report)

@@ -71,9 +71,11 @@ def obstacle_to_converting(found: Found, offloaded: Collection[nn.Module] = ()) 
         return "it takes the batch's statistics in eval mode too"
     if norm.has_casts and output_dtype(module, torch.bfloat16, torch.float32) not in (torch.bfloat16, None):
         return "it returns float32 for half-precision input"
+    own = [*module.parameters(recurse=False), *(module.buffers(recurse=False) if norm.is_fixed else ())]
+    is_registered = {id(tensor) for tensor in (norm.weight, norm.bias) if tensor is not None} <= {*map(id, own)}
     if further := _further_tensors(module, norm):
         return f"it has tensors beyond a norm's own: {', '.join(further)}"
-    return None
+    return None if is_registered else "its weight or bias is no parameter, so other code may set it"
 
 
 def _further_tensors(module: nn.Module, norm: Norm) -> list[str]:

@@ -90,6 +90,8 @@ class Demands:
             stays = name in vars(module) or name in module._modules or hasattr(template, name)
             if hasattr(module, name) and not stays:
                 return f"other code uses its {name}, which {type(template).__name__} lacks ({place})"
+        if (use := self._survey.reads[module].get("weight")) and not self._survey.feeds[module]:
+            return f"other code computes with its weight, and never calls it ({use})"
         # normkit's layers share their keywords, but for the mask.
         is_ours = found.norm is not None and found.norm.is_ours
         refused = self._survey.keywords[module] - {"input"}

@@ -12,7 +12,7 @@ from normkit.internals import BatchNormBase
 from normkit.state import offloaded_modules
 from normkit.surgery.dependencies import names_in_methods
 from normkit.surgery.paths.sources import definitions_of, methods_of
-from normkit.surgery.recognize import Found
+from normkit.surgery.recognize import Found, has_running_statistics
 from normkit.surgery.rewrite import Only, Report, all_or_nothing, selected_norms
 from normkit.surgery.traits import Trait, add_trait, remove_trait
 
@@ -71,10 +71,10 @@ def release_statistics(module: nn.Module) -> None:
 
 def tracks_statistics(found: Found) -> bool:
     """Whether a training call would move running statistics. For this, the forward need not be understood."""
-    if found.norm is not None and found.norm.running_mean is not None:
-        return not found.norm.is_fixed
-    has_statistics = isinstance(getattr(found.module, "running_mean", None), Tensor)
-    return has_statistics and not (found.norm is not None and found.norm.is_fixed)
+    norm = found.norm
+    if norm is not None and (norm.is_fixed or norm.running_mean is not None):
+        return not norm.is_fixed
+    return isinstance(getattr(found.module, "running_mean", None), Tensor) or has_running_statistics(found.module)
 
 
 def _normalizes_by_its_own_mode(kind: type) -> bool:

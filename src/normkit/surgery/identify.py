@@ -24,11 +24,11 @@ _ARITHMETIC = {"add", "sub", "rsub", "mul", "div", "true_divide", "truediv", "rd
 _ARITHMETIC |= {"pow", "square", "sqrt", "rsqrt", "reciprocal", "silu", "sigmoid"}
 _SUMS = {"mean", "sum", "var", "std", "var_mean", "std_mean", "norm", "linalg_norm", "linalg_vector_norm", "normalize"}
 CASTS = {"to", "type", "type_as", "float", "double", "half", "bfloat16", "contiguous"}
-VIEWS = {"view", "view_as", "reshape", "reshape_as", "expand", "expand_as", "unsqueeze", "squeeze", "flatten"}
-VIEWS |= {"unflatten", "permute", "transpose", "movedim", "getitem", "part"}
+_VIEWS = {"view", "view_as", "reshape", "reshape_as", "expand", "expand_as", "unsqueeze", "squeeze", "flatten"}
+_VIEWS |= {"unflatten", "permute", "transpose", "movedim", "getitem", "part"}
 _CLAMPS = {"clamp", "clamp_min", "clip"}
-_SMOOTH = _ARITHMETIC | _SUMS | CASTS | VIEWS
-_AFTERWARDS = _ARITHMETIC | CASTS | VIEWS | {"relu", "relu6", "hardtanh", "leaky_relu", "gelu", "hardswish", "mish"}
+_SMOOTH = _ARITHMETIC | _SUMS | CASTS | _VIEWS
+_AFTERWARDS = _ARITHMETIC | CASTS | _VIEWS | {"relu", "relu6", "hardtanh", "leaky_relu", "gelu", "hardswish", "mish"}
 _AFTERWARDS |= {"elu", "tanh", "max", "maximum", "child"}
 HINTS = _SUMS | {"sqrt", "rsqrt", "vector_norm"}  # code without any of these names is not worth recording
 _MOST_CANDIDATES, _MOST_PROOFS = 6, 1024
@@ -84,7 +84,7 @@ def _changes_shared_memory(node: fx.Node) -> bool:
     if not name_of(node).endswith("_"):
         return False
     target: Any = node.args[0]
-    while len(target.users) == 1 and name_of(target) in CASTS | VIEWS:
+    while len(target.users) == 1 and name_of(target) in CASTS | _VIEWS:
         target = target.args[0]
     return len(target.users) > 1 or target.op == "placeholder" or node.kwargs.get("out") is not None
 
@@ -261,7 +261,7 @@ class Moment(NamedTuple):
 
 
 def _through_casts(node: Any) -> Any:
-    while name_of(node) in CASTS | VIEWS and not _slices_data(node):
+    while name_of(node) in CASTS | _VIEWS and not _slices_data(node):
         node = node.args[0]
     return node
 
@@ -288,7 +288,7 @@ def _goes_under_a_root(node: fx.Node) -> bool:
     """As √(node + eps)."""
     if name_of(node) == "add" and any(_plain_name(user) in ("sqrt", "rsqrt") for user in node.users):
         return True
-    return any(_goes_under_a_root(user) for user in node.users if name_of(user) in CASTS | VIEWS | {"add"})
+    return any(_goes_under_a_root(user) for user in node.users if name_of(user) in CASTS | _VIEWS | {"add"})
 
 
 def find_moments(trace: Trace) -> list[Moment]:

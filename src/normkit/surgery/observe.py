@@ -14,8 +14,7 @@ from torch.utils.weak import WeakTensorKeyDictionary
 from normkit.internals import InstanceNormBase, tree_map_only, unbatched_rank
 from normkit.ops.pooled import plane_moments
 from normkit.reference.moments import Moments
-from normkit.surgery.identify import CASTS
-from normkit.surgery.recognize import Found
+from normkit.surgery.recognize import COPIES, SELECTIONS, Found
 from normkit.surgery.recording import function_name
 
 _BUFFERS, _AFFINE = ("running_mean", "running_var"), ("weight", "bias")
@@ -24,8 +23,6 @@ _OPERANDS = {
     F.instance_norm: ("input", *_BUFFERS, *_AFFINE, "use_input_stats", "momentum", "eps"),
     torch.batch_norm: ("input", *_AFFINE, *_BUFFERS, "training", "momentum", "eps", "cudnn_enabled"),
 }
-_COPIES = CASTS | {"clone", "detach", "data", "cpu", "cuda"}
-_SELECTIONS = {"__getitem__", "narrow", "select", "index_select", "view", "reshape", "flatten", "squeeze"}
 
 
 class Statistics(NamedTuple):
@@ -73,10 +70,10 @@ class _Calls(TorchFunctionMode):
         result = function(*args, **kwargs)
         part = self._parts.get(args[0]) if args and isinstance(args[0], Tensor) else None
         if part is not None and isinstance(result, Tensor):
-            name = function_name(function)
-            if name in _COPIES:
+            name = function_name(function).strip("_")
+            if name in COPIES:
                 self._parts[result] = part
-            elif name in _SELECTIONS:
+            elif name in SELECTIONS:
                 rest, keywords = tree_map_only(Tensor, Tensor.cpu, (args[1:], kwargs))
                 self._parts[result] = part._replace(positions=function(part.positions, *rest, **keywords))
         return result

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from normkit.errors import ArgumentError
 from normkit.reference.moments import Moments
-from normkit.state import Example, uncompiled, untouched, unwrapped, with_gradients_if_needed
+from normkit.state import Example, offloaded_in_groups, uncompiled, untouched, unwrapped, with_gradients_if_needed
 from normkit.surgery.accelerate import decelerate
 from normkit.surgery.batches import Feeder
 from normkit.surgery.freeze import Frozen, tracks_statistics
@@ -61,7 +61,8 @@ def recalibrate(
         require_values(model)
         report.notes += [f"Refitted the stale vectors of {len(refitted)} spectral norms."] * bool(refitted)
         norms = list(selected_norms(model, only, report))
-        obstacles = {found.name: _obstacle(found, model) for found in norms}
+        in_groups = offloaded_in_groups(model)
+        obstacles = {found.name: _obstacle(found, model, in_groups) for found in norms}
         active = [found for found in norms if obstacles[found.name] is None]
         tally = _measure(model, active, batches, inputs, show_progress)
         if dist.is_available() and dist.is_initialized():
@@ -79,10 +80,10 @@ def recalibrate(
     return report
 
 
-def _obstacle(found: Found, model: nn.Module) -> str | None:
+def _obstacle(found: Found, model: nn.Module, in_groups: set[nn.Module]) -> str | None:
     if not tracks_statistics(found):
         return "it updates no running statistics"
-    if any(buffer.is_meta for buffer in found.module.buffers(recurse=False)):
+    if found.module in in_groups or any(buffer.is_meta for buffer in found.module.buffers(recurse=False)):
         return "its statistics are offloaded; offload the model without its buffers, or afterwards"
     if isinstance(found.module, Frozen):
         return "it is frozen"
@@ -179,6 +180,8 @@ def _new_values(found: Found, tally: _Tally) -> tuple[list[tuple[Tensor, Tensor]
     counts = [tally.moments[key].count for key in keys if tally.moments[key].count.any()]
     if not counts and nonfinite:
         return [], "its input was not finite in any batch"
+    if not counts and not getattr(module, "track_running_stats", True):
+        return [], "its track_running_stats is off"
     if not counts:
         return [], "no batch reached it" if found.norm else "no batch reached it, or it calls none of torch's norms"
     writes = []

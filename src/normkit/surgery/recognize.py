@@ -17,9 +17,9 @@ from normkit.layers.base import ChannelwiseLayer
 from normkit.layers.rowwise import RMSNorm
 from normkit.registry import METHODS, method_of
 from normkit.state import LINEAR_LAYERS
-from normkit.surgery.dependencies import Dependencies
+from normkit.surgery.dependencies import Dependencies, names_in_methods
 from normkit.surgery.formulas import ROLES
-from normkit.surgery.identify import CASTS, HINTS, VIEWS, Proof, find_formula, find_moments
+from normkit.surgery.identify import CASTS, HINTS, Proof, find_formula, find_moments
 from normkit.surgery.plans import activation_of, counting_step, function_calls, widths_of
 from normkit.surgery.recording import Probe, Rejected, Trace, Unrecordable, name_of, record
 from normkit.surgery.redirect import arguments_of
@@ -31,6 +31,9 @@ _OUR_FORWARDS = {ChannelwiseLayer.forward, LocalResponseNorm.forward} | {
 }
 _NO_NORM = "its forward is not provably one of the norms"
 _WIDEST = 2**16  # a larger number among the attributes is no width
+# What a forward may do to its running statistics before it passes them to torch's function.
+COPIES = CASTS | {"clone", "detach", "data", "cpu", "cuda"}
+SELECTIONS = {"getitem", "narrow", "select", "index_select", "view", "reshape", "flatten", "squeeze"}
 _DEVICE_HOOKS = "_hf_hook", "_diffusers_hook"
 _FIELDS = ("weight", "bias", "running_mean", "running_var", "eps", "num_groups", "normalized_shape")
 
@@ -74,16 +77,21 @@ def find_norms(model: nn.Module) -> Iterator[Found]:
         is_named_so = "norm" in type(module).__name__.lower() and not _has_stateful_children(module)
         if (
             norm is not None
-            or _has_running_statistics(module)
+            or has_running_statistics(module)
             or method_of(module) is not None
             or (is_named_so and ".parametrizations." not in f".{name}")
         ):
             yield Found(name, type(module).__name__, module, norm, reason)
 
 
-def _has_running_statistics(module: nn.Module) -> bool:
-    is_python = not isinstance(module, torch.jit.ScriptModule)
-    return is_python and {"running_mean", "running_var"} <= module._buffers.keys()
+def has_running_statistics(module: nn.Module) -> bool:
+    """By the names of its buffers, or of the function that its forward calls."""
+    if isinstance(module, torch.jit.ScriptModule) or len(buffers := dict(module.named_buffers(recurse=False))) < 2:
+        return False
+    is_leaf = not _has_stateful_children(module)
+    return {"running_mean", "running_var"} <= buffers.keys() or (
+        is_leaf and "batch_norm" in names_in_methods(type(module))
+    )
 
 
 def _has_stateful_children(module: nn.Module) -> bool:
@@ -232,7 +240,7 @@ def _describe_call(module: nn.Module, trace: Trace, call: fx.Node) -> Norm:
     for name, operand in fields.items():
         if isinstance(operand, fx.Node):
             # A supernet slices its tensors. One that is computed, as 1 + weight is, has no name.
-            source = _behind(operand, CASTS | VIEWS if name.startswith("running") else CASTS)
+            source = _behind(operand, COPIES | SELECTIONS if name.startswith("running") else CASTS)
             fields[name] = getattr(module, trace.tensors[source]) if source in trace.tensors else None
     is_fixed = method == "batch" and not operands["training"]
     fields["has_casts"] = any(name_of(node) in CASTS for node in trace.graph.nodes)

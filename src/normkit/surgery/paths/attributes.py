@@ -205,7 +205,10 @@ class Attributes(Builtins):
         modules = frozenset(each for each in value if isinstance(each, Known) and isinstance(each.thing, nn.Module))
         self.use(frozenset(each for each in leaves(value) if isinstance(each, Output)))
         for each in owner:
-            if modules and isinstance(each, Known) and isinstance(each.thing, nn.Module):
+            if isinstance(each, Known) and isinstance(each.thing, nn.Module) and each.thing in self._norms:
+                if name in each.thing._buffers or name in each.thing._parameters:
+                    self._read(each.thing, name)
+            elif modules and isinstance(each, Known) and isinstance(each.thing, nn.Module):
                 self._aliases[each.thing, name] = self._aliases.get((each.thing, name), frozenset()) | modules
 
     def _by_name(self, function: Any, owner: Value, keys: Value, *default: Value) -> Value:
@@ -217,7 +220,7 @@ class Attributes(Builtins):
                 is_plain = function is getattr and isinstance(name, str)
                 results.append(self._attribute(each, name) if is_plain else UNKNOWN)
             elif function is hasattr:
-                results.append(known(True) if name in module._modules else UNKNOWN)
+                results.append(known(True) if name in module._modules or name in dir(type(module)) else UNKNOWN)
             elif default and module in self._norms:
                 results.append(UNKNOWN)
             else:

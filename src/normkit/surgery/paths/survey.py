@@ -5,6 +5,7 @@ import builtins
 import dis
 import functools
 import inspect
+import re
 import sys
 from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterator
@@ -128,7 +129,10 @@ class Survey(Attributes):
                 given = tuple((dict(keywords) | dict(arguments.keywords)).items())
                 return self.call(function, Arguments((*args, *arguments.args), given, arguments.has_more), site)
             case Closure(definition, outer):
-                return self._run(definition, Frame(outer.name, outer), arguments)
+                key = each, *outer.variables.items(), arguments, self._takes_input, self._is_forward
+                if key not in self._results:
+                    self._results[key] = self._run(definition, Frame(outer.name, outer), arguments)
+                return self._results[key]
             case Listed(modules):
                 return self.call(modules, arguments)
             case Method(Known(thing=nn.Module() as module), name) if self._is_housekeeping(name, arguments):
@@ -273,13 +277,14 @@ class Survey(Attributes):
         """Only its names are known. If it is a forward with a single path, the example has shown that path."""
         steps = [step for code in codes_in(function.__code__) for step in dis.get_instructions(code)]
         names = {step.argval for step in steps if isinstance(step.argval, str)}
-        chooses = ("JUMP", "ITER", "SUBSCR", "SLICE")
-        is_straight = not any(step.argrepr == "[]" or any(word in step.opname for word in chooses) for step in steps)
-        is_straight &= function.__name__ in ("forward", "<lambda>") and "getattr" not in names
+        picks = any(step.argrepr == "[]" or re.search("ITER|SUBSCR|SLICE|UNPACK", step.opname) for step in steps)
+        picks |= not names.isdisjoint({"getattr", "get_submodule", "children"})
+        branches = any("JUMP" in step.opname for step in steps)
+        is_straight = function.__name__ in ("forward", "<lambda>") and not (picks or branches)
         given, reason = list(leaves(*arguments.values)), f"the source of {function.__qualname__} is not available"
         self.unread |= {each.layer: reason for each in given if isinstance(each, Output)}
         roots = [each.thing for each in given if isinstance(each, Known) and isinstance(each.thing, nn.Module)]
-        for module in self._followed.intersection(each for root in roots for each in _named_by(root, names)):
+        for module in self._followed.intersection(each for root in roots for each in _named_by(root, names, picks)):
             if is_straight:
                 self.straight.add(module)
             else:
@@ -290,12 +295,13 @@ class Survey(Attributes):
         return UNKNOWN
 
 
-def _named_by(root: nn.Module, names: set[str]) -> Iterator[nn.Module]:
-    """The modules that code with these names can reach from the root. A container's members have no names."""
+def _named_by(root: nn.Module, names: set[str], picks: bool) -> Iterator[nn.Module]:
+    """The modules that code with these names can reach from the root. `picks` tells if it may index a container."""
     for path, module in root.named_modules(remove_duplicate=False):
-        parts = [part for part in path.split(".") if part.isidentifier()]
-        parent = root.get_submodule(path.rpartition(".")[0])
-        if set(parts[-1:]) <= names or "getattr" in names or isinstance(parent, nn.ModuleDict):
+        *owners, last = path.split(".")
+        is_member = isinstance(root.get_submodule(".".join(owners)), CONTAINERS)
+        container = [part for part in owners if part.isidentifier()][-1:]
+        if not path or last in names or "getattr" in names or (picks and is_member and set(container) <= names):
             yield module
 
 

@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: run test test-heavy lint gpu-check gpu-bench gpu-tests
+.PHONY: run test test-heavy lint docs gpu-check gpu-bench gpu-tests
 
 run: .venv/lab
 	$(BIN)/python examples/train_digits.py
@@ -17,6 +17,10 @@ lint: .venv/dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+# The API reference, in site/. Any warning fails it.
+docs: .venv/dev
+	$(BIN)/python docs/api/build.py
 
 # Installs nothing: $(PYTHON) must have torch, Triton, pytest, platformdirs, filelock and, in a terminal, rich.
 # Each step runs even if another has failed, and the exit status tells whether all passed.

@@ -1,7 +1,6 @@
 """The project as a newcomer meets it: the docs' examples, the example programs, and installing."""
 
 import ast
-import doctest
 import importlib.util
 import os
 import re
@@ -10,7 +9,6 @@ import sys
 from pathlib import Path
 
 import pytest
-import torch
 
 import normkit
 
@@ -18,9 +16,9 @@ ROOT = Path(__file__).parents[1]
 PAGES = [path for path in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))) if "```python" in path.read_text()]
 
 # A package may import only those before it.
-ORDER = ["errors", "release", "internals", "extras", "table", "state", "spec", "reference", "kernels", "ops"]
-ORDER += ["functional", "layers", "extend", "methods", "registry", "weights", "memory", "surgery", "compile"]
-ORDER += ["diagnosis", "lab", "tuning", "cli", "__main__", "__init__"]
+ORDER = ["errors", "docstrings", "release", "internals", "extras", "table", "state", "spec", "reference", "kernels"]
+ORDER += ["ops", "functional", "layers", "extend", "methods", "registry", "weights", "memory", "surgery", "compile"]
+ORDER += ["diagnosis", "lab", "tuning", "reports", "cli", "__main__", "__init__"]
 PACKAGE = ROOT / "src/normkit"
 
 
@@ -81,17 +79,6 @@ def test_imports_point_one_way():
 
 def test_the_added_methods_use_the_public_interface_alone():
     assert {part for path in PACKAGE.glob("methods/*.py") for part in imported_parts(path.read_text())} == {"extend"}
-
-
-def test_the_examples_in_the_docstrings_run():
-    names = {"torch": torch, "normkit": normkit, "extend": normkit.extend, "Pooling": normkit.extend.Pooling}
-    documented = [
-        getattr(module, name) for module in (normkit, normkit.functional, normkit.extend) for name in module.__all__
-    ]
-    for owner in documented:
-        if not getattr(owner, "__module__", "").startswith("normkit.lab"):  # those train and draw
-            examples = doctest.DocTestParser().get_examples(owner.__doc__ or "")
-            exec("".join(example.source for example in examples), names | vars(normkit.functional))
 
 
 def test_the_main_example_gives_both_the_same_loss():

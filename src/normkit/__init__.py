@@ -1,4 +1,17 @@
-"""Every normalization method for PyTorch: drop-in, fused, and numerically careful."""
+"""Every normalization method for PyTorch: drop-in, fused, and numerically careful.
+
+| To | Use |
+|---|---|
+| replace torch's layers | `BatchNorm2d`, `SyncBatchNorm`, `InstanceNorm2d`, `GroupNorm`, `LayerNorm`, `RMSNorm` |
+| fuse what surrounds a norm | the keywords that `normkit.functional` lists; `Sequential`, `PreNorm`, `PostNorm` |
+| normalize weights | `weight_norm`, `spectral_norm`, `weight_standardization`, `NFBlock` |
+| speed up or shrink a model | `accelerate`, `save_memory`, `restore`, `tune` |
+| change a model's norms | `fold`, `freeze`, `recalibrate`, `swap`, `sync`, `masked` |
+| diagnose and choose | `doctor`, `compare`, `explain` |
+| write a method | `normkit.extend` |
+
+`normkit.reports` has the types that the tools return. The examples assume `import torch, normkit`.
+"""
 
 import importlib
 from typing import TYPE_CHECKING, Any

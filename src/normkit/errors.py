@@ -2,7 +2,7 @@
 
 
 class ArgumentError(ValueError, RuntimeError):
-    """Bad input. torch raises either base class for the same mistakes, so existing handlers keep working."""
+    """Bad input. It is both a `ValueError` and a `RuntimeError`, since torch raises either for the same mistakes."""
 
 
 class BackendError(RuntimeError):
@@ -10,4 +10,4 @@ class BackendError(RuntimeError):
 
 
 class RewriteError(RuntimeError):
-    """A rewrite changed the model's results, and was undone."""
+    """A rewrite changed the model's results on the example, and was undone."""

@@ -1,7 +1,8 @@
 """Writing a normalization method. It needs no kernel, and gets fusion, masks, derivatives, compiling and export.
 
-A method is a *pooling rule*, which turns the count, mean and variance of each (sample, channel) plane into
-y = (x − centre)·scale + shift, and a layer that runs it. The rule is plain torch on small tensors.
+A *plane* holds the values of one channel of one sample. A method is a *pooling rule*, which turns the count, mean and
+variance of each plane into y = (x − centre)·scale + shift, and a layer that runs it. The rule is plain torch on small
+tensors. The examples assume `import torch` and `from normkit import extend`.
 
 Example:
     >>> @extend.pooling_rule
@@ -87,9 +88,12 @@ def split_samples(
     """Check a call, and divide it into calls on runs of samples.
 
     Args:
-        input: (N, C, *).
+        input: Of shape (N, C, ...).
         sizes: The samples in each run, N in all.
-        **keywords: Those that have a value for each sample are divided too.
+        **keywords: The call's keywords. Those that have a value for each sample are divided too.
+
+    Returns:
+        The input and the keywords of each run.
 
     Example:
         >>> x = torch.randn(8, 16, 12, 12)
@@ -106,5 +110,13 @@ def split_samples(
 
 
 def join_samples(outputs: list[Tensor]) -> Tensor:
-    """The results of those calls as one, in their layout."""
+    """Concatenate the results of the calls that `split_samples` gave, keeping their memory layout.
+
+    Args:
+        outputs: One tensor for each run of samples, in order.
+
+    Example:
+        >>> calls = extend.split_samples(torch.randn(8, 16, 12, 12), [6, 2])
+        >>> y = extend.join_samples([run - run.mean(0) for run, keywords in calls])
+    """
     return outputs[0] if len(outputs) == 1 else in_layout(torch.cat(outputs), is_channels_last(outputs[0]))

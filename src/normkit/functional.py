@@ -1,9 +1,12 @@
 """The norms as functions. Where torch has the function, the positional arguments are torch's.
 
-One formula holds what can be fused with a norm, through keywords:
+Keywords fuse the operations around a norm into it, here and in the call of a layer. One formula holds them all:
 
     h = residual + branch_scale · input
     y = act(norm(h) · scale + shift + skip) · gate_act(gate)
+
+*Rowwise* means Layer and RMS Norm. *Channelwise* means Batch, Instance and Group Norm and their relatives. Local
+Response Norm fuses nothing. The examples assume `import torch` and `from normkit.functional import *`.
 
 | Keyword | Norms | Meaning |
 |---|---|---|
@@ -15,7 +18,7 @@ One formula holds what can be fused with a norm, through keywords:
 | `branch_scale` | rowwise | A tensor that broadcasts against the input. |
 | `gate`, `gate_act` | rowwise | A tensor of the input's shape, and "silu" (the default), "sigmoid" or "identity". |
 | `gate_first` | rowwise | If True, the gate multiplies h before the norm, and not y. |
-| `out_dtype` | rowwise | That of y. By default it is what the input and these tensors promote to. |
+| `out_dtype` | rowwise | The dtype of y. By default it is what the input and these tensors promote to. |
 """  # noqa: E501
 
 from collections.abc import Sequence
@@ -24,6 +27,7 @@ from typing import Any, Unpack, overload
 import torch.distributed as dist
 from torch import Tensor
 
+from normkit.docstrings import with_common_arguments
 from normkit.errors import ArgumentError
 from normkit.internals import is_any_autocast_enabled
 from normkit.ops import autocast, calls
@@ -93,6 +97,7 @@ def layer_norm(
 ) -> tuple[Tensor, Tensor]: ...
 
 
+@with_common_arguments
 @traceable
 def layer_norm(
     input: Tensor,
@@ -105,12 +110,11 @@ def layer_norm(
     """Layer Norm over the trailing axes.
 
     Args:
-        input: (*, *normalized_shape).
-        normalized_shape: The trailing sizes. By default the weight's shape, or else the last size.
-        weight: Of that shape.
-        bias: Of that shape.
-        eps: Added to the variance.
-        **keywords: What to fuse; see the top of this module.
+        input: Of any shape that ends in `normalized_shape`.
+        weight: A factor for each element of `normalized_shape`.
+        bias: An offset for each element of `normalized_shape`.
+        **keywords: What to fuse: any keyword but `mask`. `normkit.functional` explains each. With a `residual`, the
+            result is the pair `(y, h)`.
 
     Example:
         >>> x, h, s = torch.randn(2, 16, 64), torch.randn(2, 16, 64), torch.randn(2, 1, 64)
@@ -148,6 +152,7 @@ def rms_norm(
 ) -> tuple[Tensor, Tensor]: ...
 
 
+@with_common_arguments
 @traceable
 def rms_norm(
     input: Tensor,
@@ -163,14 +168,14 @@ def rms_norm(
     """RMS Norm over the trailing axes.
 
     Args:
-        input: (*, *normalized_shape).
-        normalized_shape: The trailing sizes. By default the weight's shape, or else the last size.
-        weight: Of that shape.
-        eps: Added to the mean square. None is the machine epsilon of the type computed in.
-        bias: Of that shape.
+        input: Of any shape that ends in `normalized_shape`.
+        weight: A factor for each element of `normalized_shape`.
+        bias: An offset for each element of `normalized_shape`.
+        eps: Added to the mean square. None is float32's machine epsilon, or float64's for float64 input.
         unit_offset: Multiply by 1 + weight, as Gemma does.
-        groups: The number of runs of neighbouring values that each get statistics of their own.
-        **keywords: What to fuse; see the top of this module.
+        groups: Divides the normalized values into this many runs of neighbours, each with its own mean square.
+        **keywords: What to fuse: any keyword but `mask`. `normkit.functional` explains each. With a `residual`, the
+            result is the pair `(y, h)`.
 
     Example:
         >>> x, z = torch.randn(2, 16, 64), torch.randn(2, 16, 64)
@@ -205,7 +210,7 @@ def l2_norm(
         eps: By default 1e-6, or 1e-12 with `clamp`.
         dim: The axis.
         clamp: Divide by max(√Σx², eps), as `torch.nn.functional.normalize` does.
-        **keywords: `scale`, `shift`, `skip` and `act`; see the top of this module.
+        **keywords: What to fuse: `scale`, `shift`, `skip` and `act`. `normkit.functional` explains each.
 
     Example:
         >>> queries = l2_norm(torch.randn(2, 16, 8, 64))
@@ -220,6 +225,7 @@ def l2_norm(
     return calls.normalize_along(dim % input.dim(), divisor, input, weight, None, eps, keywords)
 
 
+@with_common_arguments
 @traceable
 def channel_norm(
     input: Tensor,
@@ -233,12 +239,9 @@ def channel_norm(
     """Layer Norm, or RMS Norm, over the channels of each position.
 
     Args:
-        input: (N, C, *).
-        weight: (C,).
-        bias: (C,).
         eps: Added to the variance, or to the mean square.
-        centred: Whether to subtract the mean.
-        **keywords: `scale`, `shift`, `skip` and `act`; see the top of this module.
+        centred: Whether to subtract the mean. False gives RMS Norm.
+        **keywords: What to fuse: `scale`, `shift`, `skip` and `act`. `normkit.functional` explains each.
 
     Example:
         >>> y = channel_norm(torch.randn(1, 96, 4, 32, 32), centred=False, act="silu")
@@ -246,6 +249,7 @@ def channel_norm(
     return calls.normalize_along(1, "std" if centred else "rms", input, weight, bias, eps, keywords)
 
 
+@with_common_arguments
 @traceable
 def batch_norm(
     input: Tensor,
@@ -261,21 +265,7 @@ def batch_norm(
     skipped_updates: Tensor | None = None,
     **keywords: Unpack[ChannelwiseKeywords],
 ) -> Tensor:
-    """Batch Norm: statistics over the batch and space, or the running ones.
-
-    Args:
-        input: (N, C, *).
-        running_mean: (C,). Updated in place in training, where it may also be None.
-        running_var: Likewise.
-        weight: (C,).
-        bias: (C,).
-        training: Whether to use the batch's statistics.
-        momentum: The weight of this batch in the running statistics. None averages over all batches.
-        eps: Added to the variance.
-        num_batches_tracked: Counts the updates. `momentum=None` needs it.
-        skipped_updates: Two int64 values that count the updates that were skipped because the batch was empty or not
-            finite: in all, and since the last one that was made.
-        **keywords: What to fuse; see the top of this module.
+    """Batch Norm: each channel's statistics over the batch and space, or the running ones.
 
     Example:
         >>> x = torch.randn(8, 16, 12, 12)
@@ -285,6 +275,7 @@ def batch_norm(
     return calls.normalize_planes(False, input, weight, bias, eps, keywords, training, *running)
 
 
+@with_common_arguments
 @traceable
 def sync_batch_norm(
     input: Tensor,
@@ -301,7 +292,7 @@ def sync_batch_norm(
     skipped_updates: Tensor | None = None,
     **keywords: Unpack[ChannelwiseKeywords],
 ) -> Tensor:
-    """`batch_norm` over the inputs of all ranks of `process_group`, by default the world. Each must call it.
+    """`batch_norm` over the inputs of all ranks of `process_group`. In training, each of them must call it.
 
     Example:
         >>> y = sync_batch_norm(torch.randn(8, 16, 12, 12), None, None, training=True, act="relu")
@@ -319,6 +310,7 @@ def sync_batch_norm(
     return pool_and_apply(lambda own: rule(pool_over_ranks(own, eps, group)), input, keywords, running, by_batch=True)
 
 
+@with_common_arguments
 @traceable
 def instance_norm(
     input: Tensor,
@@ -336,7 +328,8 @@ def instance_norm(
 ) -> Tensor:
     """Instance Norm: statistics over the space of each sample and channel, or the running ones.
 
-    The arguments are those of `batch_norm`, with `use_input_stats` in place of `training`.
+    Args:
+        use_input_stats: Whether to use the input's statistics, and not the running ones.
 
     Example:
         >>> y = instance_norm(torch.randn(8, 16, 12, 12), scale=torch.rand(8, 16, 1, 1), act="leaky_relu")
@@ -345,6 +338,7 @@ def instance_norm(
     return calls.normalize_planes(True, input, weight, bias, eps, keywords, use_input_stats, *running)
 
 
+@with_common_arguments
 @traceable
 def group_norm(
     input: Tensor,
@@ -354,15 +348,10 @@ def group_norm(
     eps: float = 1e-5,
     **keywords: Unpack[ChannelwiseKeywords],
 ) -> Tensor:
-    """Group Norm: statistics over each sample's groups of consecutive channels, and space.
+    """Group Norm: statistics over each sample's groups of neighbouring channels, and space.
 
     Args:
-        input: (N, C, *).
         num_groups: A divisor of C.
-        weight: (C,).
-        bias: (C,).
-        eps: Added to the variance.
-        **keywords: What to fuse; see the top of this module.
 
     Example:
         >>> s, b = torch.randn(8, 128, 1, 1).chunk(2, 1)
@@ -389,6 +378,7 @@ def _statistics(
     return (mean, variance), None
 
 
+@with_common_arguments
 @traceable
 def switchable_norm(
     input: Tensor,
@@ -410,11 +400,9 @@ def switchable_norm(
     """Switchable Norm: a learned mix of instance, layer and batch statistics.
 
     Args:
-        mean_weight: The logits of the three means. Two logits leave out the batch.
-        var_weight: Those of the variances.
-        correction: 1 for the authors' unbiased variances.
-
-    The other arguments are those of `batch_norm`.
+        mean_weight: The logits of the instance, layer and batch means. Two logits leave out the batch.
+        var_weight: The logits of the variances, in the same order.
+        correction: 1 uses unbiased instance variances, as the authors do.
 
     Example:
         >>> y = switchable_norm(torch.randn(8, 16, 12, 12), torch.ones(3), torch.ones(3), training=True)
@@ -433,6 +421,7 @@ def switchable_norm(
     return pool_and_apply(decide, input, keywords, running if uses_batch else None)
 
 
+@with_common_arguments
 @traceable
 def batch_instance_norm(
     input: Tensor,
@@ -449,12 +438,10 @@ def batch_instance_norm(
     skipped_updates: Tensor | None = None,
     **keywords: Unpack[ChannelwiseKeywords],
 ) -> Tensor:
-    """Batch-Instance Norm: gate·batch_norm + (1 − gate)·instance_norm.
+    """Batch-Instance Norm: gate·batch_norm(x) + (1 − gate)·instance_norm(x).
 
     Args:
-        gate: (C,), clamped to [0, 1].
-
-    The other arguments are those of `batch_norm`.
+        gate: Batch Norm's share for each channel, of shape (C,). It is clamped to [0, 1].
 
     Example:
         >>> y = batch_instance_norm(torch.randn(8, 16, 12, 12), torch.rand(16), training=True)
@@ -487,18 +474,18 @@ def adaptive_instance_norm(
     """AdaIN: strength·(scale·instance_norm(input) + shift) + (1 − strength)·input.
 
     Args:
-        input: The content, (N, C, *).
-        style: One or several, of any spatial size. The √(var + eps) and the mean of its planes are the scale and the
-            shift. One sample serves the whole batch.
-        scale: (N, C) or (1, C), in place of a style.
-        shift: Likewise.
-        strength: From 0, the input, to 1.
-        style_weights: One for each style. By default they count alike.
+        input: The content, of shape (N, C, ...).
+        style: One tensor or several, of any spatial size, with N samples or with one for the whole batch. Each
+            channel's √(var + eps) and mean over space become the scale and the shift.
+        scale: Of shape (N, C) or (1, C). Give it with `shift`, in place of a style.
+        shift: Shaped like `scale`.
+        strength: From 0, which gives the input unchanged, to 1.
+        style_weights: One weight for each style. By default they count alike.
         eps: Added to the variances.
         act: The activation to fuse.
-        skip: What to add before it.
-        mask: Where the content is valid.
-        style_mask: Where the style is, or each of them.
+        skip: A tensor to add before the activation.
+        mask: True where the content is valid, and shaped like it without its channel axis.
+        style_mask: Such a mask for the style, or one for each style.
 
     Example:
         >>> y = adaptive_instance_norm(torch.randn(8, 16, 12, 12), torch.randn(1, 16, 20, 30), strength=0.8)
@@ -530,11 +517,11 @@ def local_response_norm(input: Tensor, size: int, alpha: float = 1e-4, beta: flo
     """Local Response Norm: x/(k + alpha/size·Σx²)^beta, summed over neighbouring channels.
 
     Args:
-        input: (N, C, *), with at least three dimensions.
+        input: Of shape (N, C, ...), with at least three dimensions.
         size: The channels in a window. An even one reaches one channel further down than up, as torch's does.
-        alpha: See the formula.
-        beta: Likewise.
-        k: Likewise.
+        alpha: The factor on the mean of the squares.
+        beta: The exponent of the divisor.
+        k: The constant in the divisor.
 
     Example:
         >>> y = local_response_norm(torch.randn(8, 16, 12, 12), 5)

@@ -14,11 +14,21 @@ SEVERITIES: tuple[Severity, ...] = ("error", "warning", "note")
 
 @dataclasses.dataclass(frozen=True)
 class Finding:
+    """One thing that `doctor` found.
+
+    Attributes:
+        code: The kind of finding, such as "small-batch".
+        layer: Its name in `named_modules`.
+        severity: "error", "warning" or "note".
+        message: The evidence.
+        fix: What to do. Where code can do it, this is Python in terms of `model`, `batches` and `optimizer`.
+    """
+
     code: str
-    layer: str  # its name in `named_modules`
+    layer: str
     severity: Severity
     message: str
-    fix: str  # Python where code can do it, in terms of `model`, `batches` and `optimizer`
+    fix: str
 
 
 Verdict = tuple[Severity, str, str] | None  # severity, message and fix

@@ -19,29 +19,51 @@ _SHOWN_OF_A_KIND = 3
 
 @dataclasses.dataclass(frozen=True)
 class Shift:
-    """How a layer's input differs in the second run, in units of its 5% to 95% range in the first."""
+    """How a layer's input differs in the second run, in units of its 5% to 95% range in the first.
+
+    Attributes:
+        layer: Its name in `named_modules`.
+        median: How far the median moved.
+        range: The new range, which is 1 if unchanged.
+    """
 
     layer: str
     median: float
-    range: float  # 1 if unchanged
+    range: float
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class Diagnosis(Tabular):
-    """The findings, with the most serious first, and each layer's measurements. It prints as a table."""
+    """What `doctor` found. It prints as a table.
+
+    Attributes:
+        findings: With the most serious first.
+        norms: How many norms it examined.
+        depths: The measurements of each layer, in the order of running.
+        other_depths: The same for the second batch or checkpoint, if there was one.
+        notes: What could not be examined.
+
+    Example:
+        >>> model = torch.nn.Sequential(torch.nn.Conv2d(3, 8, 3, bias=False), torch.nn.BatchNorm2d(8))
+        >>> diagnosis = normkit.doctor(model, (torch.randn(16, 3, 8, 8),))
+        >>> diagnosis.errors
+        []
+    """
 
     findings: list[Finding]
     norms: int
     depths: list[Depth]
-    other_depths: list[Depth] | None = None  # of the second batch or checkpoint
-    notes: list[str] = dataclasses.field(default_factory=list)  # what could not be examined
+    other_depths: list[Depth] | None = None
+    notes: list[str] = dataclasses.field(default_factory=list)
 
     @property
     def errors(self) -> list[Finding]:
+        """The findings whose severity is "error"."""
         return [finding for finding in self.findings if finding.severity == "error"]
 
     @property
     def shifts(self) -> list[Shift]:
+        """How each layer's input differs with the second batch or checkpoint. Empty if there was none."""
         shifts = []
         for first, second in zip(self.depths, self.other_depths or (), strict=False):
             if first.layer == second.layer and first.input_quantiles and second.input_quantiles:

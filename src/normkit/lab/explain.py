@@ -33,9 +33,25 @@ def _layer(method: str, channels: int, groups: int) -> nn.Module:
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class Explanation:
+    """One norm, worked through by `explain`. It prints each step.
+
+    Attributes:
+        method: The norm's name.
+        input: Of shape (N, C, ...), in float64.
+        mean: One for each set of values that share statistics.
+        variance: The biased variance of each set.
+        standardized: (input − mean)/√(variance + eps).
+        gamma: The weight.
+        beta: The bias.
+
+    Example:
+        >>> normkit.explain("batch", [[1.0, 3.0]]).mean
+        tensor([2.], dtype=torch.float64)
+    """
+
     method: str
     input: Tensor
-    mean: Tensor  # one for each set of values that share statistics
+    mean: Tensor
     variance: Tensor
     standardized: Tensor
     gamma: float
@@ -43,6 +59,7 @@ class Explanation:
 
     @property
     def output(self) -> Tensor:
+        """gamma·standardized + beta."""
         return self.gamma * self.standardized + self.beta
 
     def __repr__(self) -> str:
@@ -71,10 +88,20 @@ class Explanation:
 def explain(
     method: str = "batch", input: Any = None, *, groups: int = 2, gamma: float = 2.0, beta: float = 0.5
 ) -> Explanation:
-    """Work through "batch", "layer", "instance" or "group" norm in float64.
+    """Work through one norm step by step, in float64. Print the result to see the numbers of each step.
 
-    `input` is an array of shape (N, C, ...), a single 2-D image, or a tuple that gives the shape of some small whole
-    numbers. The default is a 4×4 image.
+    Args:
+        method: "batch", "layer", "instance" or "group".
+        input: An array of shape (N, C, ...), a single 2-D image, or a shape as a tuple, which is filled with small
+            whole numbers. The default is a 4×4 image.
+        groups: The groups of Group Norm.
+        gamma: The weight to apply.
+        beta: The bias to apply.
+
+    Example:
+        >>> print(normkit.explain("group", (2, 4, 3)))
+        Group Norm, step by step
+        ...
     """
     if method not in POOLED_OVER:
         raise ArgumentError(f"unknown method {method!r}; choose from {', '.join(POOLED_OVER)}")

@@ -8,6 +8,7 @@ from torch.fx import Proxy
 from torch.types import Device
 
 from normkit import functional
+from normkit.docstrings import with_common_arguments
 from normkit.internals import affine_of
 from normkit.layers.base import FusingLayer, Keywords, merged, record, reset_affine
 from normkit.ops.keywords import Epilogue
@@ -17,7 +18,13 @@ from normkit.spec import checks
 class LocalResponseNorm(nn.LocalResponseNorm):
     """y = x/(k + alpha/size·Σx²)^beta, summed over `size` neighbouring channels. Krizhevsky et al., 2012.
 
-    The arguments are those of `torch.nn.LocalResponseNorm`.
+    It replaces `torch.nn.LocalResponseNorm`, and fuses nothing.
+
+    Args:
+        size: The channels in a window. An even one reaches one channel further down than up, as torch's does.
+        alpha: The factor on the mean of the squares.
+        beta: The exponent of the divisor.
+        k: The constant in the divisor.
 
     Example:
         >>> y = normkit.LocalResponseNorm(5)(torch.randn(8, 16, 12, 12))
@@ -27,16 +34,14 @@ class LocalResponseNorm(nn.LocalResponseNorm):
         return functional.local_response_norm(input, self.size, self.alpha, self.beta, self.k)
 
 
+@with_common_arguments
 class ChannelNorm(FusingLayer):
-    """LayerNorm over the channels of each position of (N, C, *) input, as in ConvNeXt. Liu et al., 2022.
+    """LayerNorm over the channels of each position of (N, C, ...) input, as in ConvNeXt. Liu et al., 2022.
+
+    A call can fuse `scale`, `shift`, `skip` and `act`, which `normkit.functional` explains.
 
     Args:
-        num_channels: C.
         eps: Added to the variance, or to the mean square.
-        affine: Whether to learn a weight and a bias for each channel.
-        device: That of the parameters.
-        dtype: Likewise.
-        bias: False leaves out the bias.
         centred: False gives RMS Norm over the channels, as in video autoencoders.
 
     Example:

@@ -7,6 +7,7 @@ from torch import Tensor, nn
 from torch.types import Device
 
 from normkit import functional
+from normkit.docstrings import with_common_arguments
 from normkit.internals import is_transformed
 from normkit.layers.running import TrackingLayer, running_arguments
 from normkit.ops.backend import is_exported
@@ -53,16 +54,24 @@ class _BatchInstanceNorm(TrackingLayer):
         )
 
 
+@with_common_arguments
 class BatchInstanceNorm1d(_BatchInstanceNorm):
-    """`BatchInstanceNorm2d` for input of shape (N, C, L)."""
+    """`BatchInstanceNorm2d` for input of shape (N, C, L).
+
+    Example:
+        >>> y = normkit.BatchInstanceNorm1d(16)(torch.randn(8, 16, 50), act="relu")
+    """
 
     dimensions = (3,)
 
 
+@with_common_arguments
 class BatchInstanceNorm2d(_BatchInstanceNorm):
     """y = weight·(gate·batch_norm(x) + (1 − gate)·instance_norm(x)) + bias. Nam and Kim, 2018.
 
-    Each channel's gate starts at 1 and stays in [0, 1] under any optimizer. The arguments are those of `BatchNorm2d`.
+    The input is (N, C, H, W). Each channel's gate is learned. It starts at 1 and stays in [0, 1] under any optimizer.
+
+    A call can fuse `scale`, `shift`, `skip`, `act` and `mask`, which `normkit.functional` explains.
 
     Example:
         >>> y = normkit.BatchInstanceNorm2d(16)(torch.randn(8, 16, 12, 12), act="relu")
@@ -71,7 +80,12 @@ class BatchInstanceNorm2d(_BatchInstanceNorm):
     dimensions = (4,)
 
 
+@with_common_arguments
 class BatchInstanceNorm3d(_BatchInstanceNorm):
-    """`BatchInstanceNorm2d` for input of shape (N, C, D, H, W)."""
+    """`BatchInstanceNorm2d` for input of shape (N, C, D, H, W).
+
+    Example:
+        >>> y = normkit.BatchInstanceNorm3d(16)(torch.randn(2, 16, 6, 6, 6), act="relu")
+    """
 
     dimensions = (5,)

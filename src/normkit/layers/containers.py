@@ -41,7 +41,17 @@ class _Placement(nn.Module):
 
 
 class PreNorm(_Placement):
-    """x + sublayer(norm(x), ...). A stack of these needs one more norm after the last."""
+    """x + sublayer(norm(x), ...). A stack of these needs one more norm after the last.
+
+    Args:
+        norm: Any module. In a `normkit.Sequential`, `LayerNorm` and `RMSNorm` fuse the previous block's addition.
+        sublayer: Gets any further arguments of the call. If it returns a tuple, as attention does, the first element
+            is added, and the others are returned after the result.
+
+    Example:
+        >>> block = normkit.PreNorm(normkit.RMSNorm(64), torch.nn.Linear(64, 64))
+        >>> y = block(torch.randn(2, 16, 64))
+    """
 
     def forward(self, input: Tensor, *args: Any, **kwargs: Any) -> Any:
         return _join(input, self.sublayer(self.norm(input), *args, **kwargs))
@@ -62,7 +72,17 @@ def _takes_activation(module: Any) -> bool:
 
 
 class PostNorm(_Placement):
-    """norm(x + sublayer(x, ...)). With LayerNorm or RMSNorm, the addition is fused into the norm."""
+    """norm(x + sublayer(x, ...)), as in the original transformer.
+
+    Args:
+        norm: Any module. `LayerNorm` and `RMSNorm` fuse the addition.
+        sublayer: Gets any further arguments of the call. If it returns a tuple, as attention does, the first element
+            is added, and the others are returned after the result.
+
+    Example:
+        >>> block = normkit.PostNorm(normkit.RMSNorm(64), torch.nn.Linear(64, 64))
+        >>> y = block(torch.randn(2, 16, 64))
+    """
 
     def forward(self, input: Tensor, *args: Any, **kwargs: Any) -> Any:
         output = _unpacked(self.sublayer(input, *args, **kwargs))
@@ -75,6 +95,13 @@ class Sequential(nn.Sequential):
     """`torch.nn.Sequential` that fuses a norm with the activation after it, and a `PreNorm`'s sum with the next norm.
 
     Modules that carry hooks run on their own.
+
+    Args:
+        *args: The modules in order, or one `OrderedDict` of them. Only normkit's norms are fused.
+
+    Example:
+        >>> block = normkit.Sequential(torch.nn.Conv2d(3, 16, 3), normkit.GroupNorm(4, 16), torch.nn.SiLU())
+        >>> y = block(torch.randn(8, 3, 12, 12))
     """
 
     def forward(self, input: Any) -> Any:

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.types import Device
 
+from normkit.docstrings import with_common_arguments
 from normkit.layers.base import reset_affine
 from normkit.layers.encoder import NotALayerNorm
 from normkit.layers.rowwise import RowwiseLayer
@@ -19,17 +20,15 @@ from normkit.spec.families import ROWWISE
 from normkit.spec.options import Rowwise
 
 
+@with_common_arguments
 class DynamicTanh(RowwiseLayer, NotALayerNorm):
     """y = weight·tanh(alpha·x) + bias, which stands in for LayerNorm when training from scratch. Zhu et al., 2025.
 
-    It takes no statistics, and runs on torch's operators. A call takes LayerNorm's keywords.
+    It takes no statistics, and runs on torch's operators. A call takes the keywords of `LayerNorm`.
 
     Args:
         normalized_shape: The trailing sizes of the input, and the shape of the weight and the bias.
-        alpha: The initial value of the one learned steepness.
-        bias: False leaves out the bias.
-        device: That of the parameters.
-        dtype: Likewise.
+        alpha: The initial value of the learned scalar alpha.
 
     Example:
         >>> y = normkit.DynamicTanh(64)(torch.randn(2, 16, 64))

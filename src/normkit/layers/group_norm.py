@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 from torch.types import Device
 
+from normkit.docstrings import with_common_arguments
 from normkit.internals import affine_of
 from normkit.layers.base import ChannelwiseLayer, reset_affine
 from normkit.ops.calls import normalize_groups
@@ -14,10 +15,16 @@ from normkit.spec import checks
 from normkit.spec.activations import Act
 
 
+@with_common_arguments
 class GroupNorm(ChannelwiseLayer, nn.GroupNorm):
     """y = weight·(x − mean)/√(var + eps) + bias, with statistics over each sample's groups of channels and space.
 
-    Wu and He, 2018. The weight and bias are per channel. The arguments are those of `torch.nn.GroupNorm`.
+    Wu and He, 2018. It replaces `torch.nn.GroupNorm`, for input of shape (N, C, ...).
+
+    A call can fuse `scale`, `shift`, `skip`, `act` and `mask`, which `normkit.functional` explains.
+
+    Args:
+        num_groups: How many groups of neighbouring channels there are. It must divide `num_channels`.
 
     Example:
         >>> y = normkit.GroupNorm(4, 16)(torch.randn(8, 16, 12, 12), act="silu")

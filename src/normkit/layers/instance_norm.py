@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.types import Device
 
 from normkit import functional
+from normkit.docstrings import with_common_arguments
 from normkit.internals import affine_of, unbatched_rank
 from normkit.layers.running import TrackingLayer, statistics_of
 from normkit.ops.calls import normalize_planes
@@ -56,17 +57,25 @@ class _InstanceNormLayer(TrackingLayer):
         return instance_norm(self, input, {"act": act, "skip": skip, "mask": mask, **modulation})
 
 
+@with_common_arguments
 class InstanceNorm1d(_InstanceNormLayer, nn.InstanceNorm1d):
-    """`InstanceNorm2d` for input of shape (N, C, L) or (C, L)."""
+    """`InstanceNorm2d` for input of shape (N, C, L) or (C, L).
+
+    Example:
+        >>> y = normkit.InstanceNorm1d(16)(torch.randn(8, 16, 50), act="leaky_relu")
+    """
 
     dimensions = (2, 3)
 
 
+@with_common_arguments
 class InstanceNorm2d(_InstanceNormLayer, nn.InstanceNorm2d):
     """y = (x − mean)/√(var + eps), with statistics over the space of each sample and channel.
 
-    Ulyanov, Vedaldi and Lempitsky, 2016. The input is (N, C, H, W) or (C, H, W), and the output keeps its layout.
-    The arguments are those of `torch.nn.InstanceNorm2d`.
+    Ulyanov, Vedaldi and Lempitsky, 2016. It replaces `torch.nn.InstanceNorm2d`. The input is (N, C, H, W) or (C, H, W),
+    and the output keeps its layout.
+
+    A call can fuse `scale`, `shift`, `skip`, `act` and `mask`, which `normkit.functional` explains.
 
     Example:
         >>> y = normkit.InstanceNorm2d(16)(torch.randn(8, 16, 12, 12), act="leaky_relu")
@@ -75,8 +84,13 @@ class InstanceNorm2d(_InstanceNormLayer, nn.InstanceNorm2d):
     dimensions = (3, 4)
 
 
+@with_common_arguments
 class InstanceNorm3d(_InstanceNormLayer, nn.InstanceNorm3d):
-    """`InstanceNorm2d` for input of shape (N, C, D, H, W) or (C, D, H, W)."""
+    """`InstanceNorm2d` for input of shape (N, C, D, H, W) or (C, D, H, W).
+
+    Example:
+        >>> y = normkit.InstanceNorm3d(16)(torch.randn(2, 16, 6, 6, 6), act="leaky_relu")
+    """
 
     dimensions = (4, 5)
 
@@ -109,7 +123,7 @@ class AdaptiveInstanceNorm(nn.Module):
         mask: Tensor | None = None,
         style_mask: Tensor | Sequence[Tensor | None] | None = None,
     ) -> Tensor:
-        """See `normkit.functional.adaptive_instance_norm`. `strength` overrides the layer's own."""
+        """Takes the arguments of `normkit.functional.adaptive_instance_norm`. `strength` overrides the layer's own."""
         return functional.adaptive_instance_norm(
             content,
             style,

@@ -9,6 +9,7 @@ from torch.fx import Proxy
 from torch.types import Device
 
 from normkit import functional
+from normkit.docstrings import with_common_arguments
 from normkit.errors import ArgumentError
 from normkit.internals import affine_of, parameter
 from normkit.layers.base import FusingLayer, Keywords, merged, record
@@ -43,14 +44,17 @@ class RowwiseLayer(FusingLayer):
         raise NotImplementedError
 
 
+@with_common_arguments
 class LayerNorm(RowwiseLayer, nn.LayerNorm):
     """y = weight·(x − mean)/√(var + eps) + bias, over the trailing `normalized_shape`. Ba, Kiros and Hinton, 2016.
 
-    The arguments are those of `torch.nn.LayerNorm`. A call takes the keywords listed in `normkit.functional`.
+    It replaces `torch.nn.LayerNorm`.
+
+    A call can fuse a `residual`, a `gate`, `scale`, `shift`, `act` and more, which `normkit.functional` explains.
 
     Example:
         >>> x, s, b = torch.randn(2, 16, 64), torch.randn(2, 1, 64), torch.randn(2, 1, 64)
-        >>> y = normkit.LayerNorm(64, elementwise_affine=False)(x, scale=1 + s, shift=b)
+        >>> y = normkit.LayerNorm(64, elementwise_affine=False)(x, scale=1 + s, shift=b)  # adaLN
     """
 
     def run(self, input: Tensor, keywords: Any) -> Any:
@@ -58,19 +62,23 @@ class LayerNorm(RowwiseLayer, nn.LayerNorm):
         return normalize_rows("std", input, self.normalized_shape, weight, bias, self.eps, keywords)
 
 
+@with_common_arguments
 class RMSNorm(RowwiseLayer, NotALayerNorm, nn.RMSNorm):
     """y = weight·x/√(mean(x²) + eps), over the trailing `normalized_shape`. Zhang and Sennrich, 2019.
 
-    The positional arguments are those of `torch.nn.RMSNorm`. A call takes the keywords listed in `normkit.functional`.
+    It replaces `torch.nn.RMSNorm`.
+
+    A call can fuse a `residual`, a `gate`, `scale`, `shift`, `act` and more, which `normkit.functional` explains.
 
     Args:
+        eps: Added to the mean square. None is float32's machine epsilon, or float64's for float64 input.
         bias: Whether to add a learned bias.
         unit_offset: Multiply by 1 + weight, with the weight starting at 0, as Gemma does.
-        groups: The number of runs of neighbouring values that each get statistics of their own.
+        groups: Divides the normalized values into this many runs of neighbours, each with its own mean square.
 
     Example:
         >>> x, z = torch.randn(2, 16, 64), torch.randn(2, 16, 64)
-        >>> y = normkit.RMSNorm(64, groups=4)(x, gate=z, gate_first=True)
+        >>> y = normkit.RMSNorm(64, groups=4)(x, gate=z, gate_first=True)  # as in Mamba-2
     """
 
     has_bias, unit_offset, groups = False, False, 1
@@ -120,8 +128,11 @@ class RMSNorm(RowwiseLayer, NotALayerNorm, nn.RMSNorm):
         return ", ".join([super().extra_repr(), *[f"{name}={value}" for name, value in added.items() if value]])
 
 
+@with_common_arguments
 class L2Norm(FusingLayer):
     """y = x/√(Σx² + eps) along one axis: each vector gets length 1, as queries and keys do in DeltaNet.
+
+    A call can fuse `scale`, `shift`, `skip` and `act`, which `normkit.functional` explains.
 
     Args:
         num_features: The size of that axis. Only `affine` needs it.
@@ -129,8 +140,6 @@ class L2Norm(FusingLayer):
         dim: The axis.
         clamp: Divide by max(√Σx², eps), as `torch.nn.functional.normalize` does.
         affine: Whether to multiply by a learned weight.
-        device: That of the weight.
-        dtype: Likewise.
 
     Example:
         >>> queries = normkit.L2Norm()(torch.randn(2, 16, 8, 64))

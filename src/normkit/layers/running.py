@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 from torch.types import Device
 
+from normkit.docstrings import with_common_arguments
 from normkit.errors import ArgumentError
 from normkit.internals import NormBase, affine_of, buffer, constant_when_compiled
 from normkit.layers.base import ChannelwiseLayer, reset_affine
@@ -83,11 +84,22 @@ def batch_norm(layer: Any, input: Tensor, keywords: Any) -> Tensor:
     return normalize_planes(False, input, weight, bias, layer.eps, keywords, *statistics_of(layer))
 
 
+@with_common_arguments
 class TrackingLayer(ChannelwiseLayer, NormBase):
-    """The base of a method with running statistics. As it stands, it is Batch Norm for any rank.
+    """The base of a method with running statistics. Used directly, it is Batch Norm for (N, C, ...) input.
 
-    It has the arguments, parameters and buffers of torch's BatchNorm, and keeps the statistics out of half precision.
-    A subclass overrides `normalize`, and passes `running()` to `run_rule`.
+    It has the parameters and buffers of torch's BatchNorm, and keeps the statistics out of half precision. A subclass
+    overrides `normalize`, and passes `running()` to `run_rule`.
+
+    Example:
+        >>> def mean_only(planes, stored_mean):
+        ...     batch = planes.pool(0)
+        ...     return extend.Pooling(batch.mean if stored_mean is None else stored_mean, 1.0, tracked=batch)
+        >>> class MeanOnlyBatchNorm(extend.TrackingLayer):
+        ...     def normalize(self, input, act, skip, mask, **modulation):
+        ...         tensors = (None if self.training else self.running_mean,)
+        ...         return extend.run_rule(mean_only, input, tensors, (), act, skip, mask, self.running(), **modulation)
+        >>> y = MeanOnlyBatchNorm(16, affine=False)(torch.randn(8, 16, 12, 12), act="relu")
     """
 
     dimensions: tuple[int, ...] = ()  # the ranks of input that it takes, if not all

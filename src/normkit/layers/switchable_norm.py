@@ -7,6 +7,7 @@ from torch import Tensor, nn
 from torch.types import Device
 
 from normkit import functional
+from normkit.docstrings import with_common_arguments
 from normkit.errors import ArgumentError
 from normkit.layers.running import TrackingLayer, running_arguments
 from normkit.ops.keywords import Modulation
@@ -91,30 +92,42 @@ class _SwitchableNorm(TrackingLayer):
         return f"{super().extra_repr()}, use_batch={self.use_batch}, correction={self.correction}"
 
 
+@with_common_arguments
 class SwitchableNorm1d(_SwitchableNorm):
-    """`SwitchableNorm2d` for input of shape (N, C, L), or (N, C), which mixes the layer and batch terms alone."""
+    """`SwitchableNorm2d` for input of shape (N, C, L), or (N, C), which mixes the layer and batch terms alone.
+
+    Example:
+        >>> y = normkit.SwitchableNorm1d(16)(torch.randn(8, 16, 50), act="relu")
+    """
 
     dimensions = (2, 3)
 
 
+@with_common_arguments
 class SwitchableNorm2d(_SwitchableNorm):
     """Normalizes with a learned mix of instance, layer and batch statistics. Luo et al., 2019.
 
-    The mean is Σ softmax(mean_weight)ₖ·meanₖ, and the variance likewise with `var_weight`. The positional arguments
-    are those of `BatchNorm2d`.
+    The input is (N, C, H, W). The mean is Σ softmax(mean_weight)ₖ·meanₖ, and the variance likewise with `var_weight`.
+    The method `mix()` gives each term's current share.
 
-    Args:
-        use_batch: False leaves out the batch term.
-        correction: 1 uses unbiased instance variances, as the authors' checkpoints expect.
+    A call can fuse `scale`, `shift`, `skip`, `act` and `mask`, which `normkit.functional` explains.
 
     Example:
-        >>> y = normkit.SwitchableNorm2d(16)(torch.randn(8, 16, 12, 12), act="relu")
+        >>> norm = normkit.SwitchableNorm2d(16)
+        >>> y = norm(torch.randn(8, 16, 12, 12), act="relu")
+        >>> round(norm.mix()["mean"]["batch"], 2)
+        0.33
     """
 
     dimensions = (4,)
 
 
+@with_common_arguments
 class SwitchableNorm3d(_SwitchableNorm):
-    """`SwitchableNorm2d` for input of shape (N, C, D, H, W)."""
+    """`SwitchableNorm2d` for input of shape (N, C, D, H, W).
+
+    Example:
+        >>> y = normkit.SwitchableNorm3d(16)(torch.randn(2, 16, 6, 6, 6), act="relu")
+    """
 
     dimensions = (5,)

@@ -23,11 +23,22 @@ _TOLERANCE = 1e-2
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class MemoryReport(Tabular):
-    """What the example showed. Without one, each field is None."""
+    """What `save_memory` measured on the example. Without an example, each field is None.
 
-    peak_before: int | None = None  # bytes, of one forward and backward pass
+    Attributes:
+        peak_before: The peak of one forward and backward pass, in bytes.
+        peak_after: The same, with memory saved.
+        gradient_difference: The largest change of any parameter's gradient, as a share of that gradient's norm.
+
+    Example:
+        >>> model = torch.nn.Sequential(torch.nn.Conv2d(3, 8, 3, bias=False), torch.nn.BatchNorm2d(8))
+        >>> report = normkit.save_memory(model, (torch.randn(2, 3, 8, 8),))
+        >>> saved_bytes = report.peak_before - report.peak_after
+    """
+
+    peak_before: int | None = None
     peak_after: int | None = None
-    gradient_difference: float | None = None  # the largest of any parameter, as a share of its gradient's size
+    gradient_difference: float | None = None
 
     def table(self) -> Table:
         if not self.peak_before or self.peak_after is None:
@@ -39,6 +50,7 @@ class MemoryReport(Tabular):
         return Table(["peak memory", "before", "after", "change"], [row], f"The gradients on the example {verdict}.")
 
     def to_dict(self) -> dict[str, Any]:
+        """The same as plain data, ready for `json.dumps`."""
         return dataclasses.asdict(self)
 
 

@@ -38,15 +38,20 @@ def renormalize(
 class BatchRenorm(extend.TrackingLayer):
     """Batch Norm that is corrected towards its running statistics, for small or correlated batches. Ioffe, 2017.
 
-    In training, y = weight·(r·(x − μ_B)/s_B + d) + bias, with r = s_B/s and d = (μ_B − μ)/s. Both are clipped, and get
-    no gradient. In eval mode it is Batch Norm, whose state dict it has: `running_var` holds s² − eps.
+    In training, y = weight·(r·(x − μ_B)/s_B + d) + bias, with r = s_B/s and d = (μ_B − μ)/s. Here μ_B and s_B are
+    the batch's mean and standard deviation, and μ and s the running ones. r and d are clipped, and get no gradient.
+    In eval mode it is Batch Norm, whose state dict it has: `running_var` holds s² − eps.
 
     Args:
-        num_features: C, for input of shape (N, C, *).
+        num_features: C, for input of shape (N, C, ...).
         r_max: r is clipped to [1/r_max, r_max]. A schedule may set this attribute, starting from 1.
-        d_max: d is clipped to [−d_max, d_max]. Likewise, starting from 0.
-
-    The other arguments are those of `BatchNorm2d`.
+        d_max: d is clipped to [−d_max, d_max]. A schedule may set this attribute, starting from 0.
+        eps: Added to the variance, inside the root.
+        momentum: The weight of each new batch in the running statistics. None averages over all batches.
+        affine: Whether to learn a weight and a bias for each channel.
+        device: Where to create the layer's tensors.
+        dtype: The dtype of the parameters.
+        bias: False leaves out the learned bias.
 
     Example:
         >>> norm = normkit.BatchRenorm(16, r_max=1, d_max=0)  # Batch Norm, at first

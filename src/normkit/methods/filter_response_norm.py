@@ -23,11 +23,11 @@ class FilterResponseNorm(extend.ChannelwiseLayer):
     It takes the place of a norm and its ReLU, does not depend on the batch, and loads timm's checkpoints.
 
     Args:
-        num_features: C, for input of shape (N, C, *).
-        eps: Added to the mean square. The paper has 1e-6, and timm this.
+        num_features: C, for input of shape (N, C, ...).
+        eps: Added to the mean square. The default is timm's; the paper has 1e-6.
         threshold: False leaves out the learned threshold `tau`.
-        device: That of the parameters.
-        dtype: Likewise.
+        device: Where to create the parameters.
+        dtype: The dtype of the parameters.
 
     Example:
         >>> y = normkit.FilterResponseNorm(16)(torch.randn(2, 16, 12, 12))

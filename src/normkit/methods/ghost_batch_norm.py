@@ -18,10 +18,15 @@ class GhostBatchNorm(extend.TrackingLayer):
     each channel, it joins the one before. In eval mode this is Batch Norm, whose state dict it has.
 
     Args:
-        num_features: C, for input of shape (N, C, *).
+        num_features: C, for input of shape (N, C, ...).
         ghost_size: The samples in a run.
-
-    The other arguments are those of `BatchNorm2d`.
+        eps: Added to the variance, inside the root.
+        momentum: The weight of each run in the running statistics. None averages over all runs.
+        affine: Whether to learn a weight and a bias for each channel.
+        track_running_stats: Whether to keep running statistics for eval mode.
+        device: Where to create the layer's tensors.
+        dtype: The dtype of the parameters.
+        bias: False leaves out the learned bias.
 
     Example:
         >>> y = normkit.GhostBatchNorm(16, ghost_size=128)(torch.randn(1024, 16))

@@ -18,17 +18,17 @@ def global_response(planes: Moments, weight: Tensor, bias: Tensor, eps: float) -
 
 
 class GlobalResponseNorm(extend.ChannelwiseLayer):
-    """y = weight·x·R + bias + x, where R is a plane's L2 norm over the channels' mean of it. Woo et al., 2023.
+    """y = weight·x·R + bias + x, with R each channel's L2 norm over space, divided by the mean of those norms.
 
-    It follows the activation in ConvNeXt V2's blocks, starts as the identity, and loads the checkpoints of timm,
-    transformers and the authors.
+    Woo et al., 2023. It follows the activation in ConvNeXt V2's blocks, starts as the identity, and loads the
+    checkpoints of timm, transformers and the authors.
 
     Args:
-        num_features: C.
+        num_features: C, the number of channels.
         eps: Added to the mean of the norms.
-        channels_last: Whether the input is (N, *, C), as in timm, and not (N, C, *).
-        device: That of the parameters.
-        dtype: Likewise.
+        channels_last: Whether the input is (N, ..., C), as in timm, and not (N, C, ...).
+        device: Where to create the parameters.
+        dtype: The dtype of the parameters.
 
     Example:
         >>> y = normkit.GlobalResponseNorm(16, channels_last=True)(torch.randn(2, 12, 12, 16))

@@ -61,8 +61,8 @@ class RevIN(nn.Module):
         num_features: C, for input of shape (N, T, C).
         eps: Added to the variance.
         affine: Whether to learn a weight and a bias for each channel.
-        device: That of the parameters.
-        dtype: Likewise.
+        device: Where to create the parameters.
+        dtype: The dtype of the parameters.
 
     Example:
         >>> revin, history = normkit.RevIN(7), torch.randn(32, 96, 7)

@@ -11,6 +11,8 @@ from normkit.spec.layout import per_channel
 
 
 class Modulation(TypedDict, total=False):
+    """The type of `**modulation` in `normalize`: the call's `scale` and `shift`, if it has them."""
+
     scale: Tensor | None
     shift: Tensor | None
 

@@ -36,14 +36,14 @@ def plane_moments(input: Tensor, mask: Tensor | None = None) -> Moments:
     """The count, mean and biased variance of each (sample, channel) plane, differentiably.
 
     Args:
-        input: (N, C, *).
-        mask: (N, *), True where a position counts.
+        input: Of shape (N, C, ...).
+        mask: Of shape (N, ...), True where a position counts.
 
     Returns:
         Three (N, C) tensors: float64 from the kernels, and otherwise at least float32.
 
     Example:
-        >>> count, mean, variance = normkit.extend.plane_moments(torch.randn(2, 3, 8, 8))
+        >>> count, mean, variance = extend.plane_moments(torch.randn(2, 3, 8, 8))
     """
     return _unstacked(_moments(input, mask, per_sample=True))
 
@@ -147,14 +147,14 @@ def apply_pooling(
     """(input − centre)·scale + shift for each plane, in one pass with what the keywords fuse.
 
     Args:
-        input: (N, C, *).
+        input: Of shape (N, C, ...).
         pooling: The centre, scale and shift. Gradients flow into them.
-        out_dtype: That of the result, if not the input's.
+        out_dtype: The dtype of the result, if not the input's.
         **keywords: `scale`, `shift`, `skip`, `act` and `mask`, as every channelwise norm takes them.
 
     Example:
         >>> x = torch.randn(2, 3, 8, 8)
-        >>> centred = normkit.extend.apply_pooling(x, Pooling(normkit.extend.plane_moments(x).mean, 1.0))
+        >>> centred = extend.apply_pooling(x, extend.Pooling(extend.plane_moments(x).mean, 1.0))
     """
     options, operands = checked_call(input, keywords, out_dtype=out_dtype)
     is_wide = any(getattr(table, "dtype", None) == torch.float64 for table in (input, *pooling[:3]))
@@ -240,20 +240,20 @@ def run_rule(
 
     Args:
         rule: A differentiable function in plain torch, from the (N, C) `Moments` of the planes to a `Pooling`.
-        x: (N, C, *).
+        x: Of shape (N, C, ...).
         tensors: For the rule, which gets them in the dtype of the moments. Gradients flow into them.
         constants: For the rule, unchanged.
         act: The activation to fuse.
-        skip: What to add before it.
-        mask: (N, *), True where a position counts.
+        skip: A tensor to add before the activation.
+        mask: Of shape (N, ...), True where a position counts.
         running: Statistics to move towards the rule's `tracked` moments. The rule sees them as they were before.
-        out_dtype: That of the result, if not the input's.
+        out_dtype: The dtype of the result, if not the input's.
         **modulation: The `scale` and `shift` to fuse.
 
     Example:
         >>> def centre_only(planes):
-        ...     return Pooling(centre=planes.mean, scale=1.0)
-        >>> y = normkit.extend.run_rule(centre_only, torch.randn(2, 3, 8, 8), act="relu")
+        ...     return extend.Pooling(centre=planes.mean, scale=1.0)
+        >>> y = extend.run_rule(centre_only, torch.randn(2, 3, 8, 8), act="relu")
     """
 
     def decide(planes: Moments) -> Pooling:

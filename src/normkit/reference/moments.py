@@ -7,7 +7,18 @@ from torch import Tensor
 
 
 class Moments(NamedTuple):
-    """Three tensors of one shape, (samples, channels) unless pooled. The variance is biased. An empty set has zeros."""
+    """The statistics of sets of values, as three tensors of one shape. An empty set has zeros.
+
+    Args:
+        count: The number of values in each set. For planes, the shape is (N, C).
+        mean: Their mean.
+        variance: Their biased variance.
+
+    Example:
+        >>> planes = extend.plane_moments(torch.randn(2, 3, 8, 8))
+        >>> planes.pool(0).mean.shape  # over the batch
+        torch.Size([1, 3])
+    """
 
     count: Tensor  # type: ignore[assignment]
     mean: Tensor
@@ -27,6 +38,7 @@ class Moments(NamedTuple):
         return Moments(count, mean, average(torch.addcmul(self.variance, offsets, offsets)))
 
     def unbiased_variance(self) -> Tensor:
+        """The variance with Bessel's correction, as running statistics hold it."""
         return self.variance * (self.count / (self.count - 1).clamp_min(1))
 
     def inverse_spread(self, eps: float) -> Tensor:
@@ -61,5 +73,14 @@ def centre(x: Tensor, dims: list[int], valid: Tensor | None = None) -> tuple[Ten
 
 
 def inverse_root(variance: Tensor, eps: float) -> Tensor:
-    """1/√(variance + eps). A variance that overflowed gives NaN, where rsqrt would give a plausible zero."""
+    """1/√(variance + eps). A variance that overflowed gives NaN, where `torch.rsqrt` would give a plausible zero.
+
+    Args:
+        variance: A variance, or a mean square.
+        eps: Added inside the root.
+
+    Example:
+        >>> extend.inverse_root(torch.tensor([4.0, torch.inf]), 0.0)
+        tensor([0.5000, nan])
+    """
     return torch.rsqrt(torch.where(variance == torch.inf, torch.nan, variance) + eps)

@@ -9,9 +9,18 @@ from normkit.reference.moments import Moments
 
 
 class Pooling(NamedTuple):
-    """What a rule decides: y = (x − centre)·scale + shift. Each is a number, or broadcasts to (N, C).
+    """What a rule decides: y = (x − centre)·scale + shift. Each of the three is a number, or broadcasts to (N, C).
 
-    `tracked` holds the (1, C) moments that the running statistics move towards.
+    Args:
+        centre: Subtracted from each plane.
+        scale: Multiplies the difference.
+        shift: Added last.
+        tracked: The (1, C) moments that the running statistics move towards, if the layer has any.
+
+    Example:
+        >>> def instance_norm(planes, weight, bias):
+        ...     return extend.Pooling(planes.mean, planes.inverse_spread(1e-5)).affine(weight, bias)
+        >>> y = extend.run_rule(instance_norm, torch.randn(2, 3, 8, 8), (torch.ones(3), torch.zeros(3)))
     """
 
     centre: Tensor | float
@@ -34,8 +43,15 @@ Rule = TypeVar("Rule", bound=Callable[..., Pooling])
 
 
 def pooling_rule(rule: Rule) -> Rule:
-    """Marks `rule(planes, *tensors, *constants) -> Pooling`, a differentiable function in plain torch.
+    """A decorator that marks a pooling rule for readers and type checkers. It returns the function unchanged.
 
-    `planes` holds the count, mean and variance of each (sample, channel) plane. See `normkit.extend` for an example.
+    Args:
+        rule: `rule(planes, *tensors, *constants) -> Pooling`, a differentiable function in plain torch. `planes` holds
+            the `Moments` of each (sample, channel) plane.
+
+    Example:
+        >>> @extend.pooling_rule
+        ... def centre_only(planes):
+        ...     return extend.Pooling(centre=planes.mean, scale=1.0)
     """
     return rule

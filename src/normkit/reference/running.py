@@ -10,13 +10,25 @@ from normkit.reference.moments import Moments, widened
 
 
 class Running(NamedTuple):
-    """The tensors that a training call updates in place."""
+    """The running statistics that a training call updates in place. `TrackingLayer.running` gives a layer's own.
+
+    Args:
+        mean: Of shape (C,).
+        variance: Of shape (C,), and unbiased.
+        batches: An int64 scalar that counts the updates.
+        skipped: Two int64 counts of skipped updates: in all, and since the last one that was made.
+        momentum: The weight of each new batch. None averages over all batches, and needs `batches`.
+
+    Example:
+        >>> extend.TrackingLayer(3).running().variance
+        tensor([1., 1., 1.])
+    """
 
     mean: Tensor
     variance: Tensor
-    batches: Tensor | None  # updates made
-    skipped: Tensor | None  # updates skipped: in all, and since the last one that was made
-    momentum: float | None  # None: the cumulative average, which needs `batches`
+    batches: Tensor | None
+    skipped: Tensor | None
+    momentum: float | None
 
     def operands(self) -> dict[str, Tensor | None]:
         return {

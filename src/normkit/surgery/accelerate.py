@@ -130,7 +130,17 @@ def accelerate_unpickled(module: nn.Module) -> None:
 
 
 def restore(model: nn.Module) -> Report:
-    """Undo `accelerate` and `save_memory`."""
+    """Undo `accelerate` and `save_memory`.
+
+    Args:
+        model: Changed in place. Its weights and statistics stay as they are.
+
+    Example:
+        >>> model = torch.nn.Sequential(torch.nn.Conv2d(3, 8, 3), torch.nn.BatchNorm2d(8))
+        >>> report = normkit.accelerate(model)
+        >>> normkit.restore(model).changed
+        ['1']
+    """
     report = Report("restored")
     with all_or_nothing(model):
         for found in find_norms(model):

@@ -29,15 +29,35 @@ Only = str | Iterable[str] | Callable[[str], bool] | None
 
 @dataclasses.dataclass(frozen=True)
 class Entry:
-    layer: str  # its name in `named_modules`
-    type: str  # its class before the rewrite
+    """What a rewrite did with one layer.
+
+    Attributes:
+        layer: Its name in `named_modules`.
+        type: The name of its class before the rewrite.
+        changed: Whether it was rewritten.
+        detail: What was done, or why nothing was.
+    """
+
+    layer: str
+    type: str
     changed: bool
-    detail: str  # what was done, or why nothing was
+    detail: str
 
 
 @dataclasses.dataclass(repr=False)
 class Report(Tabular):
-    """One entry for each norm. It prints as a table, where entries that differ only in their names share a row."""
+    """What a rewrite did. It prints as a table, where entries that differ only in their names share a row.
+
+    Attributes:
+        verb: What the rewrite does to a layer, such as "folded".
+        entries: An `Entry` for each norm. Iterating over the report gives these too.
+        notes: Remarks on the model as a whole.
+
+    Example:
+        >>> model = torch.nn.Sequential(torch.nn.Conv2d(3, 8, 3, bias=False), torch.nn.BatchNorm2d(8))
+        >>> [(entry.layer, entry.changed) for entry in normkit.freeze(model)]
+        [('1', True)]
+    """
 
     verb: str
     entries: list[Entry] = dataclasses.field(default_factory=list)
@@ -51,6 +71,7 @@ class Report(Tabular):
 
     @property
     def changed(self) -> list[str]:
+        """The names of the layers that were rewritten."""
         return [entry.layer for entry in self.entries if entry.changed]
 
     def add(self, found: Found, changed: bool, detail: str) -> None:
@@ -69,6 +90,7 @@ class Report(Tabular):
         return Table(["layer", "type", "result", "detail"], rows, " ".join([summary, *self.notes]))
 
     def to_dict(self) -> dict[str, Any]:
+        """The same as plain data, ready for `json.dumps`."""
         return dataclasses.asdict(self)
 
 

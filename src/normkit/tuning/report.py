@@ -60,5 +60,6 @@ class Tuning(Tabular):
         return Table(("kind", "dtype", "layout", *MODES, "check"), rows, "\n".join(notes))
 
     def to_dict(self) -> dict[str, Any]:
+        """The setup, the verdicts and the pending kinds as plain data, ready for `json.dumps`."""
         verdicts = [kind._asdict() | verdict for kind, verdict in self.verdicts.items()]
         return {"setup": self.setup, "verdicts": verdicts, "pending": [kind._asdict() for kind in self.pending]}

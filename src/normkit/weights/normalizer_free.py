@@ -13,11 +13,25 @@ from normkit.spec.activations import parse
 
 
 class NFBlock(nn.Module):
-    """shortcut + alpha·skip_gain·branch(h), with h = act(x)/√input_variance.
+    """The residual block of normalizer-free networks. Brock et al., 2021.
 
-    `branch` should preserve variance, as layers with scaled weight standardization do. The shortcut is x, or
-    `projection(h)` where the shape changes. Give each block the `output_variance` of the one before. With `skip_init`
-    the learned `skip_gain` starts at 0; without, there is none.
+    y = shortcut + alpha·skip_gain·branch(h), with h = act(x)/√input_variance. The shortcut is x, or `projection(h)`.
+
+    Args:
+        branch: It should preserve variance, as layers with scaled `weight_standardization` do. It gets any further
+            arguments of the call.
+        input_variance: The expected variance of x: the `output_variance` of the block before.
+        alpha: The factor on the branch.
+        act: The activation, as a name or a module.
+        projection: The shortcut's layer, for a block that changes the shape.
+        skip_init: Whether to learn `skip_gain`, which starts at 0. Otherwise it is 1.
+
+    Example:
+        >>> branch = normkit.weight_standardization(torch.nn.Conv2d(16, 16, 1), scaled=True, gamma="relu")
+        >>> block = normkit.NFBlock(branch)
+        >>> y = block(torch.randn(8, 16, 12, 12))
+        >>> block.output_variance
+        1.04
     """
 
     def __init__(
@@ -67,9 +81,19 @@ def _unit_norms(tensor: Tensor) -> Tensor:
 
 @torch.no_grad()
 def clip_grad_adaptive_(parameters: Tensor | Iterable[Tensor], clipping: float = 0.01, eps: float = 1e-3) -> None:
-    """Limit each unit's gradient to `clipping` times the norm of its weights, or of `eps` if that is larger.
+    """Limit each unit's gradient, in place, to a fraction of the norm of that unit's weights. Brock et al., 2021.
 
-    A unit is a slice along the first dimension; a vector is one unit. Leave the final classifier out.
+    A unit is a slice along the first dimension; a vector is one unit.
+
+    Args:
+        parameters: One tensor or several. Leave the final classifier out, as the paper does.
+        clipping: The fraction.
+        eps: The least that a unit's norm counts as, so that weights at zero can still move.
+
+    Example:
+        >>> layer = torch.nn.Linear(8, 4)
+        >>> layer(torch.randn(2, 8)).sum().backward()
+        >>> normkit.clip_grad_adaptive_(layer.parameters(), clipping=0.01)
     """
     checks.number("clipping", clipping)
     checks.number("eps", eps)

@@ -68,9 +68,20 @@ def _convert(norm: SpectralNorm, state: dict[str, Any], old: str, new: str) -> N
 def spectral_norm(
     module: Module, name: str = "weight", n_power_iterations: int = 1, eps: float = 1e-12, dim: int | None = None
 ) -> Module:
-    """Divide a weight, flattened to (outputs, rest), by its largest singular value. The arguments are torch's.
+    """Divide a weight, flattened to (outputs, rest), by its largest singular value. Miyato et al., 2018.
 
-    Each training call refines the estimate by `n_power_iterations` steps. Only a 1-D weight needs `eps`.
+    It replaces `torch.nn.utils.parametrizations.spectral_norm`.
+
+    Args:
+        module: The layer. It is changed in place, and returned.
+        name: The name of the weight.
+        n_power_iterations: The steps by which each training call refines the estimate of that value.
+        eps: The least norm that a 1-D weight is divided by. Other weights need none.
+        dim: The axis of the outputs. By default 0, or 1 in a transposed convolution.
+
+    Example:
+        >>> critic = normkit.spectral_norm(torch.nn.Linear(64, 1))
+        >>> score = critic(torch.randn(8, 64))
     """
     weight = weight_of(module, name)
     checks.integer("n_power_iterations", n_power_iterations)

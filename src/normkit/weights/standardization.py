@@ -67,10 +67,19 @@ def weight_standardization(
     gain_init: float = 1.0,
     name: str = "weight",
 ) -> Module:
-    """Give each output unit's weights zero mean and unit variance: (W − mean)/√(var + eps).
+    """Give each output unit's weights zero mean and unit variance: (W − mean)/√(var + eps). Qiao et al., 2019.
 
-    `scaled` multiplies that by gain·gamma/√fan_in, which preserves the variance of the input. The gain is learned for
-    each unit; `gamma` is a number, or the name of the activation that comes before the layer.
+    Args:
+        module: The layer. It is changed in place, and returned.
+        eps: Added to the variance.
+        scaled: Multiply by gain·gamma/√fan_in, which preserves the input's variance. Each unit learns its gain.
+        gamma: With `scaled`: a number, or the name of the activation that comes before the layer, such as "relu".
+        gain_init: With `scaled`: the initial gain.
+        name: The name of the weight.
+
+    Example:
+        >>> convolution = normkit.weight_standardization(torch.nn.Conv2d(3, 16, 3))
+        >>> y = convolution(torch.randn(8, 3, 12, 12))
     """
     weight, units = weight_of(module, name), Units.of(module, name)
     checks.number("eps", eps)

@@ -95,9 +95,19 @@ def _convert(norm: WeightNorm, state: dict[str, Any], old: str, new: str) -> Non
 
 
 def weight_norm(module: Module, name: str = "weight", dim: int | Literal["output"] | None = "output") -> Module:
-    """Reparametrize a weight as g·v/‖v‖, with one g for each output unit. The module's function is unchanged.
+    """Reparametrize a weight as g·v/‖v‖, which leaves the module's output unchanged. Salimans and Kingma, 2016.
 
-    An integer `dim`, or None for the whole weight, means what it does in torch.
+    It replaces `torch.nn.utils.parametrizations.weight_norm`.
+
+    Args:
+        module: The layer. It is changed in place, and returned.
+        name: The name of the weight.
+        dim: "output" gives each output unit its own g, in a transposed convolution too. As in torch, an integer gives
+            one to each slice along that axis, and None one to the whole weight.
+
+    Example:
+        >>> convolution = normkit.weight_norm(torch.nn.Conv1d(4, 8, 3))
+        >>> y = convolution(torch.randn(2, 4, 50))
     """
     weight = weight_of(module, name)
     if parametrize.is_parametrized(module, name):
@@ -151,7 +161,21 @@ def init_weight_norm(
 ) -> list[str]:
     """Initialize the weight-normed layers so that on `batch` each unit has mean 0 and standard deviation `scale`.
 
-    Layers are drawn afresh in the order they run, each fed by the ones already done. Returns their names.
+    Their weights are drawn afresh in the order in which they run, each layer fed by the ones already done.
+
+    Args:
+        model: A model with `weight_norm` on some of its linear layers or convolutions.
+        batch: Real input: a tensor, or a tuple of arguments.
+        kwargs: The model's keyword arguments.
+        scale: The standard deviation to reach.
+
+    Returns:
+        The names of the layers that it initialized.
+
+    Example:
+        >>> model = torch.nn.Sequential(normkit.weight_norm(torch.nn.Linear(8, 4)), torch.nn.ReLU())
+        >>> normkit.init_weight_norm(model, torch.randn(32, 8))
+        ['0']
     """
     require_module(model)
     checks.number("scale", scale)

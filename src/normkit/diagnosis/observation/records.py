@@ -16,15 +16,25 @@ Change = Literal["dropout flipped", "norms in eval"]
 
 @dataclasses.dataclass
 class Depth:
-    """The output of one call of a norm, convolution, linear layer or embedding."""
+    """The output of one call of a norm, convolution, linear layer or embedding.
+
+    Attributes:
+        layer: Its name in `named_modules`.
+        is_norm: Whether it is a norm.
+        mean: The mean of its output.
+        variance: The variance of its output.
+        gradient_norm: The norm of that output's gradient, or None if no gradient reached it.
+        input_quantiles: The 5%, 50% and 95% quantiles of its input, when two runs are compared.
+        peak: The largest magnitude in its input or output.
+    """
 
     layer: str
     is_norm: bool
     mean: float
     variance: float
-    gradient_norm: float | None = None  # None if no gradient reached it
-    input_quantiles: tuple[float, ...] | None = None  # only when two runs are compared
-    peak: float = 0.0  # the largest magnitude in its input or output
+    gradient_norm: float | None = None
+    input_quantiles: tuple[float, ...] | None = None
+    peak: float = 0.0
 
 
 class Dropout(NamedTuple):

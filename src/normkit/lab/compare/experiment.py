@@ -57,7 +57,7 @@ def compare(
         show_progress: whether to write the progress, and notes on the data, to stderr.
 
     Example:
-        >>> print(normkit.compare(methods=["batch", "group"], batch_sizes=[32], epochs=1))
+        >>> print(normkit.compare(methods=["batch", "group"], batch_sizes=[32], epochs=1))  # doctest: +SKIP
     """
     limits.check_count("seeds", seeds, limits.SEEDS)
     limits.check_count("epochs", epochs, limits.EPOCHS)

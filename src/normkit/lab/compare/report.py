@@ -63,7 +63,12 @@ def _marking(path: Any) -> dict[str, Any]:
 
 
 class Chance(NamedTuple):
-    """The error of always naming the test set's commonest class."""
+    """What guessing achieves, which a method must beat to be recommended.
+
+    Attributes:
+        error: The error of always naming the test set's commonest class.
+        test_images: The size of the test set.
+    """
 
     error: float
     test_images: int
@@ -83,13 +88,28 @@ class Chance(NamedTuple):
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class Comparison(Tabular):
+    """The runs of `compare`. It prints as a table, with a recommendation for each batch size.
+
+    Attributes:
+        experiment: What all runs share, such as the data and the number of epochs.
+        runs: A `Run` for each setting and seed.
+        left_out: For each default method that could not run, the reason.
+        notes: Remarks on how the data was read, and on saved runs that were not resumed.
+        chance: What guessing achieves on the test set.
+
+    Example:
+        >>> comparison = normkit.compare(methods=["batch", "group"], batch_sizes=[32], epochs=1)  # doctest: +SKIP
+        >>> figure = comparison.plot("errors.png")  # doctest: +SKIP
+    """
+
     experiment: dict[str, Any]
     runs: list[Run]
-    left_out: Sequence[str] = ()  # why each of the default methods that did not run could not
-    notes: Sequence[str] = ()  # on how the data was read, and on runs that were not resumed
+    left_out: Sequence[str] = ()
+    notes: Sequence[str] = ()
     chance: Chance | None = None
 
     def by_setting(self) -> dict[Setting, list[Run]]:
+        """The runs of each setting, one for each seed."""
         groups = defaultdict(list)
         for run in sorted(self.runs, key=lambda run: (-run.batch_size, run.learning_rate, run.init_scale)):
             groups[run.setting].append(run)
@@ -104,6 +124,7 @@ class Comparison(Tabular):
         return best
 
     def recommendations(self) -> dict[int, str]:
+        """For each batch size, a sentence that names the best method, or says why none can be named."""
         return {size: self._advice(size) for size in sorted({run.batch_size for run in self.runs}, reverse=True)}
 
     def _advice(self, size: int) -> str:
@@ -153,6 +174,7 @@ class Comparison(Tabular):
         return Table(header, rows, "\n".join([*advice, *(f"{remark}." for remark in remarks)]))
 
     def to_dict(self) -> dict[str, Any]:
+        """The same as plain data, ready for `json.dumps`."""
         runs = [run._asdict() for run in self.runs]
         return {
             "experiment": self.experiment,
@@ -163,7 +185,10 @@ class Comparison(Tabular):
         }
 
     def plot(self, path: str | Path | None = None) -> Any:
-        """Test error against each quantity that was varied, with each method at its best value of the others."""
+        """A matplotlib figure of the test error against each quantity that was varied, saved if given a `path`.
+
+        Each method is shown at its best value of the other quantities.
+        """
         varied = [name for name in _AXES if len({getattr(run, name) for run in self.runs}) > 1] or ["batch_size"]
         figure = new_figure(5 * len(varied) + 1.8, 4)
         for panel, name in zip(figure.subplots(1, len(varied), squeeze=False)[0], varied, strict=True):

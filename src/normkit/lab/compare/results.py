@@ -21,6 +21,15 @@ METHODS = (*names_with_weight_along("channels"), "layer", "weight", "normalizer-
 
 
 class Setting(NamedTuple):
+    """What the runs of `compare` have in common if they differ only in their seed.
+
+    Attributes:
+        method: The method's name.
+        batch_size: The samples in a step.
+        learning_rate: The rate at batch size 32, from which the one used is scaled.
+        init_scale: The factor on the initial weights.
+    """
+
     method: str
     batch_size: int
     learning_rate: float
@@ -28,17 +37,31 @@ class Setting(NamedTuple):
 
 
 class Run(NamedTuple):
+    """One training run of `compare`.
+
+    Attributes:
+        method: The method's name.
+        batch_size: The samples in a step.
+        learning_rate: As in `Setting`.
+        init_scale: As in `Setting`.
+        seed: The random seed.
+        test_error: The share of test images that it got wrong, or None if it diverged.
+        seconds_per_step: The time of a training step, or 0 if it diverged at initialization.
+        activation_bytes: What a step keeps for backward, or 0 if it diverged at initialization.
+    """
+
     method: str
     batch_size: int
     learning_rate: float
     init_scale: float
     seed: int
-    test_error: float | None  # None if it diverged
-    seconds_per_step: float  # 0, as is the next, if it diverged at initialization
+    test_error: float | None
+    seconds_per_step: float
     activation_bytes: int
 
     @property
     def setting(self) -> Setting:
+        """Its method, batch size, learning rate and initialization scale."""
         return Setting(*self[:4])
 
 

@@ -164,6 +164,12 @@ def test_a_forward_that_differentiates(create_graph):
     assert all(depth.gradient_norm for depth in report.depths)
 
 
+def test_a_teacher_that_runs_in_inference_mode():
+    teacher = nn.Sequential(nn.Conv2d(3, 8, 1), nn.BatchNorm2d(8))
+    model = Lambda(lambda self, x: torch.inference_mode()(self.teacher)(x), teacher=teacher)
+    assert codes(model, batch(2)) == ["small-batch"]
+
+
 def test_the_report_says_what_it_could_not_see():
     mapped = Lambda(lambda self, x: torch.vmap(self.norm)(x), norm=nn.LayerNorm(6))
     assert "torch.func" in str(normkit.doctor(mapped, (batch(),)))

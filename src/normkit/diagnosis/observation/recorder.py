@@ -173,7 +173,7 @@ class Recorder:
             channel = int(y.abs().reshape(-1, y.shape[-1]).amax(0).argmax())
             self.examination.loudest.append(Loudest(call.name, channel, y.shape[-1], peak))
         is_channels_first = y.dim() == 2 + (len(module.kernel_size) if isinstance(module, ConvolutionBase) else 0)
-        if isinstance(module, LINEAR_LAYERS) and is_channels_first and module.bias is not None:
+        if isinstance(module, LINEAR_LAYERS) and is_channels_first and module.bias is not None and not y.is_inference():
             self._biased[id(y)] = call.name, weakref.ref(y), version_of(y)
 
 

@@ -358,3 +358,24 @@ def test_hooks_around_a_module():
     assert seen == ["before", "after"]
     assert internals.remove_hooks_around(module, -1) and not internals.remove_hooks_around(module, -1)
     assert not internals.has_hooks(module)
+
+
+def test_hook_tables_hold_every_hook():
+    layer, every = nn.Identity(), nn.modules.module
+    kinds = "forward_hook", "forward_pre_hook", "full_backward_hook", "full_backward_pre_hook"
+    for register in (*[getattr(layer, f"register_{kind}") for kind in kinds], every.register_module_forward_pre_hook):
+        assert not any(internals.hook_tables(layer))
+        with register(print):
+            assert any(internals.hook_tables(layer))
+
+
+def test_circumstances_change_with_each_watcher():
+    def answers():
+        return [function(*arguments) for function, *arguments in internals.circumstances()]
+
+    usual, seen = answers(), []
+    for context in (torch.no_grad(), torch.autocast("cpu"), forward_ad.dual_level(), FlopCounterMode(display=False)):
+        with context:
+            seen.append(answers())
+    torch.vmap(lambda x: seen.append(answers()) or x)(torch.ones(1))
+    assert len(seen) == 5 and usual not in seen and answers() == usual

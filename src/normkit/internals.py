@@ -48,6 +48,14 @@ def has_hooks(module: nn.Module) -> bool:
     )
 
 
+def hook_tables(module: nn.Module) -> list[dict[int, Any]]:
+    """The dicts that `has_hooks` looks at."""
+    kinds = "forward_hooks", "forward_pre_hooks", "backward_hooks", "backward_pre_hooks"
+    return [
+        getattr(owner, prefix + kind) for owner, prefix in ((module, "_"), (every_module, "_global_")) for kind in kinds
+    ]
+
+
 _MODULE_CALL = nn.Module._wrapped_call_impl, nn.Module._call_impl
 
 
@@ -138,6 +146,20 @@ def is_watched() -> bool:
         or _are_functorch_transforms_active()
         or forward_ad._current_level >= 0
     )
+
+
+def circumstances() -> list[tuple[Any, ...]]:
+    """Builtins, with their arguments, whose answers change when gradients, autocast or any watcher is turned on."""
+    return [
+        (torch.is_grad_enabled,),
+        (is_any_autocast_enabled,),
+        (count_function_modes,),
+        (_len_torch_dispatch_stack,),
+        (_is_tracing,),
+        (_are_functorch_transforms_active,),
+        (vars(_python_dispatch).get, "_is_in_torch_dispatch_mode"),
+        (vars(forward_ad).get, "_current_level"),
+    ]
 
 
 @contextlib.contextmanager

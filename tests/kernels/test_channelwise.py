@@ -172,3 +172,10 @@ def test_a_call_repeats_to_the_bit_from_its_statistics(per_sample, groups, layou
     assert torch.equal(launch("cpu", CHANNELWISE, fixed, given, ())["y"], first["y"])
     given["statistics"][1] += 1
     assert not torch.allclose(launch("cpu", CHANNELWISE, fixed, given, ())["y"], first["y"])
+
+
+@pytest.mark.parametrize("count", [1, 3])
+def test_many_samples_of_small_planes(threads, count):
+    threads(count)
+    with normkit.backend("cpu"):
+        check("batch", (1091, 5, 3, 3), "cpu", act="relu", skip=torch.float32, mask=count == 3)

@@ -2,14 +2,17 @@
 
 import dataclasses
 from collections.abc import Mapping
+from functools import partial
 from typing import Any, NoReturn, Unpack
 
 from torch import Tensor, nn
+from torch.compiler import is_dynamo_compiling
 from torch.fx import Proxy
 
 from normkit.errors import ArgumentError
-from normkit.internals import has_hooks, hides_keywords_from_a_hook, only_runs_forward
+from normkit.internals import CALL, count_function_modes, has_hooks, hides_keywords_from_a_hook, only_runs_forward
 from normkit.ops.keywords import ChannelwiseKeywords, Modulation
+from normkit.ops.shortcuts import Facts, Shortcut
 from normkit.spec.activations import Act
 
 
@@ -34,14 +37,39 @@ class FusingLayer(nn.Module):
     """A layer whose `forward(input, seen, **keywords)` takes the keywords of `normkit.functional`."""
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        shortcut = None if is_dynamo_compiling() else self.__dict__.get("_shortcut")
+        if shortcut and shortcut.take and (y := shortcut.take(self, args, kwargs)) is not None:
+            return y
         call = super().__call__
         if only_runs_forward(self, call):  # which saves a call on one token a seventh of its time
+            if shortcut is None and _may_have_shortcut(self):
+                shortcut = self.__dict__["_shortcut"] = Shortcut()
+            if shortcut and shortcut.is_due() and len(args) == 1:
+                run = partial(self.forward, *args, **kwargs)
+                return shortcut.learn(self, args[0], kwargs, run, partial(_explain, self))
             return self.forward(*args, **kwargs)
         if kwargs and hides_keywords_from_a_hook(self) and len(args) == 1 and not isinstance(args[0], Proxy):
             given = {name: value for name, value in kwargs.items() if value is not None}
             if given and type(self).forward.__module__.startswith("normkit.layers"):  # a user's may not take it
                 args = args[0], Keywords(given)
         return call(*args, **kwargs)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in super().__getstate__().items() if name != "_shortcut"}
+
+
+def _may_have_shortcut(layer: nn.Module) -> bool:
+    return type(layer).__module__.startswith("normkit.layers") and not count_function_modes()
+
+
+def _explain(layer: nn.Module, facts: Facts) -> bool:
+    """A built-in layer reads nothing but its attributes, unless someone has patched it."""
+    methods = {name: getattr(type(layer), name, None) for name in ("forward", "run", "normalize")}
+    facts.keep_attributes(nn.Module, "__call__")
+    facts.keep_attributes(type(layer), CALL, *[name for name in ("run", "normalize") if methods[name]])
+    homes = [getattr(method, "__globals__", {}).get("__name__", "") for method in methods.values() if method]
+    is_as_built = all(home.startswith("normkit.layers") for home in homes) and vars(layer).keys().isdisjoint(methods)
+    return is_as_built and _may_have_shortcut(layer)
 
 
 def merged(seen: object, keywords: Any) -> Any:

@@ -1,6 +1,7 @@
 """The one path that every call takes: check, choose a backend, run, update the running statistics."""
 
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, float64, is_grad_enabled
@@ -23,16 +24,29 @@ from normkit.ops.formulas import FORMULAS
 from normkit.ops.launch import forward_operator
 from normkit.ops.library import ATTACH
 from normkit.ops.modulation import fitted, unfused
-from normkit.ops.saving import decide_once
+from normkit.ops.saving import Saving, decide_once
 from normkit.ops.tracing import quiet
 from normkit.ops.witness import witnessed
 from normkit.spec import checks
 from normkit.spec.families import Family
 from normkit.spec.operands import PLAIN_TYPES, Operands, Results
 from normkit.spec.options import Options
-from normkit.spec.shapes import input_of
+from normkit.spec.shapes import Wanted, input_of
 
 _ON_CPU = () if IS_JIT_DISABLED else ("auto", "cpu")
+
+
+class Launch(NamedTuple):
+    backend: str
+    family: Family
+    options: Options
+    operands: Operands
+    wanted: Wanted
+    saving: Saving | None
+    results: Results | None
+
+
+listeners: dict[int, Callable[[Launch], None]] = {}  # each is told of every direct call
 
 
 def run(family: Family, options: Options, operands: Operands) -> Results:
@@ -52,23 +66,24 @@ def run(family: Family, options: Options, operands: Operands) -> Results:
 def _run_directly(backend: str, family: Family, options: Options, operands: Operands) -> Results | None:
     if "running_mean" in operands and running.is_recomputing():
         operands, _ = running.separated(options, operands)
-    if not is_grad_enabled():
-        return FORWARD[backend][family](options, operands, ())
     present, wanted, tensors = [], [], []
-    for name, tensor in operands.items():
+    for name, tensor in operands.items() if is_grad_enabled() else ():
         if type(tensor) in PLAIN_TYPES:
             present.append(name)
             if tensor.requires_grad:  # type: ignore[union-attr]
                 wanted.append(name)
                 tensors.append(tensor)
-    names = tuple(wanted)
+    names, saving = tuple(wanted), None
     results = FORWARD[backend][family](options, operands, names)
     if names and results is not None:
-        call = decide_once(family, backend, options, tuple(present), names), operands, results
+        saving = decide_once(family, backend, options, tuple(present), names)
         if count_function_modes():
-            witnessed(ATTACH[family], call, *tensors)
+            witnessed(ATTACH[family], (saving, operands, results), *tensors)
         else:
-            ATTACH[family](call, *tensors)
+            ATTACH[family]((saving, operands, results), *tensors)
+    if listeners:
+        for listener in [*listeners.values()]:
+            listener(Launch(backend, family, options, operands, names, saving, results))
     return results
 
 

@@ -3,16 +3,25 @@
 Both decide at each call, so children, hooks, attributes and code may all change. Pickles name the two classes.
 """
 
+from functools import partial
 from typing import Any
 
 import torch.nn.functional as F
 from torch import Tensor, is_grad_enabled, nn
 
-from normkit.internals import CALL, calls_forward_alone, has_say_in_functions, is_compiled_in_place, is_transformed
+from normkit.internals import (
+    CALL,
+    ConvolutionBase,
+    calls_forward_alone,
+    has_say_in_functions,
+    is_compiled_in_place,
+    is_transformed,
+)
 from normkit.layers.across import ChannelNorm
 from normkit.layers.base import ChannelwiseLayer, FusingLayer, is_unobserved
 from normkit.layers.rowwise import RowwiseLayer
 from normkit.ops.backend import chosen, goes_by_verdicts, runs_on_kernels
+from normkit.ops.shortcuts import Facts, Shortcut
 from normkit.registry import method_of
 from normkit.surgery import journal
 from normkit.surgery.dependencies import Dependencies
@@ -28,6 +37,7 @@ from normkit.surgery.sites import (
     has_rules_at_stake,
     is_fusable,
     is_torchs,
+    keep_activation,
     prelu_fits,
     why_off_kernels,
 )
@@ -38,7 +48,8 @@ _OUR_FORWARDS = {ChannelwiseLayer.forward, RowwiseLayer.forward, ChannelNorm.for
 _SEQUENTIAL, _IDENTITY, _DROPOUT = (
     kind.forward if is_torchs(kind.forward) else None for kind in (nn.Sequential, nn.Identity, nn.Dropout)
 )
-
+_WEIGHTED = ConvolutionBase, nn.Linear  # what most often follows a norm and is no activation
+_NO_SHORTCUT = None, Shortcut()
 
 # Between convolutions the caches are cold, and finding and checking a plan takes some 20 µs more than a subclass's own
 # call of torch's Batch or Layer Norm. In timm's models at batch 1, the kernels make up for that from about this size.
@@ -58,32 +69,68 @@ def _is_one_small_sample(x: Any) -> bool:
 
 
 class NormCall(Interceptor):
-    __slots__ = ("_calls_torch", "_is_wrapper", "_known_forward", "_plans")
+    __slots__ = ("_calls_torch", "_has_steps", "_is_wrapper", "_known_forward", "_plans")
 
     def __init__(self, module: nn.Module, fuses_rectifiers: bool = True) -> None:
         super().__init__(module, fuses_rectifiers)
         self._plans = Plans(fuses_rectifiers)
-        self._known_forward: Any = None  # which the two flags describe
+        self._known_forward: Any = None  # which the flags describe
         self._calls_torch = self._is_wrapper = False
+        self._has_steps: bool | None = None
 
     def _learn_forward(self, module: nn.Module) -> None:
         functions, self._known_forward = torchs_norms_in(module), type(module).forward
-        self._calls_torch = bool(functions)
+        self._calls_torch, self._has_steps = bool(functions), None
         self._is_wrapper = self._known_forward not in TORCH_LAYERS and not functions.isdisjoint(_QUICK_IN_TORCH)
 
     def forward(self, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         original = type(module).forward
         if original is not self._known_forward:
             self._learn_forward(module)
-        if self._is_wrapper and not (is_grad_enabled() or module.training) and args and _is_one_small_sample(args[0]):
-            y = original(module, *args, **kwargs)
-            if journals:
-                journal.note(module, False, "for one small sample its own code is faster")
-        elif (y := self.run(module, args, kwargs, None)) is None:
+        is_plain = not kwargs and len(args) == 1
+        if is_plain and self._is_wrapper and not is_grad_enabled() and self._is_slower(module, args[0]):
+            y = original(module, *args)
+            journal.note(module, False, "for one small sample its own code is faster")
+        elif is_plain and self.is_due():
+            y = self.learn_call(self, module, args[0], None)
+        else:
+            y = self.run(module, args, kwargs, None)
+        if y is None:
             y = self._run_original(module, args, kwargs, _call_forward)
         if journals:
             journal.end_call(module)
         return y
+
+    def _is_slower(self, module: Any, x: Tensor) -> bool:
+        """Whether its plan has several steps, for which there is no shortcut. Decided once, so that results repeat."""
+        if module.training or not _is_one_small_sample(x):
+            return False
+        if self._has_steps is None and runs_on_kernels(x):
+            self._has_steps = not self._plans.is_one_call(module, x)
+        return bool(self._has_steps)
+
+    def learn_call(self, shortcut: Shortcut, module: Any, x: Any, act: Any) -> Tensor | None:
+        """As `run`."""
+        run = partial(self.run, module, (x,), {}, act)
+        return shortcut.learn(module, x, {}, run, partial(self._explain, module, act))
+
+    def _explain(self, module: Any, act: Any, facts: Facts) -> bool:
+        site, plan = TORCH_LAYERS.get(type(module).forward), self._plans.latest
+        if journals or not calls_forward_alone(module):
+            return False
+        facts.ask(len, journals)
+        facts.keep_kinds()
+        facts.keep_attributes(type(module), "__call__")
+        if act is not None:
+            keep_activation(act, facts)
+        if getattr(module, "num_groups", 0) == getattr(module, "num_channels", None):  # torch may refuse the sizes
+            return False
+        if site is not None:  # in a subclass, any attribute could be a property
+            facts.keep_attributes(F, site.name)
+            return type(module).__module__.startswith("torch.nn.modules")
+        if plan is not None:
+            plan.dependencies.add_to(facts)
+        return plan is not None and plan.is_one_call
 
     def call_patched(self, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if type(module).forward is not self._known_forward:
@@ -155,7 +202,11 @@ def takes_activation(module: Any) -> bool:
 
 
 class SequenceCall(Interceptor):
-    __slots__ = ()
+    __slots__ = ("_shortcuts",)
+
+    def __init__(self, module: nn.Module, fuses_rectifiers: bool = True) -> None:
+        super().__init__(module, fuses_rectifiers)
+        self._shortcuts: dict[int, tuple[nn.Module, Shortcut]] = {}  # by a norm's place: the activation, and both calls
 
     def forward(self, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if kwargs or len(args) != 1 or not is_sequence(module):
@@ -163,17 +214,24 @@ class SequenceCall(Interceptor):
         x, pending = args[0], [*module][::-1]
         while pending:
             child = pending.pop()
+            act, shortcut = self._shortcuts.get(len(pending), _NO_SHORTCUT)
+            if shortcut.take and pending[-1] is act and (y := shortcut.take(child, (x,), {})) is not None:
+                x = y
+                pending.pop()
+                continue
             forward = getattr(type(child), "forward", False)
             if forward is _SEQUENTIAL and calls_forward_alone(child):
                 pending += [*child][::-1]
                 continue
-            may_fuse = pending and (forward in _OUR_FORWARDS or CALL in child.__dict__) and takes_activation(child)
+            is_norm = forward in _OUR_FORWARDS or CALL in child.__dict__
+            may_fuse = is_norm and pending and not isinstance(pending[-1], _WEIGHTED) and takes_activation(child)
             y = self._fused(child, x, pending) if may_fuse else None
             x = child(x) if y is None else y
         return x
 
     def _fused(self, norm: Any, x: Any, pending: list[Any]) -> Tensor | None:
         """The norm together with the activation that comes next, which is then taken off `pending`."""
+        place, neighbour = len(pending), pending[-1]
         while pending and not is_fusable(pending[-1]):
             following = pending[-1]
             if not ((is_sequence(following) or does_nothing(following)) and calls_forward_alone(following)):
@@ -184,12 +242,22 @@ class SequenceCall(Interceptor):
         if not self.fuses_rectifiers and type(act) in RECTIFIERS and is_grad_enabled():
             return None
         call = norm.__dict__.get(CALL)
-        y = _run_ours(norm, x, act) if call is None else call.run(norm, (x,), {}, act)
+        if call is None:
+            y = _run_ours(norm, x, act)
+        elif act is neighbour and (shortcut := self._shortcut_for(place, act)).is_due():
+            y = call.learn_call(shortcut, norm, x, act)
+        else:
+            y = call.run(norm, (x,), {}, act)
         if y is not None:
             pending.pop()
             if journals:
                 journal.end_call(norm)
         return y
+
+    def _shortcut_for(self, place: int, act: nn.Module) -> Shortcut:
+        if self._shortcuts.get(place, _NO_SHORTCUT)[0] is not act:
+            self._shortcuts[place] = act, Shortcut()
+        return self._shortcuts[place][1]
 
 
 def _run_ours(norm: Any, x: Any, act: Any) -> Tensor | None:

@@ -16,6 +16,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from normkit.internals import calls_forward_alone
+from normkit.ops.shortcuts import Facts
 from normkit.surgery.sites import is_torchs
 
 _INERT = (type(None), numbers.Number, bytes, range, slice, type(...), enum.Enum, Tensor)
@@ -36,6 +37,11 @@ def _names_in(code: CodeType) -> tuple[set[str], set[str], set[str]]:
         for found, more in zip((names, global_names, strings), _names_in(nested), strict=True):
             found |= more
     return names, global_names, {string for string in strings if string.isidentifier()}
+
+
+@functools.lru_cache(maxsize=256)
+def _member_getter(kind: type) -> Callable[[str], Any]:
+    return vars(kind).get
 
 
 def _own_classes(kind: type) -> Iterator[type]:
@@ -90,6 +96,19 @@ class Dependencies:
             and all(map(is_, map(call, self._getters, self._keys), self._values))
             and (not self._children or all(map(calls_forward_alone, self._children)))
         )
+
+    def add_to(self, facts: Facts) -> None:
+        """What `hold` checks, beyond the module's own attributes."""
+        for child in self._children:
+            facts.keep_neighbour(child)
+        for getter, key, value in zip(self._getters, self._keys, self._values, strict=True):
+            # Without the bound getters, modules of one class ask of the same objects, which then stay in the cache.
+            if type(getter) is functools.partial:
+                facts.expect(value, getter.func, *getter.args, key)
+            elif type(table := getattr(getter, "__self__", None)) is not dict:
+                facts.expect(value, getter, key)
+            elif id(table) not in facts.tables:
+                facts.expect(value, dict.get, table, key)
 
     def undo_changes(self) -> bool:
         """Put back what a trial call has changed outside its module. True if there was anything."""
@@ -228,5 +247,5 @@ class Dependencies:
             for name in names & vars(base).keys():
                 found.add(name)
                 for nearer in classes[: depth + 1]:
-                    self._read(nearer, vars(nearer).get, name, functools.partial(setattr, nearer))
+                    self._read(nearer, _member_getter(nearer), name, functools.partial(setattr, nearer))
         return found

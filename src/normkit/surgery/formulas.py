@@ -49,7 +49,9 @@ class Formula(NamedTuple):
 
     def normalize(self, act: Any, x: Tensor, gate: Any, weight: Any, bias: Any, mean: Any, variance: Any) -> Tensor:
         if self.kind == "batch":
-            return self._frozen(act, x, *[tensor.reshape(-1) for tensor in (weight, bias, mean, variance)])
+            return self._frozen(
+                act, x, *[_as_row(tensor, (tensor.numel(),)) for tensor in (weight, bias, mean, variance)]
+            )
         if self.gate_first and self.dims == 1 and bias is None and _trains_alone(weight, x, gate):
             # The kernels would save x and the gate, where the original saves one tensor, the normalized values.
             bare = self._replace(factor=1.0, unit_offset=False, round_to=None, out_dtype=self.round_to or torch.float32)

@@ -23,6 +23,7 @@ from normkit.internals import (
     only_sets_device,
     tracing_state,
 )
+from normkit.ops.shortcuts import Shortcut
 from normkit.ops.witness import Witness
 from normkit.surgery.redirect import Redirect
 
@@ -35,12 +36,13 @@ def _has_foreign_mode() -> bool:
     return not all(isinstance(mode, (Witness, Redirect)) or only_sets_device(mode) for mode in function_modes())
 
 
-class Interceptor:
-    """Runs `forward` in place of the module's own, unless something is recording the model."""
+class Interceptor(Shortcut):
+    """Runs `forward` in place of the module's own, unless something is recording the model, or there is a shortcut."""
 
     __slots__ = ("fuses_rectifiers", "owner")
 
     def __init__(self, module: nn.Module, fuses_rectifiers: bool = True) -> None:
+        super().__init__()
         self.owner: Callable[[], Any] = weakref.ref(module)
         self.fuses_rectifiers = fuses_rectifiers  # while gradients are on
 
@@ -50,12 +52,11 @@ class Interceptor:
     @never_compile_alone
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         module = self.owner()
-        if (
-            is_dynamo_compiling()
-            or _dynamo_callback() is not None
-            or tracing_state() is not None
-            or (count_function_modes() and _has_foreign_mode())
-        ):
+        if is_dynamo_compiling() or _dynamo_callback() is not None:
+            return call_as_usual(module, args, kwargs)
+        if self.take and (y := self.take(module, args, kwargs)) is not None:
+            return y
+        if tracing_state() is not None or (count_function_modes() and _has_foreign_mode()):
             return call_as_usual(module, args, kwargs)
         if "forward" in module.__dict__:
             return self.call_patched(module, args, kwargs)

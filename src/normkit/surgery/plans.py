@@ -69,6 +69,7 @@ class Plan(NamedTuple):
     sizes: list[Any] | None = None  # the shapes and dtypes of all its tensors, if they matter
     act: nn.Module | None = None  # its own, which is fused
     takes_act: bool = False  # whether one that follows the module can be fused instead
+    is_one_call: bool = False  # its graph holds nothing but a norm, whatever the sizes
     is_by_size: bool = False  # the forward reads sizes, so each shape has a plan of its own
 
     def fits(self, module: nn.Module) -> bool:
@@ -100,38 +101,49 @@ class Plans:
 
     def __init__(self, fuses_rectifiers: bool) -> None:
         self._plans: dict[Any, Plan] = {}
+        self.latest: Plan | None = None  # that was looked up
         self._made, self._fuses_rectifiers = 0, fuses_rectifiers
 
     def run(self, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any], act: Any) -> Tensor | None:
         """None if no plan serves the call, and then nothing has changed."""
+        try:
+            plan, tensors = self._find(module, args, kwargs)
+            if plan.run is None or (act is not None and not plan.takes_act):
+                raise Unrecordable(plan.reason)
+            return plan.run(plan.formula, module, plan.act if act is None else act, *tensors)
+        except (Unrecordable, ArgumentError) as error:
+            journal.note(module, False, str(error))
+            return None
+
+    def is_one_call(self, module: nn.Module, x: Tensor) -> bool:
+        try:
+            return self._find(module, (x,), {})[0].is_one_call
+        except Unrecordable:
+            return False
+
+    def _find(self, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Plan, tuple[Any, ...]]:
+        """The plan, and the tensors for its placeholders."""
         state = module.__dict__
         parameters = state["_parameters"]
         tensors = *parameters.values(), *state["_buffers"].values()
         inputs: tuple[Any, ...]
-        try:
-            if len(args) == 1 and not kwargs:
-                inputs, kinds = args, _kind_of(args[0])
-            else:
-                given = *args, *kwargs.values()
-                inputs, kinds = tuple(v for v in given if isinstance(v, Tensor)), (*map(_kind_of, given), *kwargs)
-            autocast = is_any_autocast_enabled() and torch.get_autocast_dtype(inputs[0].device.type)
-            key = type(module), state["training"], is_grad_enabled(), autocast, kinds, *parameters, *map(type, tensors)
+        if len(args) == 1 and not kwargs:
+            inputs, kinds = args, _kind_of(args[0])
+        else:
+            given = *args, *kwargs.values()
+            inputs, kinds = tuple(v for v in given if isinstance(v, Tensor)), (*map(_kind_of, given), *kwargs)
+        autocast = is_any_autocast_enabled() and torch.get_autocast_dtype(inputs[0].device.type)
+        key = type(module), state["training"], is_grad_enabled(), autocast, kinds, *parameters, *map(type, tensors)
+        plan = self._plans.get(key)
+        if plan is None or not plan.fits(module):
+            plan = self._make(key, module, args, kwargs, False)
+        if plan.is_by_size:
+            key = key, *[(x.shape, x.stride()) for x in inputs]
             plan = self._plans.get(key)
             if plan is None or not plan.fits(module):
-                plan = self._make(key, module, args, kwargs, False)
-            if plan.is_by_size:
-                key = key, *[(x.shape, x.stride()) for x in inputs]
-                plan = self._plans.get(key)
-                if plan is None or not plan.fits(module):
-                    plan = self._make(key, module, args, kwargs, True)
-            if plan.run is None or (act is not None and not plan.takes_act):
-                raise Unrecordable(plan.reason)
-            if plan.loose:
-                tensors += tuple(map(state.get, plan.loose))
-            return plan.run(plan.formula, module, plan.act if act is None else act, *inputs, *tensors)
-        except (Unrecordable, ArgumentError) as error:
-            journal.note(module, False, str(error))
-            return None
+                plan = self._make(key, module, args, kwargs, True)
+        self.latest = plan
+        return plan, (*inputs, *tensors, *map(state.get, plan.loose))
 
     def _make(self, key: Any, module: nn.Module, args: Any, kwargs: Any, is_exact: bool) -> Plan:
         if not all(calls_forward_alone(child) for child in module.modules() if child is not module):
@@ -211,15 +223,20 @@ def _rewritten(plan: Plan, trace: Trace, fuses_rectifiers: bool) -> Plan:
             graph.erase_node(user)
             plan = plan._replace(act=act)
         plan = plan._replace(takes_act=trace.result is end and plan.act is None)
-    return plan._replace(run=_as_function(graph), formula=formula)
+    steps = [node for node in graph.nodes if node.op not in ("placeholder", "output")]
+    is_one_call = len(norms) == 1 and not trace.reads_sizes and all(n in norms or _is_idle(trace, n) for n in steps)
+    return plan._replace(run=_as_function(graph), formula=formula, is_one_call=is_one_call)
+
+
+def _is_idle(trace: Trace, node: Any) -> bool:
+    return name_of(node) in {*CASTS, "dropout"} and trace.values[node] is trace.values[node.args[0]]
 
 
 def _after_reordering(trace: Trace, node: fx.Node) -> fx.Node:
     """An activation may as well be applied before these steps."""
     while len(node.users) == 1:
         user: Any = next(iter(node.users))
-        is_idle = name_of(user) in {*CASTS, "dropout"} and trace.values[user] is trace.values[user.args[0]]
-        if not (is_idle or name_of(user) in ("permute", "transpose", "movedim")):
+        if not (_is_idle(trace, user) or name_of(user) in ("permute", "transpose", "movedim")):
             break
         node = user
     return node

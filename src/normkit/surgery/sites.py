@@ -25,6 +25,7 @@ from normkit.layers.running import skipped_updates, statistics_of
 from normkit.ops.backend import NotFaster, backend, chosen, goes_by_verdicts, only_where_faster, runs_on_kernels
 from normkit.ops.calls import machine_epsilon, normalize_groups, normalize_planes, normalize_rows
 from normkit.ops.engine import run
+from normkit.ops.shortcuts import Facts
 from normkit.spec.activations import parse
 from normkit.spec.families import CHANNEL_NORM, ROWWISE
 from normkit.spec.options import Rowwise
@@ -316,6 +317,12 @@ def is_fusable(act: Any) -> bool:
     forward, name, function = _ACTIVATIONS[kind]
     is_as_built = kind is not nn.ReLU6 or (act.min_val, act.max_val) == (0, 6)
     return kind.forward is forward and getattr(F, name) is function and is_as_built
+
+
+def keep_activation(act: nn.Module, facts: Facts) -> None:
+    """What `is_fusable` and the fused call read of it."""
+    facts.keep_neighbour(act)
+    facts.keep_attributes(F, _FUNCTION_NAMES[type(act)])
 
 
 def prelu_fits(act: Any, method: str, x: Tensor) -> bool:

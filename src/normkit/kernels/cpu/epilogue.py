@@ -6,7 +6,7 @@
 from normkit.kernels.cpu.activation import activate
 from normkit.kernels.cpu.call.arguments import Arguments
 from normkit.kernels.cpu.simd.functions import helper
-from normkit.kernels.cpu.simd.memory import Pointer, load, load_factor, store
+from normkit.kernels.cpu.simd.memory import Pointer, load, load_factor, store, store_result
 from normkit.kernels.cpu.simd.vector import Vector, where
 
 Affine = tuple[Vector, Vector, Vector]  # centre, gain and offset: (x − centre)·gain + offset
@@ -38,7 +38,7 @@ def differentiated(
     if operands.gates_output:
         activated, _ = activate(operands.act, z, z, negative_slope)
         gate, dgate = activate(operands.gate_act, load(operands.gate, index, lanes), dy * activated, negative_slope)
-        store(operands.dgate, index, lanes, dgate)
+        store_result(operands.dgate, index, lanes, dgate, operands.streams)
         dy *= gate
     _, dz = activate(operands.act, z, dy, negative_slope)
     return dz, where(z > 0.0, 0.0, dy * z)

@@ -50,7 +50,7 @@ def _variant(family: Family, options: Any, dtypes: Dtypes) -> dict[str, Any]:
 
 def _rowwise(options: Any, variant: dict[str, Any], is_backward: bool, has_few_rows: bool) -> Plan:
     if not is_backward:
-        is_staged = variant["gates_input"] or (variant["branch_scale"] is not None and variant["h"] is None)
+        is_staged = variant["gates_input"] or any(variant[name] for name in ("branch_scale", "h"))
         return Plan(Kernel("rowwise.forward.run", variant | {"staged": _scratch(is_staged)}))
     is_plain = options.act == "identity" and not any(
         variant[name] for name in ("branch_scale", "scale", "shift", "gate")

@@ -6,6 +6,7 @@ outlier, or the data is constant) or the squares left float32's range, the same 
 """
 
 import math
+from typing import Any
 
 import numpy as np
 
@@ -73,11 +74,19 @@ def flush_if_due(totals: Totals, sums: Sums, pending: int, length: int) -> tuple
 
 
 @each_vector
-def add_deviations(index: int, lanes: int, sums: Sums, x: Pointer, mask: Pointer, pivot: Vector, ahead: int) -> Sums:
+def _add_deviations(index: int, lanes: int, sums: Any, x: Pointer, mask: Pointer, pivot: Vector, ahead: int) -> Any:
     prefetch(x, index + ahead)
     deviation = where(valid_lanes(mask, index, lanes), load(x, index, lanes) - pivot, 0.0)
+    first, second, spare = sums
+    return first + deviation, spare, second + deviation * deviation
+
+
+@helper
+def add_deviations(begin: int, end: int, sums: Sums, x: Pointer, mask: Pointer, pivot: Vector, ahead: int) -> Sums:
+    """The squares go to two sums in turn, since each addition to one would have to wait for the last."""
     first, second = sums
-    return first + deviation, second + deviation * deviation
+    first, second, spare = _add_deviations(begin, end, (first, second, like(second, 0.0)), x, mask, pivot, ahead)
+    return first, second + spare
 
 
 @helper
@@ -126,9 +135,18 @@ def is_settled(pivot: float, mean: float, second: float, squares: float) -> bool
 
 
 @helper
-def sum_of_squares(x: Pointer, runs: Runs) -> float:
-    length, _, _, _, _ = runs
-    _, second = deviations(x, None, narrow(0.0), runs)
-    if not is_in_range(read(x, 0, 0.0), 0.0, second, length):  # one element stands in for the unused first sum
-        _, second = deviations(x, None, wide(0.0), runs)
-    return second
+def squares_of(x: Pointer, length: int, ahead: int, zero: Vector) -> float:
+    """In the precision of `zero`."""
+    squares = 0.0
+    for begin in range(0, length, 2 * SHORT_RUN):
+        _, sums = add_deviations(begin, min(length, begin + 2 * SHORT_RUN), (zero, zero), x, None, zero, ahead)
+        squares += total(sums)
+    return squares
+
+
+@helper
+def sum_of_squares(x: Pointer, length: int, ahead: int) -> float:
+    squares = squares_of(x, length, ahead, narrow(0.0))
+    if not is_in_range(read(x, 0, 0.0), 0.0, squares, length):  # one element stands in for the unused first sum
+        squares = squares_of(x, length, ahead, wide(0.0))
+    return squares

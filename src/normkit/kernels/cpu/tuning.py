@@ -16,6 +16,13 @@ SHORT_SUM = 32
 # Four times as many made no difference.
 TILE_ELEMENTS = 16384
 
+# The largest planar tile that is fetched into L2 while the one before it is written. That saved 5 to 8%.
+PREFETCHED_TILE_ELEMENTS = 65536
+
+# Batch Norm on small planes: from this many samples, one channel lies on more pages than the processor keeps track of.
+# The work is then split by samples alone. That took a quarter off 1280 samples of 7×7, and nothing off 512.
+MANY_SHORT_RUNS, PART_SAMPLES = 1024, 32
+
 # Channels-last: rows handled per visit to a column, whose sums or coefficients stay in registers meanwhile.
 # Half as many was 3% and 5% slower; twice the MAP_ROWS, 2% slower.
 SUM_ROWS = 32
@@ -50,3 +57,7 @@ CHANNEL_NORM_POSITIONS = 256
 # Bytes from which an output is worth the system call for huge pages. It must span a whole one.
 # They took about a tenth off a training step of densenet121.
 HUGE_PAGES_FROM = 2**22
+
+# The share of the last cache from which a call's results are written past it. That took 10 to 20% off calls of 25 to
+# 100 MB, with a cache of 32 MiB. At 6 MB it would nearly double the time.
+STREAMING_SHARE = 0.75

@@ -1,4 +1,4 @@
-"""The Python side of `entry.py`: making its builtin for a family, and answering what it asks."""
+"""The Python side of `entry.py` and `shortcut.py`: making their builtins, and answering what they ask."""
 
 import ctypes
 import functools
@@ -12,10 +12,11 @@ import torch
 from torch import Tensor
 
 from normkit import internals
-from normkit.kernels.cpu.call import loader, records
+from normkit.kernels.cpu.call import loader, machine, records
 from normkit.kernels.cpu.call.records import CODES, role_of
 from normkit.kernels.cpu.call.variants import Kernel
 from normkit.kernels.cpu.plans import Plan, plan_for
+from normkit.kernels.cpu.tuning import STREAMING_SHARE
 from normkit.kernels.readable import readable
 from normkit.spec import checks, shapes
 from normkit.spec.families import Family
@@ -34,6 +35,19 @@ _forever: list[object] = []  # whatever compiled code has the address of
 
 class _MethodDefinition(ctypes.Structure):
     _fields_ = (("name", ctypes.c_char_p), ("code", ctypes.c_void_p), ("flags", ctypes.c_int), ("doc", ctypes.c_char_p))
+
+
+_new_builtin: Any = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.py_object, ctypes.c_void_p)(
+    ("PyCFunction_NewEx", ctypes.pythonapi)
+)
+
+
+@functools.cache
+def _definition(kernel: str, name: str) -> int:
+    """The address of what CPython needs to make a builtin of it."""
+    (code,) = loader.addresses([Kernel(kernel, {})])
+    _forever.append(definition := _MethodDefinition(name.encode(), code, _FASTCALL, None))
+    return ctypes.addressof(definition)
 
 
 def _object(value: object) -> int:
@@ -134,12 +148,14 @@ def make_launcher(family: Family, is_backward: bool) -> Builtin:
         "by_rows": family.by_rows,
         "has_row_statistics": family.options_type is Rowwise,
         "advises_huge_pages": sys.platform == "linux" and os.environ.get("NORMKIT_MADVISE_HUGEPAGE") != "0",
+        "streams_from": int(STREAMING_SHARE * machine.last_cache_bytes()),
         "options": _records(records.OPTION, map(_option, family.fields)),
         "option_count": len(family.fields),
     }
-    (entry,) = loader.addresses([Kernel(loader.ENTRY, {})])
-    definition = _MethodDefinition(f"{family.name}{'_backward' * is_backward}".encode(), entry, _FASTCALL, None)
-    _forever.append(definition)
-    new_function: Any = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.py_object, ctypes.c_void_p)
-    context = _records(records.CONTEXT, [fields])
-    return new_function(("PyCFunction_NewEx", ctypes.pythonapi))(ctypes.addressof(definition), context, None)
+    definition = _definition("call.entry.enter", f"{family.name}{'_backward' * is_backward}")
+    return _new_builtin(definition, _records(records.CONTEXT, [fields]), None)
+
+
+def make_shortcut(**fields: object) -> Callable[..., Any]:
+    fields |= {"none": None, "int_type": int, "error_type": Exception, "x_name": "x"}
+    return _new_builtin(_definition("call.shortcut.take", "shortcut"), tuple(map(fields.get, records.SHORTCUT)), None)

@@ -13,6 +13,7 @@ Words = Any  # for annotations
 retain = external("Py_IncRef", types.void, WORD)
 release = external("Py_DecRef", types.void, WORD)  # also takes 0
 clear_error = external("PyErr_Clear", types.void)
+error_matches = external("PyErr_ExceptionMatches", types.int32, WORD)
 raise_memory_error = external("PyErr_NoMemory", WORD)
 unlock = external("PyEval_SaveThread", WORD)
 relock = external("PyEval_RestoreThread", types.void, WORD)
@@ -21,6 +22,9 @@ relock = external("PyEval_RestoreThread", types.void, WORD)
 call_with = external("PyObject_Vectorcall", WORD, WORD, WORDS, WORD, WORD)  # (function, arguments, count, keywords)
 new_bytes = external("PyBytes_FromStringAndSize", WORD, WORDS, WORD)
 new_dict = external("PyDict_New", WORD)
+new_tuple = external("PyTuple_New", WORD, WORD)
+copy_dict = external("PyDict_Copy", WORD, WORD)
+attributes_of = external("PyObject_GenericGetDict", WORD, WORD, WORD)  # (object, 0)
 
 # These return a borrowed one.
 dict_item = external("PyDict_GetItem", WORD, WORD, WORD)  # 0, with no exception, if there is none
@@ -28,7 +32,9 @@ next_item = external("PyDict_Next", types.int32, WORD, WORDS, WORDS, WORDS)
 
 as_float = external("PyFloat_AsDouble", types.float64, WORD)
 as_int = external("PyLong_AsLongLong", WORD, WORD)
-_set_dict_item = external("PyDict_SetItem", types.int32, WORD, WORD, WORD)
+are_equal = external("PyObject_RichCompareBool", types.int32, WORD, WORD, types.int32)
+dict_size = external("PyDict_Size", WORD, WORD)
+set_dict_item = external("PyDict_SetItem", types.int32, WORD, WORD, WORD)
 
 
 # These words of an object are read in place, as CPython's own macros do.
@@ -51,6 +57,12 @@ def tuple_item(values: Object, index: int) -> Object:
     return _words_of(values)[_ITEMS + index]
 
 
+@helper
+def items_of(values: Object) -> int:
+    """The address of a tuple's first item."""
+    return values + 8 * _ITEMS
+
+
 @routine
 def index_in(values: Object, value: Object) -> int:
     """Of that very object in a tuple, or −1."""
@@ -63,6 +75,6 @@ def index_in(values: Object, value: Object) -> int:
 @helper
 def hand_over(owner: Object, key: Object, value: Object) -> bool:
     """Moves a new reference, or 0, into a dict. False if an exception is set."""
-    is_stored = value != 0 and _set_dict_item(owner, key, value) == 0
+    is_stored = value != 0 and set_dict_item(owner, key, value) == 0
     release(value)
     return is_stored

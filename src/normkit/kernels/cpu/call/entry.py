@@ -20,6 +20,7 @@ from normkit.kernels.cpu.call.tensors import (
     dtype_of,
     extent_of,
     holds_its_values,
+    item_size,
     new_tensor,
     one_word,
     prefer_huge_pages,
@@ -165,6 +166,15 @@ def route_of(call: Arguments, context: Record) -> bool:
 
 
 @helper
+def exceeds_caches(call: Arguments, context: Record, roles: Words, count: int) -> bool:
+    """Then the start of a result would be evicted before anyone could read it."""
+    element_bytes = 0
+    for index in range(count):
+        element_bytes += item_size(slot_of(call, roles[index])) if extent_of(roles[index]) == INPUT else 0
+    return element_bytes * call.elements >= context.streams_from
+
+
+@helper
 def serve(context: Record, arguments: Words, results: Object) -> int:
     call, key, roles, threads = _new_call(), _new_list(), _new_list(), one_word()
     length, count = read_options(call, context, arguments[0], key), read_operands(call, context, arguments[1], roles)
@@ -195,6 +205,7 @@ def serve(context: Record, arguments: Words, results: Object) -> int:
         roles[count + index] = result.role
         if not add_result(call, context, result, results):
             return RAISED
+    call.streams = exceeds_caches(call, context, roles, count + plan.result_count)
     if context.by_rows:
         geometry.arrange_rows(call, roles, count + plan.result_count)
 

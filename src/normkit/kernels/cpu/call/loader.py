@@ -18,8 +18,6 @@ from normkit.kernels.cpu.call.variants import Kernel, Variant
 
 Result = TypeVar("Result")
 
-ENTRY = "call.entry.enter"
-
 _lock = threading.RLock()
 _held_for_fork: list[Any] = []
 
@@ -119,7 +117,7 @@ def _compile(name: str, variant: Variant, symbol: str) -> bytes:
     from normkit.kernels.cpu.simd.compiler import compile_function
 
     function = _function(name)
-    arguments = sys.modules[function.__module__].ARGUMENTS if name == ENTRY else types_of(function, variant)
+    arguments = getattr(sys.modules[function.__module__], "ARGUMENTS", None) or types_of(function, variant)
     return compile_function(function, arguments, symbol)
 
 

@@ -42,6 +42,7 @@ CALL = (
     *("samples", "positions", "sets", "channels_last"),  # a set is the samples that share statistics
     *("is_tight", "sums_size", "least_span", *(f"size_{axis}" for axis in range(AXES))),
     "workers",
+    "streams",  # whether the results go past the caches
     "plan",
 )
 CALL_START = len(OPERANDS) * len(SLOT)
@@ -53,9 +54,16 @@ CONTEXT = (
     *("none", "tensor_type", "parameter_type", "float_type", "int_type"),
     *("handle_word", "keys_word", "lazy_keys"),
     *("names", "roles", "constants", "plans", "make_plan", "make_readable"),
-    *("by_rows", "has_row_statistics", "advises_huge_pages", "options", "option_count"),
+    *("by_rows", "has_row_statistics", "advises_huge_pages", "streams_from", "options", "option_count"),
 )
 OPTION = "kind", "word", "lowest", "highest", "may_be_none"
+
+# A remembered call. All are Python objects.
+SHORTCUT = (
+    *("none", "int_type", "error_type", "x_name", "nothing"),
+    *("module_type", "tables", "items", "questions", "keywords", "operand_questions"),
+    *("launcher", "options", "operands", "wanted", "saving", "finish"),
+)
 
 # What serves one kind of call. `steps` are the addresses of further kernels, which the driver calls.
 PLAN = "driver", "results", "result_count", "steps", "step_count", "sweeping_steps", "last_step", "least_values"

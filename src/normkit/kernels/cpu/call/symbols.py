@@ -8,8 +8,9 @@ import torch
 from normkit import internals
 
 _PYTHON = """
-    Py_DecRef Py_IncRef PyBytes_FromStringAndSize PyDict_GetItem PyDict_New PyDict_Next PyDict_SetItem PyErr_Clear
-    PyErr_NoMemory PyEval_RestoreThread PyEval_SaveThread PyFloat_AsDouble PyLong_AsLongLong PyObject_Vectorcall
+    Py_DecRef Py_IncRef PyBytes_FromStringAndSize PyDict_Copy PyDict_GetItem PyDict_New PyDict_Next PyDict_SetItem
+    PyDict_Size PyErr_Clear PyErr_NoMemory PyEval_RestoreThread PyEval_SaveThread PyFloat_AsDouble PyLong_AsLongLong
+    PyErr_ExceptionMatches PyObject_GenericGetDict PyObject_RichCompareBool PyObject_Vectorcall PyTuple_New
 """
 _TORCH = """
     aoti_torch_delete_tensor_object aoti_torch_empty_strided aoti_torch_get_storage_offset aoti_torch_get_storage_size

@@ -13,7 +13,16 @@ from normkit.kernels.cpu.channelwise.pointwise import Coefficients, add_gradient
 from normkit.kernels.cpu.channelwise.pooling import repeat_for_fold
 from normkit.kernels.cpu.channelwise.schedule import Tile
 from normkit.kernels.cpu.simd.functions import each_vector, helper
-from normkit.kernels.cpu.simd.memory import Pointer, load, prefetch, read, store, valid_lanes, valid_row
+from normkit.kernels.cpu.simd.memory import (
+    Pointer,
+    load,
+    prefetch,
+    prefetch_result,
+    read,
+    store,
+    valid_lanes,
+    valid_row,
+)
 from normkit.kernels.cpu.simd.vector import LANES, Vector, like, narrow, where, wide
 from normkit.kernels.cpu.sums import WIDE_ATTEMPTS, Sums, count_valid, from_sums, is_settled, next_pivot
 from normkit.kernels.cpu.tuning import MAP_ROWS, PIVOT_ROWS, SUM_ROWS
@@ -150,7 +159,7 @@ def apply_to_block(column: int, lanes: int, tile: Tile, args: Arguments, block: 
     for row in range(rows):
         prefetch(args.x, ahead + row * LANES)
         prefetch(args.skip, ahead + row * LANES)
-        prefetch(args.y, ahead + row * LANES)
+        prefetch_result(args.y, ahead + row * LANES, args.streams)
         write_output(args, start + row * width, lanes, valid_row(args.mask, position + row), coefficients)
 
 
@@ -192,7 +201,7 @@ def differentiate_block(column: int, lanes: int, tile: Tile, args: Arguments, bl
     terms = load(tile.unit, column, LANES), load(tile.dx_factor, column, LANES), load(tile.dx_offset, column, LANES)
     for row in range(rows):
         prefetch(args.x, ahead + row * LANES)
-        prefetch(args.dx, ahead + row * LANES)
+        prefetch_result(args.dx, ahead + row * LANES, args.streams)
         if args.has_dz:
             prefetch(args.dz, ahead + row * LANES)
         else:

@@ -11,7 +11,7 @@ from normkit.kernels.cpu.channelwise.pointwise import (
 )
 from normkit.kernels.cpu.channelwise.schedule import Tile
 from normkit.kernels.cpu.simd.functions import each_vector, helper
-from normkit.kernels.cpu.simd.memory import Pointer, advance, prefetch, valid_lanes
+from normkit.kernels.cpu.simd.memory import Pointer, advance, prefetch, prefetch_far, prefetch_result, valid_lanes
 from normkit.kernels.cpu.simd.vector import narrow
 from normkit.kernels.cpu.sums import SHORT_RUN, Sums, count_valid, flush_if_due, flushed, measure
 from normkit.kernels.cpu.tuning import PREFETCH_AHEAD
@@ -51,9 +51,9 @@ def apply_to_plane(
     position: int, lanes: int, args: Arguments, start: int, mask: Pointer, coefficients: Coefficients
 ) -> None:
     index = start + position
-    prefetch(args.x, index + PREFETCH_AHEAD)
+    prefetch_far(args.x, index + args.ahead)
     prefetch(args.skip, index + PREFETCH_AHEAD)
-    prefetch(args.y, index + PREFETCH_AHEAD)
+    prefetch_result(args.y, index + PREFETCH_AHEAD, args.streams)
     write_output(args, index, lanes, valid_lanes(mask, position, lanes), coefficients)
 
 
@@ -96,7 +96,9 @@ def gradient_sums(tile: Tile, args: Arguments) -> None:
 def differentiate_plane(
     position: int, lanes: int, args: Arguments, start: int, mask: Pointer, coefficients: Coefficients, terms: DxTerms
 ) -> None:
-    prefetch(args.dx, start + position + PREFETCH_AHEAD)
+    prefetch_far(args.x, start + position + args.ahead)
+    prefetch_far(args.dy, start + position + args.ahead)
+    prefetch_result(args.dx, start + position + PREFETCH_AHEAD, args.streams)
     write_input_gradient(args, start + position, lanes, valid_lanes(mask, position, lanes), coefficients, terms)
 
 

@@ -3,7 +3,7 @@
 from normkit.kernels.cpu.call.arguments import Arguments
 from normkit.kernels.cpu.epilogue import applied, differentiated, finished
 from normkit.kernels.cpu.simd.functions import helper
-from normkit.kernels.cpu.simd.memory import load, store
+from normkit.kernels.cpu.simd.memory import load, store, store_result
 from normkit.kernels.cpu.simd.vector import Vector, narrow, where
 from normkit.kernels.cpu.sums import Sums
 
@@ -16,7 +16,7 @@ def write_output(args: Arguments, index: int, lanes: int, valid: Vector, coeffic
     centre, gain, offset, prelu = coefficients
     z = applied(load(args.x, index, lanes), (centre, gain, offset))
     y = finished(args, index, lanes, z, narrow(prelu) if args.has_prelu else narrow(args.negative_slope))
-    store(args.y, index, lanes, where(valid, y, 0.0))
+    store_result(args.y, index, lanes, where(valid, y, 0.0), args.streams)
 
 
 @helper
@@ -45,6 +45,12 @@ def add_gradient(
 
 
 @helper
+def holds_dz(args: Arguments) -> bool:
+    """Whether dx's memory does until dx is written. Its lines are then in the cache already."""
+    return args.has_dz and not args.has_dskip
+
+
+@helper
 def write_input_gradient(
     args: Arguments, index: int, lanes: int, valid: Vector, coefficients: Coefficients, terms: DxTerms
 ) -> None:
@@ -54,6 +60,6 @@ def write_input_gradient(
         dz = load(args.dz, index, lanes)
     else:
         dz, _ = gradients_at(args, index, lanes, deviation, coefficients)
-        store(args.dskip, index, lanes, where(valid, dz, 0.0))
+        store_result(args.dskip, index, lanes, where(valid, dz, 0.0), args.streams)
     dx = dz * gain + (deviation * unit * dx_factor + dx_offset) if args.through_moments else dz * gain
-    store(args.dx, index, lanes, where(valid, dx, 0.0))
+    store_result(args.dx, index, lanes, where(valid, dx, 0.0), 0 if holds_dz(args) else args.streams)

@@ -28,7 +28,17 @@ from normkit.kernels.cpu.simd.functions import helper, parallel
 from normkit.kernels.cpu.simd.memory import advance, as_float32
 from normkit.kernels.cpu.simd.record import WORD, RecordType, address_of, call_at, in_order, on_stack
 from normkit.kernels.cpu.simd.vector import HAS_AVX512, LANES
-from normkit.kernels.cpu.tuning import MAP_ROWS, MASKED_TAIL_COST, PIECEWISE_TAIL_COST, TILE_ELEMENTS, TOLERATED_WASTE
+from normkit.kernels.cpu.tuning import (
+    MANY_SHORT_RUNS,
+    MAP_ROWS,
+    MASKED_TAIL_COST,
+    PART_SAMPLES,
+    PIECEWISE_TAIL_COST,
+    PREFETCH_AHEAD,
+    PREFETCHED_TILE_ELEMENTS,
+    TILE_ELEMENTS,
+    TOLERATED_WASTE,
+)
 
 Tile = Any  # for annotations in kernels
 
@@ -48,7 +58,9 @@ _TILE = RecordType(
 _new_tile = on_stack(_TILE, len(_TILE.fields))
 _PITCHES = 2 + (len(_TABLES) + 1) // 2  # float64 tables in one part's scratch
 
-_SCHEDULE = "group_size fold pitch tile_channels tiles parts splits_samples first_step end_step leads_only launched"
+_SCHEDULE = (
+    "ahead group_size fold pitch tile_channels tiles parts splits_samples first_step end_step leads_only launched"
+)
 SIGNATURE = Signature(dict.fromkeys(_SCHEDULE.split(), WORD) | {"scratch": DOUBLES, "totals": DOUBLES}, _TILE)
 
 _TAIL_COST = MASKED_TAIL_COST if HAS_AVX512 else PIECEWISE_TAIL_COST
@@ -107,7 +119,7 @@ def waste(width: int) -> float:
 
 @helper
 def choose_tiles(args: Arguments) -> None:
-    channels, sets, workers, fold = args.features, args.sets, args.workers, 1
+    channels, sets, workers, fold, least_parts = args.features, args.sets, args.workers, 1, 1
     args.groups = args.groups or channels
     args.group_size, args.tile_channels = channels // args.groups, channels
     if args.channels_last or args.positions == 1:
@@ -115,6 +127,8 @@ def choose_tiles(args: Arguments) -> None:
             args.samples, args.positions = 1, args.rows
         while args.mask_data == 0 and waste(fold * channels) > TOLERATED_WASTE and fold * MAP_ROWS < args.positions:
             fold += 1
+    elif sets == 1 and args.positions < PREFETCH_AHEAD and args.samples >= MANY_SHORT_RUNS:
+        least_parts = args.samples // PART_SAMPLES
     else:
         group_elements = args.elements // (sets * args.groups)
         tile_groups = max(1, min(TILE_ELEMENTS // group_elements, sets * args.groups // (4 * workers), args.groups))
@@ -122,12 +136,15 @@ def choose_tiles(args: Arguments) -> None:
     args.fold, args.pitch = fold, padded(args.tile_channels * fold)
     args.tiles = (channels + args.tile_channels - 1) // args.tile_channels
 
-    units, samples, parts = sets * args.tiles, args.samples // sets, 1
+    units, samples, parts = sets * args.tiles, args.samples // sets, least_parts
     args.splits_samples = samples >= max(workers, 2) and samples * LANES >= args.positions // LANES
-    if (units + workers - 1) // workers * workers > units * (1 + TOLERATED_WASTE):
+    if parts > 1 or (units + workers - 1) // workers * workers > units * (1 + TOLERATED_WASTE):
         while units * parts % workers != 0:
             parts += 1
     args.parts = min(parts, samples if args.splits_samples else args.positions)
+    # While a tile is written its input is in the cache, which leaves memory free to fetch the next one.
+    fetches_next = args.parts == 1 and args.elements <= units * PREFETCHED_TILE_ELEMENTS
+    args.ahead = args.tile_channels * args.positions if fetches_next else PREFETCH_AHEAD
 
 
 def run(args: Arguments) -> int:

@@ -22,8 +22,10 @@ from normkit.kernels.cpu.simd.memory import (
     load,
     load_factor,
     prefetch,
+    prefetch_result,
     rounded_for,
     store,
+    store_result,
     valid_lanes,
 )
 from normkit.kernels.cpu.simd.vector import LANES, Vector, narrow, where, wide
@@ -54,14 +56,14 @@ def add_gradients(column: int, lanes: int, sums: Sums, row: Row, later: Row, aff
         store(row.kept_gate_slope, column, LANES, gate_slope)
         source *= gate
     elif row.gates_output:
-        prefetch(row.dgate, column + PREFETCH_AHEAD)
+        prefetch_result(row.dgate, column + PREFETCH_AHEAD, row.streams)
     normalized = where(valid_lanes(None, 0, lanes), applied(source, affine), 0.0)
     weighted = with_parameters(row, column, lanes, normalized)
     z = with_modulation(row, column, lanes, weighted)
     dz, dprelu = differentiated(row, column, lanes, z, negative_slope_at(row, column, lanes))
     dweighted = dz * load_factor(row.scale, column, lanes)
     gradient = dweighted * weight_at(row.weight, row.unit_offset, column, lanes)
-    store(row.dskip, column, lanes, dz)
+    store_result(row.dskip, column, lanes, dz, row.streams)
     add_to(row.dprelu_sums, column, dprelu)
     add_to(row.dshift_sums, column, dz)
     add_to(row.dscale_sums, column, dz * weighted)
@@ -78,8 +80,8 @@ def write_input_gradients(
 ) -> None:
     prefetch(later.dy, column)
     prefetch(row.dh, column + PREFETCH_AHEAD)
-    prefetch(row.dx, column + PREFETCH_AHEAD)
-    prefetch(row.dresidual, column + PREFETCH_AHEAD)
+    prefetch_result(row.dx, column + PREFETCH_AHEAD, row.streams)
+    prefetch_result(row.dresidual, column + PREFETCH_AHEAD, row.streams)
     if row.has_dbranch_scale:
         prefetch(row.x, column + PREFETCH_AHEAD)
     if row.has_staged:
@@ -91,11 +93,11 @@ def write_input_gradients(
     normalized = applied(sum_at(row, column, lanes) * gate, affine)
     dsource = (gradient - mean_gradient - normalized * mean_product) * inverse_spread
     if row.gates_input:
-        prefetch(row.dgate, column + PREFETCH_AHEAD)
-        store(row.dgate, column, lanes, dsource * load(row.kept_gate_slope, column, LANES))
+        prefetch_result(row.dgate, column + PREFETCH_AHEAD, row.streams)
+        store_result(row.dgate, column, lanes, dsource * load(row.kept_gate_slope, column, LANES), row.streams)
     dh = dsource * gate + load(row.dh, column, lanes)
-    store(row.dresidual, column, lanes, dh)
-    store(row.dx, column, lanes, dh * load_factor(row.branch_scale, column, lanes))
+    store_result(row.dresidual, column, lanes, dh, row.streams)
+    store_result(row.dx, column, lanes, dh * load_factor(row.branch_scale, column, lanes), row.streams)
     add_to(row.dbranch_scale_sums, column, where(valid_lanes(None, 0, lanes), dh * load(row.x, column, lanes), 0.0))
 
 

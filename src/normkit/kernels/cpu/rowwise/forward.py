@@ -18,13 +18,15 @@ from normkit.kernels.cpu.simd.memory import (
     load,
     load_factor,
     prefetch,
+    prefetch_result,
     rounded_for,
     store,
+    store_result,
 )
 from normkit.kernels.cpu.simd.record import on_stack
-from normkit.kernels.cpu.simd.vector import LANES, Vector, narrow, total
-from normkit.kernels.cpu.sums import SHORT_RUN, add_deviations, is_in_range, measure, sum_of_squares
-from normkit.kernels.cpu.tuning import MOST_BLOCK_ROWS, PREFETCH_AHEAD
+from normkit.kernels.cpu.simd.vector import LANES, Vector, narrow
+from normkit.kernels.cpu.sums import is_in_range, measure, squares_of, sum_of_squares
+from normkit.kernels.cpu.tuning import MOST_BLOCK_ROWS, NARROW_ROW, PREFETCH_AHEAD
 
 SIGNATURE = cursor.SIGNATURE
 
@@ -34,7 +36,7 @@ block_table = on_stack(FLOATS, 2 * MOST_BLOCK_ROWS)  # room for four numbers for
 @helper
 def source_of(row: Row) -> Pointer:
     """What is normalized."""
-    return first_present(row.staged, first_present(row.h, row.x))
+    return first_present(row.staged, row.x)
 
 
 @helper
@@ -62,24 +64,24 @@ def affine_at(args: Arguments, statistics: Pointer, stride: int, line: int) -> A
 
 @each_vector
 def write_source(column: int, lanes: int, row: Row, later: Row) -> None:
-    prefetch(row.h, column + PREFETCH_AHEAD)
+    prefetch_result(row.h, column + PREFETCH_AHEAD, row.streams)
     values = load(row.x, column, lanes) * load_factor(row.branch_scale, column, lanes)
     values += load(row.residual, column, lanes)
-    store(row.h, column, lanes, values)
+    store_result(row.h, column, lanes, values, row.streams)
+    stored = rounded_for(row.h, values)
     if row.gates_input:
         prefetch(later.gate, column)
         gate, _ = activate(row.gate_act, load(row.gate, column, lanes), values, values)
-        values = rounded_for(row.h, values) * gate
-    store(row.staged, column, LANES, values)
+        stored *= gate
+    store(row.staged, column, LANES, stored)
 
 
 @helper
 def standardize(args: Arguments, source: Pointer) -> Affine:
-    runs = args.width, 1, 0, 0, args.ahead
     if args.divisor == STD:
-        mean, squares = measure(source, None, args.width, runs)
+        mean, squares = measure(source, None, args.width, (args.width, 1, 0, 0, args.ahead))
     else:
-        mean, squares = 0.0, sum_of_squares(source, runs)
+        mean, squares = 0.0, sum_of_squares(source, args.width, args.ahead)
     centre, inverse_spread = np.float32(mean), inverse_spread_of(args, squares, args.width)
     return centre, inverse_spread, (centre - mean) * inverse_spread  # what rounding the mean to float32 lost
 
@@ -87,12 +89,10 @@ def standardize(args: Arguments, source: Pointer) -> Affine:
 @helper
 def measure_block(args: Arguments, first: Row, begin: int, count: int, statistics: Pointer, stride: int) -> None:
     """Short rows without a mean take their roots together, in float32. Any that it cannot hold are then done again."""
-    squares, is_short = block_table(), args.divisor != STD and args.width <= SHORT_RUN
+    squares, is_short = block_table(), args.divisor != STD and args.width <= NARROW_ROW
     if is_short:
         for line in range(count):
-            zeros, source = (narrow(0.0), narrow(0.0)), source_of(on_line(first, line))
-            _, sums = add_deviations(begin, begin + args.width, zeros, source, None, narrow(0.0), args.ahead)
-            squares[line] = total(sums)
+            squares[line] = squares_of(advance(source_of(on_line(first, line)), begin), args.width, 0, narrow(0.0))
         store(statistics, 0, count, inverse_spread_of(args, load(squares, 0, count), args.width))
     for line in range(count):
         if not (is_short and is_in_range(1.0, 1.0, squares[line], args.width)):
@@ -103,15 +103,17 @@ def measure_block(args: Arguments, first: Row, begin: int, count: int, statistic
 
 @each_vector
 def write_output(column: int, lanes: int, row: Row, later: Row, affine: Affine) -> None:
-    prefetch(later.x, column)
+    if row.streams or row.x_step_0 != row.features:  # from the cache, adjacent rows come a fifth faster without this
+        prefetch(later.x, column)
     prefetch(later.residual, column)
     prefetch(later.skip, column)
     if row.gates_output:
         prefetch(later.gate, column)
-    prefetch(row.y, column + PREFETCH_AHEAD)
+    prefetch_result(row.y, column + PREFETCH_AHEAD, row.streams)
     weighted = with_parameters(row, column, lanes, applied(load(source_of(row), column, lanes), affine))
     z = with_modulation(row, column, lanes, weighted)
-    store(row.y, column, lanes, finished(row, column, lanes, z, negative_slope_at(row, column, lanes)))
+    y = finished(row, column, lanes, z, negative_slope_at(row, column, lanes))
+    store_result(row.y, column, lanes, y, row.streams)
 
 
 @parallel
@@ -125,7 +127,7 @@ def normalize_rows(worker: int, args: Arguments) -> None:
             begin, statistics, stride = group * args.width, own, MOST_BLOCK_ROWS
             if not is_null(args.statistics):  # a backward pass will follow
                 statistics, stride = advance(args.statistics, group * args.rows + number), args.groups * args.rows
-            if args.has_h or args.has_staged:
+            if args.has_staged:
                 for line in range(count):
                     write_source(begin, begin + args.width, on_line(first, line), on_line(following, line))
             measure_block(args, first, begin, count, statistics, stride)

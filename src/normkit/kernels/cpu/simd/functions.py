@@ -16,7 +16,7 @@ from numba.core.registry import cpu_target
 from numba.core.typing.templates import AbstractTemplate, infer_global
 from numba.extending import lower_builtin
 
-from normkit.kernels.cpu.simd.vector import I32, I64, LANES, call
+from normkit.kernels.cpu.simd.vector import HAS_STREAMING_STORES, I32, I64, LANES, call
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -168,6 +168,8 @@ def parallel(body: Function) -> Function:
             inner = ir.IRBuilder(task.append_basic_block())
             with cgutils.for_range_slice(inner, task.args[0], task.args[1], I64(1)) as (worker, _):
                 call_lowered(context, inner, lowered, worker, task.args[2])
+            if HAS_STREAMING_STORES:  # which other threads might otherwise see late
+                call(inner, "llvm.x86.sse.sfence", ir.VoidType(), [])
             inner.ret_void()
         with builder.if_else(builder.icmp_signed("==", workers, I64(1))) as (alone, together):
             with alone:

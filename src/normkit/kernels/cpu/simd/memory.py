@@ -16,7 +16,9 @@ from normkit.kernels.cpu.simd.formats import BFLOAT16, FLOAT16, decode, encode
 from normkit.kernels.cpu.simd.tails import first_lanes, load_tail, merged, store_tail
 from normkit.kernels.cpu.simd.vector import (
     F32,
+    HAS_AVX512,
     HAS_ONLY_AVX2,
+    HAS_STREAMING_STORES,
     I1,
     I32,
     I64,
@@ -29,10 +31,13 @@ from normkit.kernels.cpu.simd.vector import (
     lanes_of,
     narrow_vector,
     predicate,
+    shuffled,
     wide_vector,
 )
 
 Pointer = Any  # for annotations in kernels
+
+_LINE = 64  # bytes in a cache line
 
 
 def _vector_at(pointer: types.Type) -> Any:
@@ -79,21 +84,59 @@ load = _loader(-0.0)  # (pointer, index, lanes); lanes past the end hold 0. LLVM
 load_factor = _loader(1.0)
 
 
+def _stream(builder: Any, encoded: ir.Value, start: ir.Value) -> None:
+    """As assembly, because LLVM takes `nontemporal` for a hint and often drops it."""
+    element = encoded.type.element
+    size, words = 16 if HAS_AVX512 else 8, LANES * (32 if element == F32 else element.width) // 32
+    values, first = builder.bitcast(encoded, ir.VectorType(F32, words)), builder.ptrtoint(start, I64)
+    for word in range(0, words, size):
+        operands = builder.add(first, I64(4 * word)), shuffled(builder, range(word, word + size), values)
+        signature = ir.FunctionType(ir.VoidType(), [operand.type for operand in operands])
+        builder.asm(signature, "vmovntps $1, ($0)", "r,v", operands, side_effect=True)
+
+
+def _store_whole(builder: Any, encoded: ir.Value, start: ir.Value, streams: ir.Value | None) -> None:
+    address = builder.bitcast(start, encoded.type.as_pointer())
+    if streams is None:
+        builder.store(encoded, address, align=1)
+        return
+    off_line = builder.and_(builder.ptrtoint(start, I64), I64(_LINE - 1))
+    with builder.if_else(builder.icmp_unsigned("<", off_line, streams)) as (past_caches, as_usual):
+        with past_caches:
+            _stream(builder, encoded, start)
+        with as_usual:
+            builder.store(encoded, address, align=1)
+
+
+def _store(context: Any, builder: Any, signature: Any, args: Any) -> None:
+    pointer, _, _, value, *_ = signature.args
+    if pointer == types.none:
+        return
+    start, lanes = builder.gep(args[0], [args[1]]), args[2]
+    encoded = encode(builder, convert(context, builder, args[3], value, _vector_at(pointer)), pointer.dtype)
+    streams = args[4] if len(args) > 4 and _can_stream(pointer) else None
+    _whole_or_tail(
+        builder,
+        lanes,
+        lambda: _store_whole(builder, encoded, start, streams),
+        lambda: store_tail(builder, start, lanes, encoded),
+    )
+
+
+def _can_stream(pointer: types.Type) -> bool:
+    """Only whole cache lines are worth it."""
+    return HAS_STREAMING_STORES and LANES * pointer.dtype.bitwidth // 8 >= _LINE and pointer.dtype != types.float64
+
+
 @intrinsic
 def store(_: Any, pointer: types.Type, index: types.Type, lanes: types.Type, value: types.Type) -> Any:
-    def emit(context: Any, builder: Any, _: Any, args: Any) -> None:
-        if pointer == types.none:
-            return
-        start, lanes = builder.gep(args[0], [args[1]]), args[2]
-        encoded = encode(builder, convert(context, builder, args[3], value, _vector_at(pointer)), pointer.dtype)
-        _whole_or_tail(
-            builder,
-            lanes,
-            lambda: builder.store(encoded, builder.bitcast(start, encoded.type.as_pointer()), align=1),
-            lambda: store_tail(builder, start, lanes, encoded),
-        )
+    return types.void(pointer, types.int64, types.int64, value), _store
 
-    return types.void(pointer, types.int64, types.int64, value), emit
+
+@intrinsic
+def store_result(_: Any, pointer: Any, index: types.Type, lanes: types.Type, value: Any, streams: types.Type) -> Any:
+    """For what the kernel will not read again. If `streams` is 1, whole lines go to memory without first being read."""
+    return types.void(pointer, types.int64, types.int64, value, types.int64), _store
 
 
 @intrinsic
@@ -178,18 +221,43 @@ def advance(_: Any, pointer: types.Type, count: types.Type) -> Any:
     return pointer(pointer, types.int64), emit
 
 
+def _prefetch(builder: Any, line: ir.Value, level: int = 1) -> None:
+    call(builder, "llvm.prefetch.p0", ir.VoidType(), [line, I32(0), I32(4 - level), I32(1)])  # data, to be read
+
+
+def _prefetch_vector(context: Any, builder: Any, signature: Any, args: Any, level: int = 1) -> None:
+    pointer, (base, index, *streams) = signature.args[0], args
+    if pointer != types.none:
+        if streams and _can_stream(pointer):
+            index = builder.and_(index, builder.sub(streams[0], I64(1)))
+        address = builder.bitcast(builder.gep(base, [index]), cgutils.voidptr_t)
+        for offset in range(0, LANES * pointer.dtype.bitwidth // 8, _LINE):
+            _prefetch(builder, builder.gep(address, [I64(offset)]), level)
+
+
 @intrinsic
 def prefetch(_: Any, pointer: types.Type, index: types.Type) -> Any:
     """Ask for the cache lines of one vector. This is a hint that never faults, so the index may lie past the end."""
+    return types.void(pointer, types.int64), _prefetch_vector
 
-    def emit(context: Any, builder: Any, _: Any, args: Any) -> None:
-        if pointer != types.none:
-            address = builder.bitcast(builder.gep(args[0], [args[1]]), cgutils.voidptr_t)
-            for offset in range(0, LANES * pointer.dtype.bitwidth // 8, 64):
-                line = builder.gep(address, [I64(offset)])
-                call(builder, "llvm.prefetch.p0", ir.VoidType(), [line, I32(0), I32(3), I32(1)])  # read, L1, data
 
-    return types.void(pointer, types.int64), emit
+@intrinsic
+def prefetch_far(_: Any, pointer: types.Type, index: types.Type) -> Any:
+    """Into the second-level cache."""
+    return types.void(pointer, types.int64), lambda *call: _prefetch_vector(*call, level=2)
+
+
+@intrinsic
+def prefetch_result(_: Any, pointer: types.Type, index: types.Type, streams: types.Type) -> Any:
+    """Before `store_result`. If `streams` is 1 it asks for index 0 each time, which is cheaper than a branch."""
+    return types.void(pointer, types.int64, types.int64), _prefetch_vector
+
+
+@intrinsic
+def prefetch_line(_: Any, address: types.Type) -> Any:
+    return types.void(types.int64), lambda context, builder, _, args: _prefetch(
+        builder, builder.inttoptr(args[0], cgutils.voidptr_t)
+    )
 
 
 @intrinsic

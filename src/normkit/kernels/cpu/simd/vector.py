@@ -23,6 +23,7 @@ def has_feature(feature: str) -> bool:
 TARGET = cpu_target.target_context.codegen().magic_tuple()  # triple, processor, features
 
 HAS_AVX512 = has_feature("avx512f") and has_feature("avx512dq")
+HAS_STREAMING_STORES = has_feature("avx")
 HAS_ONLY_AVX2 = has_feature("avx2") and not HAS_AVX512
 
 # Two registers give each loop independent chains to overlap.

@@ -1,0 +1,190 @@
+"""Repeating a module's call without running its Python again.
+
+Between two convolutions the caches are cold, and the twenty Python calls that lead to a kernel can take as long as the
+kernel. Where a call came down to one launch on the module's own tensors, that launch is remembered together with the
+facts that led to it. Compiled code checks those facts at each later call, and steps aside when one has changed.
+"""
+
+import functools
+import operator
+from collections import OrderedDict
+from collections.abc import Callable, Iterable
+from itertools import chain
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from normkit import internals
+from normkit.ops.backend import FORWARD, chosen
+from normkit.ops.engine import Launch, listeners
+from normkit.ops.library import ATTACH
+from normkit.ops.running import is_recomputing
+from normkit.spec.families import CHANNELWISE, ROWWISE
+
+_NOTHING = object()  # in a fact: no argument, or any value
+_is_channels_last = functools.partial(Tensor.is_contiguous, memory_format=torch.channels_last)
+
+# Learning takes as long as several calls. Where the facts keep changing, it is tried on one call in this many.
+_RETRY_AFTER = 32
+
+
+class Facts:
+    """What must stay the very same object: the items of some dicts, and the answers of some functions."""
+
+    def __init__(self, operands: dict[str, Tensor]) -> None:
+        self.operands = operands
+        self.tables: dict[int, dict[Any, Any]] = {}
+        self.questions: dict[tuple[int, ...], tuple[Any, ...]] = {}
+        self.operand_questions: dict[tuple[Any, ...], Any] = {}
+
+    def ask(self, function: Callable[..., object], *arguments: object) -> None:
+        """With up to two arguments."""
+        self.expect(function(*arguments), function, *arguments)
+
+    def expect(self, answer: object, function: Callable[..., object], *arguments: object) -> None:
+        question = function, *(*arguments, _NOTHING, _NOTHING)[:2]
+        self.questions[tuple(map(id, question))] = *question, answer
+
+    def ask_of_operand(self, function: Callable[..., object], name: str, *argument: object) -> None:
+        question = function, name, argument[0] if argument else _NOTHING
+        self.operand_questions[question] = function(self.operands[name], *argument)
+
+    def keep_attributes(self, owner: object, *names: str) -> None:
+        for name in names:
+            self.ask(getattr, owner, name)
+
+    def keep_tables(self, tables: Iterable[dict[Any, Any]]) -> None:
+        self.tables |= {id(table): table for table in tables}
+
+    def keep_kinds(self) -> None:
+        """The dtypes, and the input's layout. The kernels follow a change of those, but other code may not."""
+        for name in self.operands:  # `.to` changes a parameter's dtype, and not its identity
+            self.ask_of_operand(getattr, name, "dtype")
+        self.ask_of_operand(Tensor.dim, "x")
+        self.ask_of_operand(Tensor.is_contiguous, "x")
+        if not self.operands["x"].is_contiguous():
+            self.ask_of_operand(_is_channels_last, "x")
+
+    def keep_neighbour(self, module: nn.Module) -> None:
+        """Another module, whose call the shortcut leaves out."""
+        self.keep_attributes(module, "__class__")
+        self.keep_attributes(type(module), "__call__", "forward")
+        self.keep_tables([vars(module), *internals.hook_tables(module)])
+
+
+class Shortcut:
+    """`take(module, args, kwargs)`, once it exists, gives the module's result, or None with nothing changed."""
+
+    __slots__ = ("_misses", "take")
+
+    def __init__(self) -> None:
+        self.take: Callable[[nn.Module, tuple[Any, ...], dict[str, Any]], Any] | None = None
+        self._misses = 0
+
+    def __reduce__(self) -> Any:
+        return Shortcut, ()
+
+    def is_due(self) -> bool:
+        """Counts a call that took the long way. The first is never due, since it may be the only one."""
+        self._misses += 1
+        return self._misses % _RETRY_AFTER == 2 and not is_recomputing()
+
+    def learn(
+        self, module: nn.Module, x: Any, keywords: dict[str, Any], run: Callable[[], Any], explain: Callable[..., bool]
+    ) -> Any:
+        """Gives `run()`, which is the module's call on x and the keywords.
+
+        `explain(facts)` adds those on which that call depended, beyond the module's attributes and torch's modes. It
+        gives False if the call did anything that the launch does not repeat.
+        """
+        launches: list[Launch] = []
+        listeners[id(launches)] = launches.append
+        try:
+            outputs = run()
+        finally:
+            del listeners[id(launches)]
+        self.take = None
+        inputs = {"x": x} | {name: value for name, value in keywords.items() if isinstance(value, Tensor)}
+        if len(launches) == 1 and _is_whole_call(launch := launches[0], module, inputs, outputs):
+            facts = _facts_of(launch, module, inputs, keywords)
+            if explain(facts):
+                self.take = _compiled(launch, module, inputs, keywords, facts)
+        return outputs
+
+
+def _tables_of(module: nn.Module) -> list[Any]:
+    return [module._parameters, module._buffers, *internals.hook_tables(module)]
+
+
+def _is_whole_call(launch: Launch, module: nn.Module, inputs: dict[str, Tensor], outputs: Any) -> bool:
+    """Whether the launch got the inputs and the module's own tensors as they are, and its results were returned."""
+    if launch.backend != "cpu" or launch.family not in (ROWWISE, CHANNELWISE) or launch.results is None:
+        return False
+    tables, x = [vars(module), *_tables_of(module)], inputs["x"]
+    if any(type(table) not in (dict, OrderedDict) for table in tables) or internals.count_function_modes():
+        return False
+    own = {id(value): value for table in tables for value in table.values() if isinstance(value, Tensor)}
+    others = [tensor for name, tensor in launch.operands.items() if name not in inputs and tensor is not None]
+    return (
+        all(launch.operands.get(name) is tensor for name, tensor in inputs.items())
+        and all(id(tensor) in own for tensor in others)
+        and (outputs[0] if "residual" in inputs else outputs) is launch.results["y"]
+        and all(tensor.grad_fn is None for tensor in own.values())  # or the shortcut would keep a graph alive
+        and (x.is_contiguous() or _is_channels_last(x))
+    )
+
+
+def _facts_of(launch: Launch, module: nn.Module, inputs: dict[str, Tensor], keywords: dict[str, Any]) -> Facts:
+    """Those that every shortcut needs."""
+    facts = Facts({name: tensor for name, tensor in launch.operands.items() if tensor is not None})
+    for question in internals.circumstances():
+        facts.ask(*question)
+    if internals.is_any_autocast_enabled():
+        facts.ask(torch.is_autocast_enabled, "cpu")
+        facts.ask(torch.get_autocast_dtype, "cpu")
+    facts.keep_attributes(chosen, "name")
+    facts.keep_attributes(type(module), "forward")
+    facts.keep_tables(_tables_of(module))
+    if isinstance(act := keywords.get("act"), nn.Module):
+        facts.keep_neighbour(act)
+    for name in inputs:
+        facts.ask_of_operand(type, name)
+    for name in facts.operands if torch.is_grad_enabled() else ():
+        facts.ask_of_operand(getattr, name, "requires_grad")
+        if launch.family is CHANNELWISE and name in ("weight", "bias"):
+            facts.ask_of_operand(hasattr, name, "grad_sample")  # see `privacy.py`
+    if launch.family is CHANNELWISE:
+        facts.ask_of_operand(Tensor.dim, "x")
+        if facts.operands.keys() <= inputs.keys():  # so no weight shows the kernels a wrong number of channels
+            facts.ask_of_operand(Tensor.size, "x", 1)
+    if "running_mean" in facts.operands:  # a forward pass that backward repeats updates nothing
+        facts.ask(internals.current_backward_pass)
+    return facts
+
+
+def _items_of(table: dict[Any, Any]) -> tuple[Any, ...]:
+    """Whatever holds a shortcut is left out, since it would then hold itself."""
+    pairs = ((key, _NOTHING if isinstance(value, Shortcut) else value) for key, value in dict.items(table))
+    return *chain.from_iterable(pairs), _NOTHING
+
+
+def _compiled(launch: Launch, module: nn.Module, inputs: dict[str, Tensor], keywords: Any, facts: Facts) -> Any:
+    from normkit.kernels.cpu.call.builtin import make_shortcut
+
+    outputs = operator.itemgetter("y", "h") if "residual" in inputs else operator.itemgetter("y")
+    return make_shortcut(
+        nothing=_NOTHING,
+        module_type=type(module),
+        tables=tuple(facts.tables.values()),
+        items=tuple(chain.from_iterable(map(_items_of, (vars(module), *facts.tables.values())))),
+        questions=tuple(chain.from_iterable(facts.questions.values())),
+        keywords=tuple(chain.from_iterable((keywords | dict.fromkeys(inputs.keys() - {"x"}, _NOTHING)).items())),
+        operand_questions=tuple(part for item, answer in facts.operand_questions.items() for part in (*item, answer)),
+        launcher=FORWARD["cpu"][launch.family],
+        options=launch.options,
+        operands={**launch.operands, **dict.fromkeys(inputs)},
+        wanted=launch.wanted,
+        saving=launch.saving,
+        finish=ATTACH[launch.family] if launch.wanted else outputs,
+    )

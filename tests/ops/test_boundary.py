@@ -180,7 +180,7 @@ def test_the_compiled_call_leaks_no_reference():
 
     tracemalloc.start()
     try:
-        calls()
+        calls(), calls()  # the second leaves the layer with a shortcut
         (counts, memory), nones = state(), sys.getrefcount(None)
         for _ in range(300):
             calls()

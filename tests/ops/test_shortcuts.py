@@ -229,6 +229,15 @@ def test_a_checkpoint_updates_the_statistics_once(use_reentrant):
     assert layer.num_batches_tracked == 43
 
 
+def test_follows_a_momentum_that_is_a_tensor():
+    layer, x = normkit.BatchNorm2d(6, momentum=torch.tensor(0.0)), torch.randn(SHAPE)
+    for _ in range(3):
+        layer(x)
+    layer.momentum.fill_(1)
+    layer(x)
+    torch.testing.assert_close(layer.running_mean, x.mean((0, 2, 3)))
+
+
 def test_follows_the_keywords():
     x, other, act = torch.randn(SHAPE, requires_grad=True), torch.randn(SHAPE), nn.LeakyReLU(0.1)
     layer = normkit.LayerNorm(6)

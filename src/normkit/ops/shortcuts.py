@@ -131,6 +131,7 @@ def _is_whole_call(launch: Launch, module: nn.Module, inputs: dict[str, Tensor],
         and all(id(tensor) in own for tensor in others)
         and (outputs[0] if "residual" in inputs else outputs) is launch.results["y"]
         and all(tensor.grad_fn is None for tensor in own.values())  # or the shortcut would keep a graph alive
+        and not any(tensor.dim() == 0 and tensor.is_floating_point() for tensor in own.values())  # read as a number
         and (x.is_contiguous() or _is_channels_last(x))
     )
 

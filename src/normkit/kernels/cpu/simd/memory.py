@@ -244,7 +244,11 @@ def prefetch(_: Any, pointer: types.Type, index: types.Type) -> Any:
 @intrinsic
 def prefetch_far(_: Any, pointer: types.Type, index: types.Type) -> Any:
     """Into the second-level cache."""
-    return types.void(pointer, types.int64), lambda *call: _prefetch_vector(*call, level=2)
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        _prefetch_vector(context, builder, signature, args, level=2)
+
+    return types.void(pointer, types.int64), emit
 
 
 @intrinsic

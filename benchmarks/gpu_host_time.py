@@ -1,6 +1,6 @@
 """Host time of the Triton kernels, beside torch's. Run: PYTHONPATH=. python benchmarks/gpu_host_time.py
 
-It needs Triton and a C compiler, and no GPU. The kernels are compiled for an H100 and go through Triton's own launcher,
+It needs Triton and a C compiler, and no GPU. The kernels are compiled for an H100 and go through the real launcher,
 down to a stub of NVIDIA's library, so that all is counted but the driver. torch runs its CPU operators, on so few
 values that their arithmetic is negligible. Both allocate on the CPU. The figures are medians of process time on one
 thread, for forward and backward together, with the two in turn.
@@ -22,7 +22,7 @@ ROUNDS, CALLS = 101, 50
 # The layer's name and arguments, the input's shape, and the activation.
 CASES = [
     ("LayerNorm", (16,), (2, 16), None),
-    ("LayerNorm", (16,), (2, 16), "gelu"),
+    ("LayerNorm", (16,), (2, 16), "silu"),
     ("RMSNorm", (16,), (2, 16), None),
     ("BatchNorm2d", (4,), (2, 4, 2, 2), None),
     ("BatchNorm2d", (4,), (2, 4, 2, 2), "relu"),

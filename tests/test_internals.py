@@ -191,6 +191,11 @@ def test_likeness_and_quick_allocation():
     assert is_alike(x.clone()) and not any(map(is_alike, unlike))
 
 
+@pytest.mark.skipif(not torch.backends.cuda.is_built(), reason="needs a build of torch for GPUs")
+def test_the_kernel_launcher_takes_its_arguments():
+    assert internals.kernel_launcher()(0, 0, 1, 1, 4, 0, "Oif", (0, 1, 2.0), 0) is None  # an empty grid starts nothing
+
+
 def test_the_c_functions_take_a_pointer_to_the_implementation():
     view, offset = torch.ones(5, 3)[2], ctypes.c_int64()
     layout: internals.TensorLayout = internals.tensor_layout()

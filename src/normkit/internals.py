@@ -298,6 +298,11 @@ def quick_allocator(device_type: str) -> Callable[..., Tensor]:
     return getattr(torch._C._dynamo.guards, f"_empty_strided_{device_type}")
 
 
+def kernel_launcher() -> Callable[..., None]:
+    """Inductor's way to start a Triton kernel: `(function, *grid, warps, shared bytes, types, arguments, stream)`."""
+    return torch._C._StaticCudaLauncher._launch_kernel
+
+
 class TensorLayout(NamedTuple):
     """Where compiled code finds, without a call, what DLPack does not tell it."""
 

@@ -9,7 +9,6 @@ import subprocess
 import sys
 import tempfile
 from collections import defaultdict
-from types import SimpleNamespace
 from unittest import mock
 
 import torch
@@ -29,10 +28,10 @@ def _count(pattern, opcodes):
     return sum(re.match(pattern, opcode) is not None for opcode in opcodes)
 
 
-def describe(compiled):
+def describe(binary):
     """The main loop is the last that loads. A kernel without any counts as one loop."""
     with tempfile.NamedTemporaryFile(suffix=".cubin") as cubin:
-        cubin.write(compiled.asm["cubin"])
+        cubin.write(binary)
         cubin.flush()
         command = [triton.knobs.nvidia.cuobjdump.path, "-res-usage", "-sass", cubin.name]
         listing = subprocess.run(command, capture_output=True, text=True, check=True).stdout
@@ -43,7 +42,6 @@ def describe(compiled):
     loops = [loop for loop in loops if _count("LDG", loop)]
     main = loops[-1] if loops else whole
     return {
-        "warps": compiled.metadata.num_warps,
         "registers": int(re.search(r"REG:(\d+)", listing)[1]),
         "instructions": len(whole),
         "float64": _count(_FLOAT64, whole),
@@ -136,16 +134,16 @@ def builds(target, calls):
     launches = gpu_driver.compile_only(target)
     for label, *call in calls:
         both_ways(*call)
-        for kernel, programs in launches:
-            counts = describe(kernel) if target == "sm_90" else {}
-            yield {"call": label, "kernel": kernel.name, "programs": programs, **counts}
+        for kernel, binary, programs, warps in launches:
+            counts = describe(binary) if target == "sm_90" else {}
+            yield {"call": label, "kernel": kernel, "programs": programs, "warps": warps, **counts}
         launches.clear()
 
 
 def variants(call_of):
     """How many variants of each kernel the lengths from 8 to 100,000 ask for. Nothing is compiled."""
     gpu_driver.compile_only("sm_90")
-    asked, stand_in = defaultdict(set), SimpleNamespace(run=lambda *_: None, function=0, packed_metadata=())
+    asked, stand_in = defaultdict(set), ((), 0, "")
     with mock.patch.object(
         device, "compiled", lambda kernel, *variant: asked[kernel.__name__].add(variant) or stand_in
     ):
@@ -169,17 +167,17 @@ def all_variants():
 
 
 def received():
-    """For each launch of a call, the grid, and what Triton's own launcher hands to NVIDIA's library."""
-    library, compile_variant, kernels, launches = gpu_driver.stub_the_library(), device.compiled, [], []
-    device.compiled = lambda *variant: kernels.append(compile_variant(*variant)) or kernels[-1]
+    """For each launch of a call: the programs, the threads, and the arguments that NVIDIA's library would read."""
+    library, build, kernels, launches = gpu_driver.stub_the_library(), triton.compile, [], []
+    triton.compile = lambda *args, **kwargs: kernels.append(build(*args, **kwargs)) or kernels[-1]
     norm, x = normkit.BatchNorm2d(2048, eps=0.25, momentum=0.5), _half(32, 2048, 7, 7).requires_grad_()
     kinds = {"u64": ctypes.c_uint64, "u32": ctypes.c_int32, "f32": ctypes.c_float}
 
-    @ctypes.CFUNCTYPE(None, ctypes.POINTER(ctypes.c_uint), ctypes.POINTER(ctypes.c_void_p))
-    def on_launch(sizes, parameters):
+    @ctypes.CFUNCTYPE(None, ctypes.c_uint, ctypes.c_uint, ctypes.POINTER(ctypes.c_void_p))
+    def on_launch(programs, threads, parameters):
         declared = re.findall(r"^\s*\.param \.(\w+) .*_param_\d+,?$", kernels[len(launches)].asm["ptx"], re.MULTILINE)
         values = [kinds[kind].from_address(parameters[index]).value for index, kind in enumerate(declared)]
-        launches.append((sizes[:6], values))
+        launches.append(((programs, threads), values))
 
     ctypes.c_void_p.in_dll(library, "on_launch").value = ctypes.cast(on_launch, ctypes.c_void_p).value
     with normkit.backend("triton"):

@@ -6,15 +6,14 @@ import re
 import subprocess
 import tempfile
 from pathlib import Path
-from unittest import mock
+from types import SimpleNamespace
 
 import triton
 from triton.backends.compiler import GPUTarget
 from triton.backends.nvidia import driver as nvidia
-from triton.compiler import CompiledKernel
 
 from normkit import internals
-from normkit.kernels.gpu import device
+from normkit.kernels.gpu import device, launchers
 
 PROCESSORS = 132
 TARGETS = {
@@ -25,42 +24,42 @@ TARGETS = {
 
 # The functions of NVIDIA's library that must give an answer. The others just succeed.
 _ANSWERS = """
-void (*on_launch)(unsigned *grid_and_block, void **parameters);
+void (*on_launch)(unsigned programs, unsigned threads, void **parameters);
 int cuCtxGetCurrent(long *context) { *context = 1; return 0; }
 int cuDeviceGetAttribute(int *value) { *value = 49152; return 0; }
 int cuFuncGetAttribute(int *value) { *value = 1024; return 0; }
-int cuLaunchKernelEx(unsigned *config, void *function, void **parameters) {
-    if (on_launch) on_launch(config, parameters);
+int cuLaunchKernel(
+    void *function, unsigned programs, unsigned y, unsigned z, unsigned threads, unsigned block_y, unsigned block_z,
+    unsigned shared_bytes, void *stream, void **parameters
+) {
+    if (on_launch) on_launch(programs * y * z, threads * block_y * block_z, parameters);
     return 0;
 }
 """
 
 
-class _Driver(nvidia.CudaDriver):
-    def __init__(self, target):
-        self.launcher_cls, self.get_current_target = nvidia.CudaLauncher, lambda: TARGETS[target]
-        self.utils = mock.Mock()
-        self.get_current_device, self.get_current_stream = int, bool  # builtins, as torch's are, that give 0
-
-
-def _activate(target):
-    driver = _Driver(target)
+def _activate(target, utils):
+    driver = SimpleNamespace(utils=utils, get_current_target=lambda: TARGETS[target])
+    driver.get_current_stream = bool  # a builtin, as torch's function is, that gives 0
     triton.runtime.driver.set_active(driver)
     stand_in = device.Device(None, PROCESSORS, False, internals.quick_allocator("cpu"), lambda: None)
     device.describe = lambda _: stand_in
-    return driver
+    device.compiled.cache_clear()
+    launchers.prepared.clear()
 
 
 def compile_only(target):
-    """Gives the list to which each launch appends its compiled kernel and its number of programs."""
+    """Gives the list to which each launch appends its kernel's name and binary, its programs and its warps."""
     launches = []
-    _activate(target)
-    CompiledKernel.run = property(lambda kernel: lambda programs, *_: launches.append((kernel, programs)))
+    _activate(target, SimpleNamespace(load_binary=lambda name, binary, *_: (None, (name, binary))))
+    internals.kernel_launcher = lambda: (
+        lambda kernel, programs, _y, _z, warps, *_: launches.append((*kernel, programs, warps))
+    )
     return launches
 
 
 def stub_the_library():
-    """Leaves all of Triton's own launcher in place, and gives the stub of libcuda that it calls."""
+    """Leaves Triton's loader and torch's launcher in place, and gives the stub of NVIDIA's library that they call."""
     folder = Path(nvidia.__file__).parent
     names = set(re.findall(r"\bcu[A-Z]\w+", (folder / "driver.c").read_text() + (folder / "driver.py").read_text()))
     others = {name + version for name in names for version in ("", "_v2")} - set(re.findall(r"cu\w+", _ANSWERS))
@@ -70,5 +69,5 @@ def stub_the_library():
     command = ["cc", "-shared", "-fPIC", "-Wl,-soname,libcuda.so.1", "-o", path, "-x", "c", "-"]
     subprocess.run(command, input=source, text=True, check=True)
     library, triton.knobs.nvidia.libcuda_path = ctypes.CDLL(path), place.name
-    _activate("sm_90").utils = nvidia.CudaUtils()
+    _activate("sm_90", nvidia.CudaUtils())
     return library

@@ -63,7 +63,7 @@ def test_three_launches_each_way(few):
 
 def test_the_driver_gets_each_argument_in_its_place(few):
     (moments_grid, moments), (_, merge), (apply_grid, apply) = few[0]
-    assert moments_grid == apply_grid == [512, 1, 1, 128, 1, 1]
+    assert moments_grid == apply_grid == [512, 128]
     buffers = ["running_mean", "running_var", "num_batches_tracked", "skipped_updates"]
     assert moments[0] == "x" and moments[2:4] == [1, 2048] and 49 in moments
     assert merge[1:5] == buffers and merge[5] == moments[1] and merge[7:] == [2048, 1, 0.5, 0, 0]

@@ -1,7 +1,8 @@
 """Compiling a plan's kernels, and launching them.
 
 `kernel[grid](...)` inspects every argument at every launch, and compiles again whenever a size becomes 1 or a multiple
-of 16. So kernels are compiled here, for just what their plan promises, and are launched with bare addresses.
+of 16. So kernels are compiled here, for just what their plan promises, and are launched with bare addresses, the way
+Inductor launches its own.
 """
 
 import functools
@@ -19,7 +20,7 @@ from normkit import internals
 from normkit.errors import BackendError
 from normkit.kernels.gpu.operands import NAMES, ByName
 from normkit.kernels.gpu.plan import Launch, Plan
-from normkit.kernels.gpu.sizes import Divisor, Multiple, Reciprocal, ceil_div
+from normkit.kernels.gpu.sizes import Divisor, Multiple, ceil_div
 from normkit.kernels.gpu.tuning import LARGEST_NARROW_OFFSET, TABLE_ALIGNMENT
 from normkit.spec import checks
 
@@ -33,6 +34,10 @@ _POINTERS = {
     torch.float32: "*fp32",
     torch.float64: "*fp64",
 }
+_CODES = {"i32": "i", "i64": "l", "fp32": "f"}  # for torch's launcher, where a pointer is "O"
+
+# Triton ends each kernel's parameters with two pointers, for scratch memory that these kernels do not ask for.
+_TRITONS_OWN = None, None
 
 
 class Device(NamedTuple):
@@ -55,31 +60,46 @@ def describe(device: torch.device) -> Device:
     raise BackendError(f"the triton backend cannot serve tensors on {device}; on the CPU it needs TRITON_INTERPRET=1")
 
 
-class _Type(str):
-    """Triton's name for the type of an argument that is read at run time, then what the argument is a multiple of."""
+class _Parameter(NamedTuple):
+    """What the compiler knows of an argument that is read at run time."""
+
+    type: str
+    multiple_of: int = 1
+
+
+class _Variant(NamedTuple):
+    function: int
+    shared_bytes: int
+    codes: str  # of its parameters' types
+
+
+def _is_nested(argument: Any) -> bool:
+    return isinstance(argument, tuple) and type(argument) is not _Parameter
 
 
 def _like(model: tuple[Any, ...], items: Any) -> tuple[Any, ...]:
     return model._make(items) if hasattr(model, "_make") else tuple(items)
 
 
-def _lowered(argument: Any, bits: int) -> tuple[Any, Any]:
-    """What a launch passes, and what the compiler knows of that: its type, or all of it if it is a constant."""
+def _lowered(argument: Any, size: _Parameter, flat: list[Any]) -> tuple[Any, Any]:
+    """What the interpreter takes, and what the compiler knows. What a GPU takes is added to `flat`."""
     kind = type(argument)
-    if kind is int or kind is float:
-        return argument, _Type(f"i{bits} 1" if kind is int else "fp32 1")
-    if kind is Multiple:
-        return argument.value, _Type(f"i{bits} {argument.of}")
     if kind is Divisor:
-        return argument.reciprocal(bits), Reciprocal._make(map(_Type, (f"i{bits} 1", f"i{bits} 1", "i32 1")))
+        return _lowered(argument.reciprocal(int(size.type[1:])), size, flat)
     if isinstance(argument, tuple):
-        pairs = [(None, None) if item is None else _lowered(item, bits) for item in argument]
+        pairs = [(None, None) if item is None else _lowered(item, size, flat) for item in argument]
         return _like(argument, [pair[0] for pair in pairs]), _like(argument, [pair[1] for pair in pairs])
+    if kind is Multiple:
+        flat.append(argument.value)
+        return argument.value, _Parameter(size.type, argument.of)
+    if kind is int or kind is float:
+        flat.append(argument)
+        return argument, size if kind is int else _Parameter("fp32")
     return argument, argument.value if kind is tl.constexpr else argument
 
 
 def _leaves(known: Any, path: tuple[int, ...] = ()) -> Iterator[tuple[tuple[int, ...], Any]]:
-    if isinstance(known, tuple):
+    if _is_nested(known):
         for index, item in enumerate(known):
             yield from _leaves(item, (*path, index))
     else:
@@ -87,20 +107,25 @@ def _leaves(known: Any, path: tuple[int, ...] = ()) -> Iterator[tuple[tuple[int,
 
 
 def _signature(known: Any) -> Any:
-    if isinstance(known, tuple):
+    if _is_nested(known):
         return _like(known, map(_signature, known))
-    return known.split()[0] if type(known) is _Type else "constexpr"
+    return known.type if type(known) is _Parameter else "constexpr"
 
 
 @functools.cache
-def compiled(kernel: Any, known: tuple[Any, ...], warps: int, device_number: int | None) -> Any:
-    """One variant of a kernel. Each device loads its own copy."""
-    leaves = dict(_leaves(known))
-    constants = {path: value for path, value in leaves.items() if type(value) is not _Type}
-    factors = {path: int(value.split()[1]) for path, value in leaves.items() if path not in constants}
-    attributes = {path: [["tt.divisibility", factor]] for path, factor in factors.items() if factor > 1}
+def compiled(kernel: Any, known: tuple[Any, ...], warps: int, device_number: int | None) -> _Variant:
+    """One variant of a kernel, loaded on the current device."""
+    parameters = {path: leaf for path, leaf in _leaves(known) if type(leaf) is _Parameter}
+    constants = {path: leaf for path, leaf in _leaves(known) if path not in parameters}
+    attributes = {
+        path: [["tt.divisibility", each.multiple_of]] for path, each in parameters.items() if each.multiple_of > 1
+    }
     signature = dict(zip(kernel.arg_names, _signature(known), strict=True))
-    return triton.compile(ASTSource(kernel, signature, constants, attributes), options={"num_warps": warps})
+    built = triton.compile(ASTSource(kernel, signature, constants, attributes), options={"num_warps": warps})
+    shared = built.metadata.shared
+    function = triton.runtime.driver.active.utils.load_binary(built.name, built.kernel, shared, device_number or 0)[1]
+    codes = [_CODES.get(each.type, "O") for each in parameters.values()] + ["O"] * len(_TRITONS_OWN)
+    return _Variant(function, shared, "".join(codes))
 
 
 class Runner:
@@ -120,31 +145,33 @@ class Runner:
 
         dtypes = [tensor.dtype for tensor in plan.tensors.values()] + [dtype for _, dtype in self.tables]
         pointers = {
-            name: _Type(f"{_POINTERS[dtype]} {plan.alignments.get(name, 1)}")
+            name: _Parameter(_POINTERS[dtype], plan.alignments.get(name, 1))
             for name, dtype in zip(self.names, dtypes, strict=True)
         }
         self.launches = [self._bound(launch, pointers, bits) for launch in plan.launches]
         if not device.is_interpreted:
-            self.current_stream = triton.runtime.driver.active.get_current_stream
-            # A launch ignores the fields that its kernel does not see, so any address will do for the absent ones.
-            places: dict[str, int] = {name: index for index, name in enumerate(self.names)}
-            self.by_name = operator.itemgetter(*[places.get(name, 0) for name in NAMES])
+            self.start, self.current_stream = (
+                internals.kernel_launcher(),
+                triton.runtime.driver.active.get_current_stream,
+            )
 
-    def _bound(self, launch: Launch, pointers: Mapping[str, _Type], bits: int) -> tuple[Any, ...]:
-        passed, known = _lowered((tl.int32 if bits == 32 else tl.int64, *launch.arguments), bits)
+    def _bound(self, launch: Launch, pointers: Mapping[str, _Parameter], bits: int) -> tuple[Any, ...]:
+        flat: list[Any] = []
+        passed, known = _lowered((getattr(tl, f"int{bits}"), *launch.arguments), _Parameter(f"i{bits}"), flat)
         if self.device.is_interpreted:
             return launch.kernel[launch.programs,], launch.sees, passed
         at = ByName(**{name: pointers[name] for name in launch.sees})
         variant = compiled(launch.kernel, (at, *known), launch.warps, self.device.number)
-        return variant.run, launch.programs, variant.function, variant.packed_metadata, passed
+        pick = operator.itemgetter(*[self.names.index(name) for name in NAMES if name in launch.sees])
+        return *variant, launch.programs, launch.warps, pick, (*flat, *_TRITONS_OWN)
 
     def run(self, addresses: list[int]) -> None:
         if self.scratch is not None:
             scratch = self.device.allocate(*self.scratch)
             addresses += map(scratch.data_ptr().__add__, self.starts)
-        at, stream = self.by_name(addresses), self.current_stream(self.device.number)
-        for run, programs, function, metadata, passed in self.launches:
-            run(programs, 1, 1, stream, function, metadata, None, None, None, at, *passed)
+        stream = self.current_stream(self.device.number)
+        for function, shared_bytes, codes, programs, warps, pick, numbers in self.launches:
+            self.start(function, programs, 1, 1, warps, shared_bytes, codes, pick(addresses) + numbers, stream)
 
     def interpret(self, tensors: list[Tensor]) -> None:
         if self.scratch is not None:

@@ -4,6 +4,7 @@
 """
 
 import ctypes
+import functools
 import re
 import subprocess
 import sys
@@ -28,6 +29,7 @@ def _count(pattern, opcodes):
     return sum(re.match(pattern, opcode) is not None for opcode in opcodes)
 
 
+@functools.cache
 def describe(binary):
     """The main loop is the last that loads. A kernel without any counts as one loop."""
     with tempfile.NamedTemporaryFile(suffix=".cubin") as cubin:
@@ -115,6 +117,21 @@ def all_calls():
     everything = {"residual": wide, "skip": _leaf(wide), "gate": _leaf(wide), "act": "gelu"}
     everything |= dict.fromkeys(("branch_scale", "scale", "shift"), gains)
     yield "everything", normkit.LayerNorm(4096), wide, everything
+    yield "odd, 9000 planar channels", normkit.ChannelNorm(9000), torch.empty(2, 9000, 64), {}
+    after = {"gate": _leaf(rows), "gate_act": "sigmoid", "out_dtype": torch.float32}
+    yield "gated after", normkit.RMSNorm(1024, unit_offset=True), rows, after
+    yield "heads", normkit.RMSNorm(128), _half(8, 512, 3, 16, 128)[:, :, 1].transpose(1, 2), {}
+    yield "frozen", normkit.BatchNorm2d(128).eval().requires_grad_(False), image, {"act": "relu", "skip": image}
+    yield "odd, 2x2", normkit.GroupNorm(32, 512), _half(32, 512, 2, 2), {}
+    yield "group 2-D", normkit.GroupNorm(32, 512), _half(4096, 512), {}
+    rows = _half(1024, 4096)
+    yield "layer skip gelu", normkit.LayerNorm(4096), rows, {"skip": _leaf(rows), "act": "gelu", "residual": rows}
+    yield "layer float32 sum", normkit.LayerNorm(4096), rows, {"residual": _leaf(rows.float())}
+    gains = _leaf(_half(8, 1, 4096))
+    modulations, rows = dict.fromkeys(("branch_scale", "scale", "shift"), gains), rows.view(8, 128, 4096)
+    yield "adaLN half", normkit.LayerNorm(4096, elementwise_affine=False), rows, {"residual": rows, **modulations}
+    yield "adaLN, affine", normkit.LayerNorm(4096), rows, {"residual": rows, **modulations}
+    yield "gated float32", normkit.RMSNorm(4096, bias=True), rows.float(), {"gate": _leaf(rows.float()), "act": "gelu"}
     yield "odd, with sizes of 1", normkit.BatchNorm1d(1), torch.empty(1, 1, 3), {}
     yield "odd planes", normkit.InstanceNorm2d(3), _half(1, 3, 225, 225), {}
     yield "odd channels last", normkit.BatchNorm2d(3), interleave(_half(8, 3, 32, 32)), {}
@@ -155,12 +172,15 @@ def variants(call_of):
 def all_variants():
     batch, group, layer = normkit.BatchNorm1d(64), normkit.GroupNorm(4, 64), normkit.LayerNorm(64)
     instance, gain = normkit.InstanceNorm1d(3, affine=True, track_running_stats=True), _leaf(_half(4, 1, 64))
+    wide = normkit.LayerNorm(20000)
     calls = {
         "batch": lambda length: (batch, _half(8, 64, length), {"act": "relu"}),
         "group, last": lambda length: (group, _half(8, length, 64).mT, {}),
         "instance, odd and masked": lambda n: (instance, _half(5, 3, n), {"mask": torch.ones(5, n, dtype=torch.bool)}),
         "batch sizes": lambda size: (batch, _half(size, 64, 4), {}),
         "layer": lambda length: (layer, _half(4, length, 64), {"scale": gain}),
+        "wide rows": lambda count: (wide, _half(count % 2000 + 1, 20000), {}),
+        "many planes": lambda length: (group, _half(64, 64, length % 2000 + 8), {}),
         "channel": lambda length: (normkit.ChannelNorm(64), _half(4, 64, length), {}),
     }
     return {name: variants(call_of) for name, call_of in calls.items()}

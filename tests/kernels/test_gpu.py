@@ -5,12 +5,14 @@ from functools import partial
 
 import pytest
 import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 import normkit
 from normkit import functional as F
 from tests import formulas
 from tests.kernels import test_channelwise, test_fused_planes, test_fused_rows
-from tests.support import LAYOUTS, assert_matches, assert_near
+from tests.support import DTYPES, LAYOUTS, assert_matches, assert_near
 
 pytest.importorskip("triton", reason="Triton is not installed")
 
@@ -55,6 +57,30 @@ def as_h100():
 )
 def test_planes_split_over_programs(method, shape, layout, dtype, mask):
     test_channelwise.check(method, shape, DEVICE, dtype, layout, act="silu", skip=dtype, mask=mask)
+
+
+@st.composite
+def calls_of_planes(draw):
+    positions = draw(st.one_of(st.integers(2, 70), st.sampled_from([196, 257, 784, 1031])))
+    shape = draw(st.sampled_from([2, 3, 8, 20])), 3 * draw(st.sampled_from([1, 2, 4, 8])), positions
+    dtype, layout = draw(st.sampled_from(DTYPES)), draw(st.sampled_from(list(LAYOUTS)))
+    options = {
+        "dtype": dtype,
+        "layout": layout,
+        "mask": draw(st.booleans()),
+        "act": draw(st.sampled_from([None, "silu"])),
+    }
+    return draw(st.sampled_from(["batch", "group"])), shape, options | ({"skip": dtype} if draw(st.booleans()) else {})
+
+
+@needs_interpreter
+@pytest.mark.heavy
+@settings(max_examples=150, derandomize=True, deadline=None, database=None)
+@given(calls_of_planes(), st.sampled_from([1, 5, 132]))
+def test_any_planes_on_any_gpu(call, processors):
+    method, shape, options = call
+    with audited(processors):
+        test_channelwise.check(method, shape, "cpu", **options)
 
 
 @pytest.mark.gpu

@@ -1,16 +1,17 @@
 """The plan of a channelwise norm, or of a pass around a pooling rule. A norm takes three launches each way."""
 
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import triton.language as tl
+from torch import Tensor
 
 from normkit.kernels.gpu import pooling, running, sweeps
 from normkit.kernels.gpu.operands import terms_of
 from normkit.kernels.gpu.plan import Plan, TableTile, divided
 from normkit.kernels.gpu.sizes import Divisor, ceil_div, power_of_two
-from normkit.kernels.gpu.tuning import FEW_LANES, LOADS, SHORT_RUN, THREADS, TRANSACTION_BYTES, WARP
+from normkit.kernels.gpu.tuning import FEW_LANES, LOADS, SHORT_RUN, THREADS, TRANSACTION_BYTES, WARP, WARPS
 from normkit.spec.families import PLANE_AFFINE, PLANE_MOMENTS, Family
 from normkit.spec.layout import is_channels_last
 from normkit.spec.operands import Extent
@@ -18,6 +19,38 @@ from normkit.spec.options import Channelwise
 
 _FOR_EACH_PLANE = "dcentre", "dscale", "dshift", "dprelu"
 _THROUGH_MOMENTS = "dx_factor", "dx_offset"
+
+
+class _Layout(NamedTuple):
+    """The data as runs of vectors, and the lanes that share one. `sweeps.py` explains the terms."""
+
+    vector: int
+    runs: int  # in a set
+    length: int
+    lanes: int
+    window: int = 1
+    straddles: bool = False
+
+
+def _channels_last(channels: int, positions: int, vector: int, itemsize: int) -> _Layout:
+    vector = math.gcd(vector, channels)
+    side_by_side = power_of_two(channels // vector, min(WARP, TRANSACTION_BYTES // (vector * itemsize)))
+    lanes = FEW_LANES if positions <= LOADS * FEW_LANES else min(WARP, THREADS // side_by_side)
+    return _Layout(vector, channels // vector, positions, lanes)
+
+
+def _planar(x: Tensor, samples: int, vector: int, resident_programs: int) -> _Layout:
+    """Planes that are no shorter than a vector get one of four layouts, and so at most four variants of a kernel."""
+    positions = math.prod(x.shape[2:])
+    if positions >= vector and x.numel() % vector:  # the last vector would reach past the tensor
+        return _Layout(1, x.shape[1], samples * positions, WARP, positions)
+    if positions < vector:  # a vector would hold three planes
+        vector = 1
+    window = ceil_div(positions + vector - math.gcd(positions, vector), vector)
+    length, are_many = samples * window, x.shape[0] // samples * x.shape[1] > resident_programs * WARPS
+    is_short = length <= (SHORT_RUN if are_many else LOADS * FEW_LANES)
+    straddles = vector > 1 and (positions % vector != 0 or is_short)  # which serves whole vectors too
+    return _Layout(vector, x.shape[1], length, FEW_LANES if is_short else WARP, window, straddles)
 
 
 class _Planner:
@@ -28,38 +61,26 @@ class _Planner:
         self.groups = options.groups or self.channels
         samples, positions = x.shape[0] // self.sets, math.prod(x.shape[2:])
         streamed = [name for name in self.tensors if family.table[name].extent is Extent.INPUT]
-        vector, channels_last = plan.longest_vector(streamed), is_channels_last(x) or positions == 1
-
-        if channels_last:
-            vector = math.gcd(vector, self.channels)
-            count, length, window, straddles = self.channels // vector, samples * positions, 1, False
-            side_by_side = power_of_two(count, min(WARP, TRANSACTION_BYTES // (vector * x.itemsize)))
-            is_short = length <= SHORT_RUN // LOADS
-            lanes = FEW_LANES if is_short else min(WARP, THREADS // side_by_side)
-        else:
-            is_short = positions < vector
-            if is_short or x.numel() % vector:  # a vector would hold three planes, or reach past the tensor
-                vector = 1
-            window = ceil_div(positions + vector - math.gcd(positions, vector), vector)
-            count, length = self.channels, samples * window
-            is_short = length <= SHORT_RUN and (is_short or vector > 1)
-            # Short runs share one variant, which serves whole vectors too.
-            straddles = vector > 1 and (positions % vector != 0 or is_short)
-            lanes = FEW_LANES if is_short else WARP
-        plan.access_in_vectors(streamed, vector)
+        vector, channels_last = plan.longest_vector("x"), is_channels_last(x) or positions == 1
+        vector, runs, length, lanes, window, straddles = (
+            _channels_last(self.channels, samples * positions, vector, x.itemsize)
+            if channels_last
+            else _planar(x, samples, vector, plan.resident_programs())
+        )
         if "mask" in self.tensors and not (channels_last or straddles):
-            plan.access_in_vectors(["mask"], vector)
+            streamed.append("mask")
+        plan.access_in_vectors(streamed, vector)
 
         # With few runs, each is split into parts, so that every multiprocessor has work.
         strands = THREADS // lanes
-        wanted_parts = 1 if is_short else max(1, plan.resident_programs() * strands // (self.sets * count))
+        wanted_parts = 1 if lanes == FEW_LANES else max(1, plan.resident_programs() * strands // (self.sets * runs))
         self.parts, span = divided(length, LOADS * lanes, wanted_parts)
-        self.programs = ceil_div(self.sets * count * self.parts, strands)
+        self.programs = ceil_div(self.sets * runs * self.parts, strands)
         self.tile = sweeps.Tile(*map(tl.constexpr, (channels_last, straddles, LOADS, strands, lanes, vector)))
         self.sizes = sweeps.Sizes(
             self.sets, self.channels, Divisor(self.groups), Divisor(self.channels // self.groups), Divisor(self.parts)
         )
-        self.runs = sweeps.Runs(Divisor(count), length, min(span, length), samples, positions, Divisor(window))
+        self.runs = sweeps.Runs(Divisor(runs), length, min(span, length), samples, positions, Divisor(window))
         self.strides = sweeps.Strides(*map(self._stride, sweeps.Strides._fields))
 
         # By the parts that were wanted, which do not change with the length.

@@ -21,7 +21,7 @@ from normkit.errors import BackendError
 from normkit.kernels.gpu.operands import NAMES, ByName
 from normkit.kernels.gpu.plan import Launch, Plan
 from normkit.kernels.gpu.sizes import Divisor, Multiple, ceil_div
-from normkit.kernels.gpu.tuning import LARGEST_NARROW_OFFSET, TABLE_ALIGNMENT
+from normkit.kernels.gpu.tuning import LARGEST_NARROW_OFFSET, REGISTERS, TABLE_ALIGNMENT
 from normkit.spec import checks
 
 INTERPRETED_PROCESSORS = 1  # the interpreter runs one program after another, so it is quickest with few
@@ -121,7 +121,8 @@ def compiled(kernel: Any, known: tuple[Any, ...], warps: int, device_number: int
         path: [["tt.divisibility", each.multiple_of]] for path, each in parameters.items() if each.multiple_of > 1
     }
     signature = dict(zip(kernel.arg_names, _signature(known), strict=True))
-    built = triton.compile(ASTSource(kernel, signature, constants, attributes), options={"num_warps": warps})
+    options = {"num_warps": warps, "maxnreg": REGISTERS}
+    built = triton.compile(ASTSource(kernel, signature, constants, attributes), options=options)
     shared = built.metadata.shared
     function = triton.runtime.driver.active.utils.load_binary(built.name, built.kernel, shared, device_number or 0)[1]
     codes = [_CODES.get(each.type, "O") for each in parameters.values()] + ["O"] * len(_TRITONS_OWN)

@@ -35,6 +35,14 @@ def lane_sum(values: Block, ACROSS: tl.constexpr) -> Block:
 
 
 @triton.jit
+def _inverse(count: Block) -> Block:
+    """Without a division: the hardware's estimate of the inverse root, squared, and a step of Newton's method."""
+    root = tl.rsqrt(count)
+    estimate = root * root
+    return estimate + estimate * (1 - count * estimate)
+
+
+@triton.jit
 def absorbed(
     moments: tl.tuple, values: Block, valid: Block, counts: Block, pivots: Block, ACROSS: tl.constexpr
 ) -> tl.tuple:
@@ -47,8 +55,7 @@ def absorbed(
     largest = tl.max(tl.where(pivots, values, -float("inf")), 0, keep_dims=True)
     pivot = tl.where(before == 0, largest if ACROSS else tl.max(largest, 3, keep_dims=True), pivot)
     values -= pivot
-    root = tl.rsqrt(tl.maximum(before + added, 1.0))  # its square is 1/count, without a division
-    move = (thread_sum(values, valid, ACROSS) - added * mean) * (root * root)
+    move = (thread_sum(values, valid, ACROSS) - added * mean) * _inverse(tl.maximum(before + added, 1.0))
     mean += move
     values -= mean
     squares += (thread_sum(values * values, valid, ACROSS) + before * move * move) * (1 / _STEPS)

@@ -8,7 +8,14 @@ import triton.language as tl
 from torch import Tensor
 
 from normkit.kernels.gpu.sizes import ceil_div
-from normkit.kernels.gpu.tuning import MOST_STEPS, RESIDENT_WARPS, TABLE_ENTRIES, TABLE_TILE, VECTOR_BYTES, WARPS
+from normkit.kernels.gpu.tuning import (
+    MOST_STEPS,
+    RESIDENT_WARPS,
+    TABLE_ENTRIES,
+    TABLE_TILE,
+    VECTOR_BYTES,
+    WARPS,
+)
 
 
 class Launch(NamedTuple):
@@ -47,9 +54,9 @@ class Plan:
     def add_table(self, name: str, length: int, dtype: torch.dtype = torch.float32) -> None:
         self.tables[name], self.alignments[name] = (length, dtype), VECTOR_BYTES
 
-    def longest_vector(self, names: Collection[str]) -> int:
-        """The values in one load of the widest of these tensors."""
-        return VECTOR_BYTES // max(self.tensors[name].itemsize for name in names)
+    def longest_vector(self, name: str) -> int:
+        """The values in one load of this tensor."""
+        return VECTOR_BYTES // self.tensors[name].itemsize
 
     def access_in_vectors(self, names: Collection[str], vector: int) -> None:
         self.alignments |= {name: min(VECTOR_BYTES, vector * self.tensors[name].itemsize) for name in names}

@@ -26,7 +26,7 @@ class Sizes(NamedTuple):
 class Steps(NamedTuple):
     """An element lies at row·`row` + Σ (row // divisor)·jump + column·`column`."""
 
-    row: Multiple | tl.constexpr | None
+    row: Multiple | tl.constexpr
     jumps: tuple[tuple[Divisor, Multiple], ...]
     column: Multiple | tl.constexpr  # 1, except in planar ChannelNorm
     together: tl.constexpr  # the neighbouring rows that no jump parts
@@ -43,9 +43,7 @@ class Constants(NamedTuple):
 
 @triton.jit
 def _offsets(steps: tl.tuple, row: Block, columns: Block) -> Block:
-    offsets = columns * steps.column + 0 * row
-    if steps.row is not None:
-        offsets += row * steps.row
+    offsets = row * steps.row + columns * steps.column
     for which in tl.static_range(len(steps.jumps)):
         jumped = divide(row, steps.jumps[which][0])[0] * steps.jumps[which][1]
         offsets += tl.max_constancy(jumped, [steps.together, 1]) if steps.together > 1 else jumped

@@ -2,10 +2,11 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 
 import torch
 import triton.language as tl
+from torch import Tensor
 
 from normkit.kernels.gpu import rows
 from normkit.kernels.gpu.operands import PARTS, ByName, span_of, terms_of
@@ -16,6 +17,7 @@ from normkit.kernels.gpu.tuning import (
     LOADS,
     LONGEST_ROW_BYTES,
     PLANAR_ROWS,
+    PLANAR_TILE,
     RESIDENT_WARPS,
     THREADS,
     TILE,
@@ -30,7 +32,6 @@ from normkit.spec.options import Rowwise
 _ROUNDINGS = {None: None, torch.float32: None, torch.bfloat16: "bfloat16", torch.float16: "float16"}
 _STEPPED = Extent.INPUT, Extent.BROADCAST
 _BEFORE_NORM = "x", "branch_scale", "residual", "gate"
-_ONE = tl.constexpr(1)
 
 
 def _warps_for(elements: int, of_each_thread: int) -> int:
@@ -59,14 +60,14 @@ class _Planner:
         }
         self.reduced = {name: span for name, span in spans.items() if span > 1 or name not in stepped}
 
-        # Each further sum that backward holds for a tile takes registers from the row.
-        self.pressure = 2 if len(self.reduced) > 2 or "gate" in self.tensors else 1
-        self.itemsize = self.tensors.get("h", x).itemsize
-        longest = LONGEST_ROW_BYTES // self.pressure // self.itemsize
+        self.itemsize, self.backward_elements = self.tensors.get("h", x).itemsize, self._backward_elements(stepped)
+        longest = LONGEST_ROW_BYTES // self.itemsize
+        if "dy" in self.tensors:
+            longest = min(longest, RESIDENT_WARPS * WARP * self.backward_elements)
         self.fits = self.width <= longest
         self.columns = power_of_two(self.width, longest if self.fits else TILE)
-        side_by_side = 1 if family.by_rows else min(PLANAR_ROWS, longest // self.columns)
-        self.rows = max(side_by_side, TILE // self.pressure // self.columns)
+        side_by_side = 1 if family.by_rows else min(PLANAR_ROWS, min(longest, PLANAR_TILE) // self.columns)
+        self.rows = max(side_by_side, THREADS * self.backward_elements // self.columns)
 
         self.terms = {name: terms_of(t, outer, rank) for name, t in stepped.items() if name not in self.reduced}
         self.column_steps = {
@@ -75,19 +76,28 @@ class _Planner:
         self._find_vectors(math.prod(outer[1:]))
         self.of_each_thread = LOADS * max(2, min(self.along_rows, VECTOR_BYTES // self.itemsize))
 
+    def _backward_elements(self, stepped: Mapping[str, Tensor]) -> int:
+        """Those that a thread holds. Whatever else it must keep for each, a sum above all, takes their registers."""
+        modulations = [name for name in self.family.modulations if name in stepped]
+        is_fused = self.options.act != "identity" or "gate" in stepped or len(modulations) > 0
+        if not is_fused and all(tensor.itemsize == 2 for tensor in stepped.values()) and self.width % 8 == 0:
+            return BACKWARD_ELEMENTS
+        is_crowded = len(self.reduced) + len(modulations) + 2 * ("gate" in stepped) + 2 * ("skip" in stepped) > 6
+        return BACKWARD_ELEMENTS // (4 if is_crowded else 2)
+
     def _find_vectors(self, positions: int) -> None:
         """Vectors run along a row or, in planar ChannelNorm, down the rows of one sample."""
         plan, table = self.plan, self.family.table
         streamed = [name for name in self.terms if table[name].extent is Extent.INPUT]
-        self.vector = plan.longest_vector([min(streamed, key=lambda name: self.tensors[name].itemsize)])
+        vector = max(map(plan.longest_vector, streamed))
         self.along_rows = self.down_rows = 1
         if self.family.by_rows:
             factors = [factor for terms in self.terms.values() for _, factor in terms]
-            self.along_rows = math.gcd(self.vector, self.width, *factors)
+            self.along_rows = math.gcd(vector, self.width, *factors)
             plan.access_in_vectors([name for name in self.tensors if name != "statistics"], self.along_rows)
-        elif positions % self.vector == 0 and self.fits and self.rows >= self.vector:
-            self.down_rows = self.vector
-            plan.access_in_vectors(streamed, self.vector)
+        elif positions % vector == 0 and self.fits and self.rows >= vector:
+            self.down_rows = vector
+            plan.access_in_vectors(streamed, vector)
         for name, terms in self.terms.items():
             reach = sum(self.count // divisor * abs(factor) for divisor, factor in terms)
             plan.largest_offset = max(plan.largest_offset, reach + self.features * self.column_steps[name])
@@ -98,18 +108,16 @@ class _Planner:
         factor = max(self.along_rows, self.down_rows if is_streamed else 1)
 
         def promised(step: int) -> Multiple | tl.constexpr:
-            return _ONE if step == 1 else Multiple(step, factor)
+            return tl.constexpr(step) if step in (0, 1) else Multiple(step, factor)
 
-        row = promised(terms.pop(1)) if 1 in terms else None
+        row = promised(terms.pop(1, 0))
         jumps = tuple((Divisor(divisor), Multiple(jump, factor)) for divisor, jump in terms.items())
         return rows.Steps(row, jumps, promised(column), tl.constexpr(self.down_rows))
 
     def _geometry(self, strips: int, only: Collection[str] | None = None) -> tuple[ByName, rows.Sizes]:
         steps = ByName(**{name: self._steps_of(name) for name in self.terms if only is None or name in only})
-        width = Multiple(self.width, self.along_rows)
-        return steps, rows.Sizes(
-            Multiple(self.count, self.down_rows), Divisor(self.options.groups), width, Divisor(strips)
-        )
+        count, width = Multiple(self.count, self.down_rows), Multiple(self.width, self.along_rows)
+        return steps, rows.Sizes(count, Divisor(self.options.groups), width, Divisor(strips))
 
     def _wide_strips(self, tile: int) -> tuple[int, int]:
         """The strips of each wide row, so that every multiprocessor has work, and the tiles in each."""
@@ -120,7 +128,7 @@ class _Planner:
         plan = self.plan
         read = [name for name in _BEFORE_NORM if name in self.tensors and (name != "gate" or self.options.gate_first)]
         # By h alone, so that a norm of h by itself sums in the same order.
-        vector = min(self.along_rows, plan.longest_vector(["h" if "h" in self.tensors else "x"]))
+        vector = min(self.along_rows, plan.longest_vector("h" if "h" in self.tensors else "x"))
         strips, length = self._wide_strips(LOADS * THREADS * vector)
         plan.add_table("partial", 4 * self.cells * strips)
         arguments = *self._geometry(strips, read), length, self.constants, *map(tl.constexpr, (LOADS, THREADS, vector))
@@ -136,15 +144,15 @@ class _Planner:
         if not self.fits:
             self._wide_statistics()
         # Few threads to a row, since each of them takes part in its sums. One warp needs no barrier for that.
-        of_each_thread = self.of_each_thread
-        height = max(1, WARP * of_each_thread // self.columns) if self.family.by_rows else self.rows
+        height = max(1, WARP * self.of_each_thread // self.columns) if self.family.by_rows else self.rows
         strips, tile = ceil_div(self.width, self.columns), map(tl.constexpr, (height, self.columns))
         programs = ceil_div(self.count, height) * self.options.groups * strips
         arguments = *self._geometry(strips), self.reals, self.constants, self.fits, *tile
-        self.plan.launch(rows.forward, programs, *arguments, warps=_warps_for(height * self.columns, of_each_thread))
+        warps = _warps_for(height * self.columns, self.of_each_thread)
+        self.plan.launch(rows.forward, programs, *arguments, warps=warps)
 
     def _add_up(self, names: Collection[str], totals: int, parts: int, table: TableTile, features: Multiple) -> None:
-        columns = power_of_two(features.value, TILE // table.entries.value)
+        columns = TILE // table.entries.value
         strips = ceil_div(features.value, columns)
         arguments = parts, features, Divisor(strips), table.entries, tl.constexpr(columns)
         self.plan.launch(rows.add_up, totals * strips, *arguments, only=names)
@@ -153,7 +161,9 @@ class _Planner:
         strips, length = self._wide_strips(self.columns)
         self.plan.add_table("partial", 2 * self.cells * strips)
         arguments = *self._geometry(strips), self.reals, length, self.constants, tl.constexpr(self.columns)
-        self.plan.launch(rows.wide_sums, self.cells * strips, *arguments)
+        self.plan.launch(
+            rows.wide_sums, self.cells * strips, *arguments, warps=_warps_for(self.columns, self.backward_elements)
+        )
         self.plan.add_table("row_sums", 2 * self.cells)
         self._add_up(("partial", "row_sums"), 1, strips, TableTile.for_entries(strips), Multiple(2 * self.cells, 1))
 
@@ -165,7 +175,7 @@ class _Planner:
         segments, across = self.count // span, self.options.groups * strips
         # Many short segments would leave most of a tile empty.
         height = max(self.down_rows, self.rows // 8) if segments > 1 and 4 * span <= self.rows else self.rows
-        warps = _warps_for(height * self.columns, min(self.of_each_thread, BACKWARD_ELEMENTS // self.pressure))
+        warps = _warps_for(height * self.columns, min(self.of_each_thread, self.backward_elements))
         wanted_parts = max(1, plan.resident_programs(warps) // (across * segments))
         parts, length = divided(span, height, wanted_parts)
         by_span: dict[int, list[str]] = defaultdict(list)

@@ -3,6 +3,7 @@
 import copy
 import gc
 import io
+import pickle
 import sys
 import weakref
 
@@ -236,6 +237,28 @@ def test_follows_a_momentum_that_is_a_tensor():
     layer.momentum.fill_(1)
     layer(x)
     torch.testing.assert_close(layer.running_mean, x.mean((0, 2, 3)))
+
+
+def test_follows_the_rank_where_the_axis_counts_from_the_front():
+    layer = normkit.L2Norm(dim=1, clamp=True)
+    for shape in (4, 6), (2, 6, 6):
+        assert_alike(layer, F.normalize, torch.randn(shape))
+
+
+def test_synchronizes_with_ranks_that_join_later(monkeypatch):
+    layer, x, asked = normkit.SyncBatchNorm(6), torch.randn(SHAPE), []
+    for _ in range(3):
+        layer(x)
+    monkeypatch.setattr(torch.distributed, "is_initialized", lambda: asked.append(True))
+    layer(x)
+    assert asked
+
+
+def test_is_gone_with_a_folded_norm():
+    model, x = nn.Sequential(nn.Conv2d(6, 6, 1), normkit.BatchNorm2d(6)).eval(), torch.randn(SHAPE)
+    for _ in range(3):
+        model(x)
+    assert normkit.fold(model, (x,)).changed and b"normkit" not in pickle.dumps(model)
 
 
 def test_follows_the_keywords():

@@ -57,19 +57,23 @@ class FusingLayer(nn.Module):
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in super().__getstate__().items() if name != "_shortcut"}
 
+    def _add_facts(self, facts: Facts) -> bool:
+        """Whatever else decides its launch. False if no shortcut may repeat it."""
+        return True
+
 
 def _may_have_shortcut(layer: nn.Module) -> bool:
     return type(layer).__module__.startswith("normkit.layers") and not count_function_modes()
 
 
-def _explain(layer: nn.Module, facts: Facts) -> bool:
+def _explain(layer: FusingLayer, facts: Facts) -> bool:
     """A built-in layer reads nothing but its attributes, unless someone has patched it."""
     methods = {name: getattr(type(layer), name, None) for name in ("forward", "run", "normalize")}
     facts.keep_attributes(nn.Module, "__call__")
     facts.keep_attributes(type(layer), CALL, *[name for name in ("run", "normalize") if methods[name]])
     homes = [getattr(method, "__globals__", {}).get("__name__", "") for method in methods.values() if method]
     is_as_built = all(home.startswith("normkit.layers") for home in homes) and vars(layer).keys().isdisjoint(methods)
-    return is_as_built and _may_have_shortcut(layer)
+    return is_as_built and _may_have_shortcut(layer) and layer._add_facts(facts)
 
 
 def merged(seen: object, keywords: Any) -> Any:

@@ -16,6 +16,7 @@ from normkit.layers.base import FusingLayer, Keywords, merged, record
 from normkit.layers.encoder import NotALayerNorm
 from normkit.ops.calls import machine_epsilon, normalize_rows
 from normkit.ops.keywords import Epilogue, RowwiseKeywords, WithResidual
+from normkit.ops.shortcuts import Facts
 from normkit.spec import checks
 
 
@@ -180,6 +181,11 @@ class L2Norm(FusingLayer):
         if self.num_features is not None and not torch.jit.is_tracing() and y.size(self.dim) != self.num_features:
             raise ArgumentError(f"expected {self.num_features} values on axis {self.dim}, got shape {tuple(y.shape)}")
         return y
+
+    def _add_facts(self, facts: Facts) -> bool:
+        if self.dim >= 0:  # it is the last axis at one rank only
+            facts.ask_of_operand(Tensor.dim, "x")
+        return True
 
     def extra_repr(self) -> str:
         return (

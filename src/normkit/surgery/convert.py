@@ -111,7 +111,7 @@ def convert(
         for name in vars(module)[table]:
             vars(module).pop(name, None)
     # The new class has its own of these.
-    for name in ("forward", "has_bias", "dimensions", "takes_only_batches"):
+    for name in ("forward", "has_bias", "dimensions", "takes_only_batches", "_shortcut"):
         vars(module).pop(name, None)
     vars(module).update({name: value for name, value in vars(template).items() if name not in _PLAIN_MODULE})
     traits = [*traits, *{Frozen, InWeightDtype}.intersection(traits_of(module))]

@@ -168,8 +168,59 @@ METHODS = {
 @pytest.mark.parametrize("name", ["features", "_features"])
 @pytest.mark.parametrize("method", METHODS.values(), ids=METHODS)
 def test_a_second_method(method, name):
-    assert_stays_apart(built(**{name: method}), lambda model: getattr(model, name)(X))
-    assert_stays_apart(nn.Sequential(built(**{name: method})), lambda model: getattr(model[0], name)(X))
+    inner = built(**{name: method})
+    model = nn.Sequential(inner) if name == "features" else inner
+    expected, report = model(X), normkit.fold(model, (X,))
+    assert len(report.changed) == 1 and f"Net.{name}" in str(report)
+    torch.testing.assert_close(model(X), expected)
+    with pytest.raises(normkit.ArgumentError, match=f"Net.{name} cannot be called after normkit.fold"):
+        getattr(inner, name)(X)
+
+
+class WithSideMethods(Parts):
+    def forward(self, x):
+        return self.stack(super().forward(x))
+
+    def features(self, x):
+        return self._raw(x)
+
+    def more_features(self, x):
+        return -self._raw(x)
+
+    def _raw(self, x):
+        return self.conv(x)
+
+    def negated(self, x):
+        return -self(x)
+
+
+@pytest.mark.filterwarnings("ignore::FutureWarning")
+def test_only_the_methods_that_part_a_pair_raise_and_also_in_copies():
+    model = with_random_statistics(WithSideMethods()).eval()
+    expected = model(X)
+    assert normkit.fold(model, (X,), only="norm").changed == ["norm"]
+    assert normkit.fold(model, (X,)).changed == ["stack.1"] and type(model) is WithSideMethods
+    for form in (model, copy.copy(model), copy.deepcopy(model), pickle.loads(pickle.dumps(model))):
+        torch.testing.assert_close(form.negated(X), -expected)
+        for method in (form.features, form.more_features, form._raw):
+            with pytest.raises(normkit.ArgumentError, match="only="):
+                method(X)
+
+
+def test_a_second_method_stays_if_the_pair_parts_anyway():
+    assert_stays_apart(built(early_return, features=METHODS["the output"]), lambda model: model.features(X))
+
+
+def test_a_second_method_that_cannot_be_closed():
+    features = METHODS["the output"]
+    called = built(lambda m, x, other=False: m.norm(m.features(x) if other else m.conv(x)), features=features)
+    assert_stays_apart(called, lambda model: model(X, True))
+    assert_stays_apart(built(__getitem__=features), lambda model: model[X])
+    held = built(features=features).features
+    assert_stays_apart(held.__self__, lambda _: held(X))
+    by_name = built(lambda m, x: getattr(m, m.way)(x), first=early_return, second=Parts.forward)
+    by_name.way = "first"
+    assert_stays_apart(by_name, lambda model: model.first(X, True))
 
 
 def test_a_parent_that_reaches_into_its_child():

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils import parametrize
 
+from normkit.errors import ArgumentError
 from normkit.ops.backend import backend
 from normkit.registry import METHODS
 from normkit.state import LINEAR_LAYERS, Example, offloaded_modules, uncompiled, untouched, with_gradients_if_needed
@@ -17,7 +18,8 @@ from normkit.surgery.baking import HOOKED_NORMS, bake, computations, current_val
 from normkit.surgery.convert import OFFLOADED, ensure_bias, loading_note, obstacle_to_converting, remove
 from normkit.surgery.dataflow import Dataflow
 from normkit.surgery.dependencies import names_in_methods
-from normkit.surgery.pairing import obstacles_on_other_paths
+from normkit.surgery.pairing import Members, Pairs, check_other_paths
+from normkit.surgery.paths.closing import close, is_held
 from normkit.surgery.paths.settings import pin
 from normkit.surgery.recognize import Found, Norm, instance_forward
 from normkit.surgery.rewrite import Only, Report, all_or_nothing, outputs_of, require_values, selected_norms, verify
@@ -68,7 +70,8 @@ def fold(
         }
         sources: Any = {norm: flow.sources[norm][0] for norm, obstacle in obstacles.items() if obstacle is None}
         if sources and not trust_example:
-            obstacles |= _check_other_paths(model, {n: source.output.layer for n, source in sources.items()}, report)
+            pairs = {norm: source.output.layer for norm, source in sources.items()}
+            obstacles |= _secure_other_paths(model, example, pairs, report)
 
         names, touched = {module: name for name, module in model.named_modules()}, []
         for found in norms:
@@ -103,14 +106,38 @@ def _observe(model: nn.Module, example: Example, norms: set[nn.Module]) -> Dataf
     return flow
 
 
-def _check_other_paths(model: nn.Module, pairs: dict[nn.Module, nn.Module], report: Report) -> dict[nn.Module, str]:
-    obstacles, settings = obstacles_on_other_paths(model, pairs)
+def _secure_other_paths(model: nn.Module, example: Example, pairs: Pairs, report: Report) -> dict[nn.Module, str]:
+    """Gives the obstacles. For the other pairs, whatever could part them raises from now on."""
+    obstacles, settings, closed = check_other_paths(model, pairs, functools.partial(_can_do_without, model, example))
     for module, name in settings:
         pin(module, name)
+    for module, name in closed:
+        close(module, name)
     if settings:
-        names = dict.fromkeys(f"{type(module).__name__}.{name}" for module, name in settings)
-        report.notes.append(f"The fold relies on {', '.join(names)}, which can no longer be changed.")
+        report.notes.append(f"The fold relies on {_listed(settings)}, which can no longer be changed.")
+    if closed:
+        report.notes.append(
+            f"{_listed(closed)} would use a folded layer without its norm, and can no longer be called."
+        )
     return obstacles
+
+
+def _listed(members: Members) -> str:
+    return ", ".join(dict.fromkeys(f"{type(module).__name__}.{name}" for module, name in members))
+
+
+def _can_do_without(model: nn.Module, example: Example, methods: Members) -> bool:
+    """The source shows neither a method that the user holds, nor one that is called by a computed name."""
+    if any(is_held(*method) for method in methods):
+        return False
+    with untouched(model):
+        for module, name in methods:
+            close(module, name)
+        try:
+            outputs_of(model, example)
+        except ArgumentError:
+            return False
+    return True
 
 
 def _has_hooks(module: nn.Module) -> bool:

@@ -43,6 +43,7 @@ class Place(NamedTuple):
     """Where something happens, when a method of `entry` is called from outside."""
 
     entry: nn.Module
+    side_method: str | None  # the name of that method, if the model can do without it
     function: str
     line: int
 
@@ -73,10 +74,11 @@ class Attributes(Builtins):
         self._aliases: dict[tuple[nn.Module, str], Value] = {}  # other modules that methods put into an attribute
         self._open: list[Any] = []
         self._entry, self._takes_input, self._is_forward = model, True, True
+        self._side_method: str | None = None
 
     @property
     def _here(self) -> Place:
-        return Place(self._entry, self.frame.name, self.frame.line)
+        return Place(self._entry, self._side_method, self.frame.name, self.frame.line)
 
     # Values
 

@@ -16,6 +16,7 @@ from torch import nn
 
 from normkit.layers.containers import Sequential
 from normkit.surgery.paths.attributes import Attributes, Place
+from normkit.surgery.paths.closing import can_be_closed, is_closed
 from normkit.surgery.paths.functions import (
     LIKE_ANOTHER,
     LINEAR_MAPS,
@@ -66,7 +67,7 @@ _DEEPEST_RECURSION = 3
 
 
 class Survey(Attributes):
-    """What the code of a model can do with some of its linear layers and norms."""
+    """What the code of a model can do with some of its linear layers and norms, without the `closed` methods."""
 
     def __init__(
         self,
@@ -74,6 +75,7 @@ class Survey(Attributes):
         layers: Collection[nn.Module],
         norms: Collection[nn.Module],
         is_fixed: Callable[[nn.Module, str], bool] = lambda module, name: False,
+        closed: Collection[tuple[nn.Module, str]] = (),
     ) -> None:
         super().__init__(model, layers, norms, is_fixed)
         self.keywords: dict[nn.Module, set[str]] = defaultdict(set)  # of the calls of each norm
@@ -81,7 +83,7 @@ class Survey(Attributes):
         self.straight: set[nn.Module] = set()  # named by a forward without source that has a single path
         self.unread: dict[nn.Module, str] = {}  # why some code may do anything with the module
         self._model, self._counts, self._last_return = model, Counter(map(type, model.modules())), ("", 0)
-        aliases = None
+        self._closed, aliases = closed, None
         while aliases != self._aliases:
             aliases = dict(self._aliases)
             self._results: dict[Any, Value] = {}
@@ -92,6 +94,7 @@ class Survey(Attributes):
 
     def _enter_from_outside(self, module: nn.Module) -> None:
         self._entry, self._takes_input, self._is_forward, itself = module, True, True, known(module)
+        self._side_method = None
         for hook in (*module._forward_pre_hooks.values(), *module._forward_hooks.values()):
             self._call_from_outside(known(hook), itself)
         if module in self._norms:
@@ -104,7 +107,9 @@ class Survey(Attributes):
         # A private method, or that of a block which the model repeats, is a way in only if no other calls it.
         for name, function in sorted(_own_methods(module), key=lambda pair: pair[0].startswith("_")):
             is_internal = name.startswith("_") or (self._counts[type(module)] > 1 and module is not self._model)
-            if not (is_internal and (function, itself) in self._entered):
+            is_called = (function, itself) in self._entered
+            if not ((is_internal and is_called) or (module, name) in self._closed or is_closed(module, name)):
+                self._side_method = name if not is_called and can_be_closed(module, name) else None
                 code, defaults = function.__code__, function.__defaults__ or ()
                 self._takes_input = code.co_argcount - len(defaults) > 1 or bool(code.co_flags & inspect.CO_VARARGS)
                 self._call_from_outside(known(function), itself)
@@ -118,7 +123,7 @@ class Survey(Attributes):
             self.unread |= dict.fromkeys(below, f"{self.frame.name} could not be followed ({error!r})")
         for each in leaves(result):
             if isinstance(each, Output):
-                self.other_uses[each.layer][Place(self._entry, *self._last_return)] = None
+                self.other_uses[each.layer][Place(self._entry, self._side_method, *self._last_return)] = None
 
     def call(self, function: Value, arguments: Arguments, site: ast.AST | None = None) -> Value:
         return union(self._call(each, arguments, site) for each in function)

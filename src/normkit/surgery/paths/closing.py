@@ -1,0 +1,44 @@
+"""The methods that a proof about paths may leave out, and keeping them from being called."""
+
+import dataclasses
+import gc
+import inspect
+from types import FunctionType, MethodType
+from typing import NoReturn
+
+from torch import nn
+
+from normkit.errors import ArgumentError
+
+
+@dataclasses.dataclass(frozen=True)
+class ClosedMethod:
+    """An attribute that hides a method, and so follows its module into copies. Pickles name this class."""
+
+    name: str
+
+    def __call__(self, *args: object, **kwargs: object) -> NoReturn:
+        raise ArgumentError(
+            f"{self.name} cannot be called after normkit.fold, which merged a norm and a layer that it uses apart; to "
+            "keep the method, leave that norm out with only="
+        )
+
+
+def can_be_closed(module: nn.Module, name: str) -> bool:
+    """Not a property, nor a method that Python or torch calls."""
+    is_method = isinstance(inspect.getattr_static(module, name), FunctionType) and name not in vars(module)
+    return is_method and not name.startswith("__") and not hasattr(nn.Module, name)
+
+
+def is_held(module: nn.Module, name: str) -> bool:
+    """Whether anyone holds the bound method, which closing would not reach."""
+    holders = gc.get_referrers(getattr(type(module), name))
+    return any(type(holder) is MethodType and holder.__self__ is module for holder in holders)
+
+
+def is_closed(module: nn.Module, name: str) -> bool:
+    return isinstance(vars(module).get(name), ClosedMethod)
+
+
+def close(module: nn.Module, name: str) -> None:
+    vars(module)[name] = ClosedMethod(f"{type(module).__name__}.{name}")

@@ -170,6 +170,51 @@ def test_running_statistics_follow_normkits_rules(monkeypatch):
     assert_close(model.norm.running_mean, once, "after a checkpoint")
     assert not rewritten(x * torch.inf).isfinite().all()
     assert_close(model.norm.running_mean, once, "after an overflow")
+    assert model.norm.num_batches_tracked == 1
+
+
+def test_each_call_of_a_shared_norm_counts_unless_it_is_skipped(monkeypatch):
+    norm, x = nn.BatchNorm2d(4), torch.randn(2, 4, 3, 3)
+
+    def function(first, second):
+        return norm(first).relu(), norm.num_batches_tracked.clone(), norm(second).relu()
+
+    rewritten, fused = compiled(function, monkeypatch, fullgraph=True)
+    assert rewritten(x, x + 1)[1] == 1 and norm.num_batches_tracked == 2 and fused == ["relu", "relu"]
+    assert rewritten(x * torch.inf, x)[1] == 2 and norm.num_batches_tracked == 3
+
+
+@pytest.mark.parametrize("norm", [nn.BatchNorm2d, normkit.BatchNorm2d], ids=["torch", "normkit"])
+def test_a_checkpoint_inside_the_graph_counts_once(norm, monkeypatch):
+    model = Block(norm)
+    rewritten, fused = compiled(lambda x: checkpoint(model, x, use_reentrant=False), monkeypatch)
+    rewritten(torch.randn(2, 4, 3, 3, requires_grad=True)).sum().backward()
+    assert model.norm.num_batches_tracked == 1 and fused == ["skip+relu"]
+
+
+def test_a_checkpoint_inside_the_graph_may_hold_a_norm_that_is_left_to_torch(monkeypatch):
+    model, twin = twins(Block().double())
+    rewritten, fused = compiled(lambda x: checkpoint(twin, x, use_reentrant=False), monkeypatch)
+    x = torch.randn(2, 4, 3, 3, dtype=torch.float64, requires_grad=True)
+    assert_close(*[torch.autograd.grad(each(x).square().sum(), x)[0] for each in (rewritten, model)], "gradient")
+    assert fused == []
+
+
+class Cumulative(nn.BatchNorm2d):
+    """As timm's layers with `momentum=None`. Reading the count breaks the graph between it and the update."""
+
+    def forward(self, x):
+        self.num_batches_tracked.add_(1)
+        share = 1 / float(self.num_batches_tracked)
+        return F.batch_norm(x, self.running_mean, self.running_var, self.weight, self.bias, True, share)
+
+
+def test_a_cumulative_average_under_checkpointing_weighs_all_batches_alike(monkeypatch):
+    model, batches = Block(Cumulative), [torch.randn(2, 4, 3, 3, requires_grad=True) + level for level in range(3)]
+    rewritten = compiled(model, monkeypatch)[0]
+    for x in batches:
+        checkpoint(rewritten, x, use_reentrant=True).sum().backward()
+    assert_close(model.norm.running_mean, model.conv(torch.cat(batches)).mean((0, 2, 3)), "running mean")
 
 
 @pytest.mark.parametrize("where", [torch.float64, "meta"], ids=str)

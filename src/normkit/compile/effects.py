@@ -9,6 +9,7 @@ from torch import nn
 from torch.fx import Graph, Node
 
 from normkit import internals
+from normkit.compile.buffers import counter_of
 from normkit.compile.nodes import example, is_in_place, name_of, tensors_of
 
 # Whether these copy depends on strides and flags, about which tracing can be wrong.
@@ -43,6 +44,8 @@ def _running_statistics(node: Node) -> list[Node]:
     """What it may update, which torch's operators do without counting a new version."""
     if node.target is torch.ops.normkit.update_running:
         return _nodes_in(node.args[1:5])
+    if (counter := counter_of(node)) is not None:
+        return [counter]
     if "batch_norm" not in name_of(node) and name_of(node) != "instance_norm":
         return []
     return [source for source in node.all_input_nodes[1:] if not isinstance(example(source), nn.Parameter)]

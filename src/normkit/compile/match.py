@@ -30,6 +30,7 @@ class Match:
     momentum: Node | None = None  # if it can change from call to call
     unrounded: frozenset[torch.dtype] = frozenset()  # the dtypes of the results that the call never stores
     far_activation: Node | None = None  # one that is applied to a view of y
+    counting: Node | None = None  # the step that adds 1 to `num_batches_tracked`, which the call does in its place
 
     @property
     def x(self) -> Node:

@@ -81,6 +81,9 @@ def _replace(graph: Graph, match: Match, effects: Effects) -> None:
             }
     effects.note_writes(call, [node for name, node in match.operands.items() if match.family.table[name].is_updated])
 
+    if match.counting is not None:
+        match.counting.replace_all_uses_with(match.counting.all_input_nodes[0])
+        graph.erase_node(match.counting)
     if match.far_activation is not None:
         match.far_activation.replace_all_uses_with(match.far_activation.all_input_nodes[0])
         effects.note_replacement(match.far_activation, match.y)

@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch.fx import Node
 
+from normkit.compile.buffers import counting_step, is_buffer
 from normkit.compile.match import Match, along_axes
 from normkit.compile.nodes import arguments, example, is_tensor, number
 from normkit.ops.calls import machine_epsilon
@@ -55,6 +56,11 @@ def _planes(node: Node, given: dict[str, Any]) -> Match | None:
     found = Match(CHANNELWISE, Channelwise(per_sample, eps=eps), operands, node, frozenset([node]))
     if given["running_mean"] is None:
         return found
+    if not per_sample and is_buffer(given["running_mean"]):
+        # The call may skip its update, so it must do the layer's counting too, or a cumulative average would go wrong.
+        if (step := counting_step(node, given["running_mean"])) is None:
+            return None
+        found = dataclasses.replace(found.taking([], {"num_batches_tracked": step.all_input_nodes[0]}), counting=step)
     if isinstance(momentum, Node):
         return dataclasses.replace(found, momentum=momentum)
     return None if momentum is None else found.taking([], momentum=float(momentum))

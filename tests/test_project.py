@@ -13,7 +13,11 @@ import pytest
 import normkit
 
 ROOT = Path(__file__).parents[1]
-PAGES = [path for path in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))) if "```python" in path.read_text()]
+PAGES = [
+    pytest.param(path, id=path.name, marks=[pytest.mark.heavy] if path.name == "recipes.md" else [])  # it downloads
+    for path in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")))
+    if "```python" in path.read_text()
+]
 
 # A package may import only those before it.
 ORDER = ["errors", "docstrings", "release", "internals", "extras", "table", "state", "spec", "reference", "kernels"]
@@ -28,7 +32,7 @@ def run(*command, **options):
     return done.stdout
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", PAGES)
 def test_the_examples_in_the_docs_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     namespace = {"__name__": "example"}

@@ -321,6 +321,31 @@ def test_options_that_the_fold_relies_on_cannot_change():
         model(X)
 
 
+class Bypassed(nn.BatchNorm1d):
+    is_on = True
+
+    def forward(self, x):
+        return super().forward(x) if self.is_on else x
+
+
+def test_a_switch_inside_the_norm():
+    model = built()
+    model.norm = with_random_statistics(Bypassed(4)).eval()
+    assert "depends on its is_on" in str(normkit.fold(model, (X,))) and type(model.norm) is Bypassed
+    model.norm.is_on, expected = True, model(X)  # that of an instance can be held still
+    assert normkit.fold(model, (X,)).changed == ["norm"]
+    for form in (model, pickle.loads(pickle.dumps(model.norm))):
+        with pytest.raises(normkit.ArgumentError, match="is_on = True"):
+            getattr(form, "norm", form).is_on = False
+    torch.testing.assert_close(model(X), expected)
+
+
+def test_a_keyword_on_another_path():
+    model = built(lambda m, x, other=False: m.norm(m.conv(x), act="relu") if other else m.norm(m.conv(x)))
+    model.norm = normkit.BatchNorm1d(4).eval()
+    assert_stays_apart(model, lambda model: model(X, True))
+
+
 def test_code_without_source():
     single = built(eval("lambda m, x: m.stack(m.norm(m.conv(x)).relu())"))
     assert normkit.fold(single, (X,)).changed == ["norm", "stack.1"]

@@ -210,6 +210,33 @@ def test_nothing_that_a_subclass_adds_is_lost(norm):
     assert normkit.sync(norm).changed == normkit.swap(norm, "batch", "group").changed == []
 
 
+CLASS_TESTS = {
+    "isinstance": (lambda m, x: m.norm(x.mT).mT if isinstance(m.norm, (nn.BatchNorm1d, nn.Conv1d)) else x, False),
+    "type": (lambda m, x: m.norm(x.mT).mT if type(m.norm) is nn.BatchNorm1d else x, False),
+    "another class": (lambda m, x: x if isinstance(m.norm, nn.LSTM) or type(m.norm) is nn.GRU else m.norm(x), True),
+}
+
+
+@pytest.mark.parametrize("rewrite", [normkit.sync, lambda model: normkit.swap(model, "batch", "group")])
+@pytest.mark.parametrize("forward, is_converted", CLASS_TESTS.values(), ids=CLASS_TESTS)
+def test_a_parent_that_asks_for_the_norms_class(rewrite, forward, is_converted):
+    model = type("Parent", (nn.Module,), {"forward": forward})()
+    model.norm = nn.BatchNorm1d(16)
+    (entry,) = rewrite(model)
+    assert entry.changed == is_converted and (is_converted or "asks for its class" in entry.detail)
+
+
+def test_a_batch_norm_keeps_its_switch():
+    class Adapting(nn.BatchNorm1d):
+        def forward(self, x):
+            return nn.functional.batch_norm(x, None, None, training=True) if self.adapts else super().forward(x)
+
+    norm = Adapting(4)
+    norm.adapts = False
+    assert all("its adapts" in str(report) for report in (normkit.sync(norm), normkit.swap(norm, "batch", "group")))
+    assert type(norm) is Adapting
+
+
 def test_swap_inside_torchs_encoder():
     model, x = (
         nn.TransformerEncoder(nn.TransformerEncoderLayer(8, 2, 16, 0.0, batch_first=True), 2),

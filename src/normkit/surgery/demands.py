@@ -11,6 +11,7 @@ from normkit.internals import ConvolutionBase
 from normkit.layers.base import ChannelwiseLayer
 from normkit.state import Example, untouched, with_gradients_if_needed
 from normkit.surgery.dependencies import names_in_methods
+from normkit.surgery.paths.settings import is_structural, switches_of
 from normkit.surgery.paths.survey import Survey
 from normkit.surgery.paths.values import Data, shape_of
 from normkit.surgery.recognize import Found
@@ -84,12 +85,19 @@ class Demands:
         return flattens or isinstance(self._before[norm], (nn.Linear, nn.Flatten))
 
     def unmet_by(self, found: Found, template: nn.Module) -> str | None:
-        """Why the model would raise if the norm had the class and the tensors of `template`."""
+        """Why the model would raise, or go another way, if the norm had the class and the tensors of `template`."""
         module = found.module
         for name, place in self._survey.reads[module].items():
             stays = name in vars(module) or name in module._modules or hasattr(template, name)
             if hasattr(module, name) and not stays:
                 return f"other code uses its {name}, which {type(template).__name__} lacks ({place})"
+        for kinds, place in self._survey.class_tests[module].items():
+            if not isinstance(template, kinds):
+                return f"other code asks for its class, and would treat {type(template).__name__} otherwise ({place})"
+        if found.norm is not None and found.norm.method == "batch":
+            for name in switches_of(module):
+                if name not in vars(module) or not is_structural(module, name, set()):
+                    return f"its forward depends on its {name}, which {type(template).__name__} would ignore"
         if (use := self._survey.reads[module].get("weight")) and not self._survey.feeds[module]:
             return f"other code computes with its weight, and never calls it ({use})"
         # normkit's layers share their keywords, but for the mask.

@@ -18,9 +18,9 @@ from normkit.surgery.baking import HOOKED_NORMS, bake, computations, current_val
 from normkit.surgery.convert import OFFLOADED, ensure_bias, loading_note, obstacle_to_converting, remove
 from normkit.surgery.dataflow import Dataflow
 from normkit.surgery.dependencies import names_in_methods
-from normkit.surgery.pairing import Members, Pairs, check_other_paths
+from normkit.surgery.pairing import Members, check_other_paths
 from normkit.surgery.paths.closing import close, is_held
-from normkit.surgery.paths.settings import pin
+from normkit.surgery.paths.settings import pin, switches_of
 from normkit.surgery.recognize import Found, Norm, instance_forward
 from normkit.surgery.rewrite import Only, Report, all_or_nothing, outputs_of, require_values, selected_norms, verify
 from normkit.weights.parametrization import Units
@@ -69,9 +69,14 @@ def fold(
             for found in norms
         }
         sources: Any = {norm: flow.sources[norm][0] for norm, obstacle in obstacles.items() if obstacle is None}
+        settings: Members = []
         if sources and not trust_example:
             pairs = {norm: source.output.layer for norm, source in sources.items()}
-            obstacles |= _secure_other_paths(model, example, pairs, report)
+            on_other_paths, settings, closed = check_other_paths(
+                model, pairs, functools.partial(_can_do_without, model, example)
+            )
+            obstacles |= on_other_paths
+            report.notes += _close(closed)
 
         names, touched = {module: name for name, module in model.named_modules()}, []
         for found in norms:
@@ -79,6 +84,7 @@ def fold(
             if obstacle is None and found.norm is not None:
                 obstacle = _merge(source.output.layer, found.norm, source.channels, assign)
                 if obstacle is None:
+                    settings += [] if trust_example else [(found.module, name) for name in switches_of(found.module)]
                     remove(found.module, found.norm)
                     touched.append(source.output.layer)
             report.add(found, obstacle is None, obstacle or f"into {names[touched[-1]] or 'the model'}")
@@ -88,7 +94,7 @@ def fold(
                     bake(found.module)
                     touched.append(found.module)
                 report.add(found, obstacle is None, obstacle or "into a plain weight")
-        report.notes += [verify(model, example, before, touched), *loading_note(model, report)]
+        report.notes += [*_pin(settings), verify(model, example, before, touched), *loading_note(model, report)]
     return report
 
 
@@ -106,20 +112,18 @@ def _observe(model: nn.Module, example: Example, norms: set[nn.Module]) -> Dataf
     return flow
 
 
-def _secure_other_paths(model: nn.Module, example: Example, pairs: Pairs, report: Report) -> dict[nn.Module, str]:
-    """Gives the obstacles. For the other pairs, whatever could part them raises from now on."""
-    obstacles, settings, closed = check_other_paths(model, pairs, functools.partial(_can_do_without, model, example))
+def _pin(settings: Members) -> list[str]:
+    """Gives the note for the report."""
     for module, name in settings:
         pin(module, name)
-    for module, name in closed:
+    return [f"The fold relies on {_listed(settings)}, which can no longer be changed."] * bool(settings)
+
+
+def _close(methods: Members) -> list[str]:
+    """Gives the note for the report."""
+    for module, name in methods:
         close(module, name)
-    if settings:
-        report.notes.append(f"The fold relies on {_listed(settings)}, which can no longer be changed.")
-    if closed:
-        report.notes.append(
-            f"{_listed(closed)} would use a folded layer without its norm, and can no longer be called."
-        )
-    return obstacles
+    return [f"{_listed(methods)} would part a folded pair, and can no longer be called."] * bool(methods)
 
 
 def _listed(members: Members) -> str:
@@ -131,8 +135,7 @@ def _can_do_without(model: nn.Module, example: Example, methods: Members) -> boo
     if any(is_held(*method) for method in methods):
         return False
     with untouched(model):
-        for module, name in methods:
-            close(module, name)
+        _close(methods)
         try:
             outputs_of(model, example)
         except ArgumentError:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from torch import nn
 
 from normkit.surgery.paths.attributes import Place
-from normkit.surgery.paths.settings import is_structural
+from normkit.surgery.paths.settings import can_be_pinned, is_structural, switches_of
 from normkit.surgery.paths.survey import Survey
 from normkit.surgery.paths.values import Output
 
@@ -97,6 +97,11 @@ def _obstacle(survey: Survey, layer: nn.Module, norm: nn.Module) -> _Obstacle | 
 
     if reason := survey.unread.get(layer) or survey.unread.get(norm):
         return _Obstacle(f"{reason}, {_UNCHECKED}")
+    for name in switches_of(norm):
+        if not can_be_pinned(norm, name):
+            return _Obstacle(f"its forward depends on its {name}, which may change; see trust_example=")
+    if keywords := survey.keywords[norm] - {"input"}:
+        return _Obstacle(f"on another path it is called with {min(keywords)}=")
     ways = set()
     for place, given in survey.feeds[norm]:
         if isinstance(given, Output) and given.layer is layer:

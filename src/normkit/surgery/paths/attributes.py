@@ -29,7 +29,7 @@ from normkit.surgery.paths.values import (
     Value,
     as_sequence,
     constant,
-    is_constant,
+    is_setting,
     items,
     known,
     leaves,
@@ -188,7 +188,7 @@ class Attributes(Builtins):
             return known(module._modules[name])
         if name in vars(module):
             thing = vars(module)[name]
-            if is_fixed := (name != "training" and _is_setting(thing) and self._is_fixed(module, name)):
+            if is_fixed := (name != "training" and is_setting(thing) and self._is_fixed(module, name)):
                 self.relied_on[module, name] = None
             return self._value(thing, is_fixed)
         member = inspect.getattr_static(type(module), name, None)
@@ -237,12 +237,6 @@ def _attributes_of(module: nn.Module) -> list[Any]:
     return [
         value for name, value in vars(module).items() if value is not None and name not in ("_parameters", "_buffers")
     ]
-
-
-def _is_setting(thing: Any) -> bool:
-    if isinstance(thing, dict):
-        return all(map(is_constant, (*thing, *thing.values())))
-    return all(map(_is_setting, thing)) if isinstance(thing, (list, tuple, set)) else is_constant(thing)
 
 
 def _are_classes(things: Any) -> bool:

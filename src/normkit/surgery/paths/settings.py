@@ -6,11 +6,15 @@ import inspect
 from types import FunctionType
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
 from normkit.errors import ArgumentError
+from normkit.surgery.dependencies import names_in_methods
 from normkit.surgery.paths.sources import definitions_of
-from normkit.surgery.traits import Trait, add_trait
+from normkit.surgery.paths.values import is_setting
+from normkit.surgery.traits import Trait, add_trait, original_class, original_forward
+
+_FIELDS = *nn.BatchNorm2d.__constants__, "weight", "bias", "running_mean", "running_var", "num_batches_tracked"
 
 
 def _words_in(*nodes: ast.AST) -> set[str]:
@@ -42,6 +46,20 @@ def is_structural(module: nn.Module, name: str, stored: set[str]) -> bool:
     return name not in stored and (
         value is None or value in module._modules or name in _options_that_build(type(module))
     )
+
+
+def switches_of(norm: nn.Module) -> list[str]:
+    """The attributes by which a foreign Batch Norm's forward may do something else than it does now."""
+    if original_forward(norm).__module__.startswith("normkit."):
+        return []
+    names = names_in_methods(original_class(norm)) - {*dir(nn.BatchNorm2d), *_FIELDS, *vars(nn.Module())}
+    values = {name: inspect.getattr_static(norm, name, 0.0) for name in sorted(names)}
+    steady = float, Tensor, property, staticmethod, classmethod
+    return [name for name, value in values.items() if not (callable(value) or isinstance(value, steady))]
+
+
+def can_be_pinned(module: nn.Module, name: str) -> bool:
+    return name in vars(module) and is_setting(vars(module)[name])
 
 
 class Pinned(Trait):

@@ -15,6 +15,7 @@ from typing import Any
 from torch import nn
 
 from normkit.layers.containers import Sequential
+from normkit.surgery.dependencies import names_in_methods
 from normkit.surgery.paths.attributes import Attributes, Place
 from normkit.surgery.paths.closing import can_be_closed, is_closed
 from normkit.surgery.paths.functions import (
@@ -80,6 +81,7 @@ class Survey(Attributes):
         super().__init__(model, layers, norms, is_fixed)
         self.keywords: dict[nn.Module, set[str]] = defaultdict(set)  # of the calls of each norm
         self.feeds: dict[nn.Module, dict[tuple[Place, Any], None]] = defaultdict(dict)  # what each norm may be given
+        self.class_tests: dict[nn.Module, dict[tuple[type, ...], Place]] = defaultdict(dict)  # that each norm passes
         self.straight: set[nn.Module] = set()  # named by a forward without source that has a single path
         self.unread: dict[nn.Module, str] = {}  # why some code may do anything with the module
         self._model, self._counts, self._last_return = model, Counter(map(type, model.modules())), ("", 0)
@@ -174,6 +176,8 @@ class Survey(Attributes):
             return self._call(Bound(known(thing.__func__), (known(thing.__self__),)), arguments, site)
         if thing in (getattr, hasattr) and len(arguments.args) > 1:
             return self._by_name(thing, *arguments.args)
+        if (thing is isinstance or thing is type) and self._is_forward:
+            self._note_class_test(arguments.first, *arguments.args[1:2])
         if (result := self.call_builtin(thing, arguments)) is not None:
             return result
         if (inner := inspect.unwrap(thing)) is not thing:
@@ -189,6 +193,18 @@ class Survey(Attributes):
             if given or (name == "forward" and shape_of(union(arguments.args[1:2])) != UNKNOWN):
                 return self._call_function(thing, arguments)
         return self._call_by_name(name, arguments, site)
+
+    def _note_class_test(self, tested: Value, classes: Value | None = None) -> None:
+        """Without `classes` it is `type(tested)`, which counts if the code around it names that class."""
+        owners = [each.thing for each in self.frame.instance if isinstance(each, Known)]
+        for norm in (each.thing for each in tested if isinstance(each, Known)):
+            if isinstance(norm, nn.Module) and norm in self._norms:
+                if classes is None:
+                    kinds = [type(norm) for owner in owners if type(norm).__name__ in names_in_methods(type(owner))]
+                else:
+                    kinds = [each.thing for each in leaves(classes) if isinstance(getattr(each, "thing", None), type)]
+                if isinstance(norm, tuple(kinds)):
+                    self.class_tests[norm].setdefault(tuple(kinds), self._here)
 
     def _call_module(self, module: nn.Module, arguments: Arguments) -> Value:
         if module in self._norms:

@@ -124,6 +124,12 @@ def is_constant(thing: Any) -> bool:
     return type(thing) in CONSTANTS or isinstance(thing, enum.Enum)
 
 
+def is_setting(thing: Any) -> bool:
+    if isinstance(thing, dict):
+        return all(map(is_constant, (*thing, *thing.values())))
+    return all(map(is_setting, thing)) if isinstance(thing, (list, tuple, set)) else is_constant(thing)
+
+
 def one(possibility: Any) -> Value:
     return frozenset([possibility])
 

@@ -165,3 +165,16 @@ def test_a_norm_that_picks_rows_of_buffers_with_other_names():
     norm = module_with(forward, means=nn.Buffer(torch.zeros(2, 2)), variances=nn.Buffer(torch.ones(2, 2)))
     normkit.recalibrate(norm, [(X, 0), (X + 1, 1)])
     assert norm.means.tolist() == [[3, 4], [4, 5]]
+
+
+@pytest.mark.parametrize("kind", [nn.BatchNorm1d, nn.SyncBatchNorm, normkit.BatchNorm1d])
+def test_padding_stays_out_inside_a_masked_block(kind):
+    class Padded(nn.Sequential):
+        def forward(self, x, valid):
+            with normkit.masked(self, valid):
+                return super().forward(x)
+
+    model, x, valid = Padded(kind(3)), torch.randn(2, 3, 6) + 2, torch.arange(6) < torch.tensor([[6], [2]])
+    assert normkit.recalibrate(model, [(x * valid[:, None], valid)]).changed == ["0"]
+    variance, mean = torch.var_mean(x.mT[valid].double(), 0, correction=0)
+    torch.testing.assert_close((model[0].running_mean, model[0].running_var), (mean.float(), variance.float()))

@@ -82,6 +82,14 @@ def _pools_positions(found: Found) -> bool:
     return getattr(method_of(found.module), "name", None) in _METHODS
 
 
+class CallWatcher(TorchFunctionMode):
+    """A mode that must see a norm's call of torch's function, also where a block replaces that with a masked one."""
+
+    def before_norm(self, function: Any, args: Any, kwargs: Any, mask: Tensor | None) -> tuple[Any, Any]:
+        """Gives the arguments to go on with."""
+        raise NotImplementedError
+
+
 class _MaskedFunctions(TorchFunctionMode):
     """A subclass may transpose or cast its input first, so the mask goes in where it calls torch's function."""
 
@@ -92,8 +100,11 @@ class _MaskedFunctions(TorchFunctionMode):
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if function not in _WITH_MASK:
             return function(*args, **(kwargs or {}))
-        self.was_used = True
-        return _WITH_MASK[function](*args, **(kwargs or {}), mask=self.mask_for(args[0]))
+        self.was_used, mask, kwargs = True, self.mask_for(args[0]), kwargs or {}
+        for mode in () if torch.compiler.is_compiling() else internals.function_modes():
+            if isinstance(mode, CallWatcher):
+                args, kwargs = mode.before_norm(function, args, kwargs, mask)
+        return _WITH_MASK[function](*args, **kwargs, mask=mask)
 
 
 class _StandIn:

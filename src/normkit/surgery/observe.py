@@ -8,12 +8,12 @@ from typing import Any, NamedTuple
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakTensorKeyDictionary
 
 from normkit.internals import InstanceNormBase, tree_map_only, unbatched_rank
 from normkit.ops.pooled import plane_moments
 from normkit.reference.moments import Moments
+from normkit.surgery.masked import CallWatcher, mask_in_force
 from normkit.surgery.recognize import COPIES, SELECTIONS, Found
 from normkit.surgery.recording import function_name
 
@@ -53,7 +53,7 @@ def batch_moments(x: Tensor, mask: Tensor | None, per_instance: bool) -> Moments
     return planes if per_instance else planes.pool(0)
 
 
-class _Calls(TorchFunctionMode):
+class _Calls(CallWatcher):
     """A foreign norm may transpose its input or slice its buffers, so it is watched where it calls torch's function."""
 
     def __init__(self, norms: list[Found], observe: Observer) -> None:
@@ -64,9 +64,7 @@ class _Calls(TorchFunctionMode):
                 self._parts[buffer] = _Part(found, name, torch.arange(buffer.numel(), device="cpu").view(buffer.shape))
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        if function in _OPERANDS:
-            return self._call_norm(function, dict(zip(_OPERANDS[function], args, strict=False)) | kwargs)
+        args, kwargs = self.before_norm(function, args, kwargs or {}, None)
         result = function(*args, **kwargs)
         part = self._parts.get(args[0]) if args and isinstance(args[0], Tensor) else None
         if part is not None and isinstance(result, Tensor):
@@ -78,19 +76,24 @@ class _Calls(TorchFunctionMode):
                 self._parts[result] = part._replace(positions=function(part.positions, *rest, **keywords))
         return result
 
-    def _call_norm(self, function: Any, given: dict[str, Any]) -> Tensor:
+    def before_norm(self, function: Any, args: Any, kwargs: Any, mask: Tensor | None) -> tuple[Any, Any]:
+        if function not in _OPERANDS:
+            return args, kwargs
+        given = dict(zip(_OPERANDS[function], args, strict=False)) | kwargs
         buffers = given.get("running_mean"), given.get("running_var")
         mean, variance = (None if buffer is None else self._parts.get(buffer) for buffer in buffers)
         if mean is not None and variance is not None and torch.equal(mean.positions, variance.positions):
             per_instance = function is F.instance_norm
             statistics = Statistics(mean.found, (mean.name, variance.name), mean.positions.flatten())
-            self._observe(statistics, given["input"], None, per_instance)
+            self._observe(statistics, given["input"], mask, per_instance)
             given["use_input_stats" if per_instance else "training"] = True  # whichever module's mode it went by
-        return function(**given)
+        return (), given
 
 
 def _from_hook(found: Found, observe: Observer, module: Any, args: Any, kwargs: Any) -> None:
     x, mask = args[0] if args else kwargs["input"], kwargs.get("mask")
+    if (of_block := mask_in_force(module, x)) is not None:
+        mask = of_block if mask is None else mask & of_block
     per_instance = isinstance(module, InstanceNormBase)
     if per_instance and x.dim() == unbatched_rank(module):
         x, mask = x.unsqueeze(0), None if mask is None else mask.unsqueeze(0)

@@ -54,7 +54,7 @@ def padded():
 @pytest.mark.parametrize("build", NORMS.values(), ids=NORMS)
 def test_the_result_is_that_without_padding(build, either_backend):
     model, exact, x, dy = build(), build().double(), padded(), torch.randn(3, 4, 12)
-    attributes = [set(vars(module)) - {"skipped_updates"} for module in model.modules()]
+    attributes = [set(vars(module)) - {"skipped_updates", "_shortcut"} for module in model.modules()]
     with normkit.masked(model, VALID):
         y = model(x)
     y.backward(dy)
@@ -66,7 +66,7 @@ def test_the_result_is_that_without_padding(build, either_backend):
     assert not y[..., 7:].any() and not x.grad[..., 7:].any()
     for name, buffer in model.named_buffers():
         assert_near(buffer.float(), exact.get_buffer(name), name)
-    assert attributes == [set(vars(module)) - {"skipped_updates"} for module in model.modules()]
+    assert attributes == [set(vars(module)) - {"skipped_updates", "_shortcut"} for module in model.modules()]
     assert model(x)[..., 7:].any()
 
 

@@ -73,7 +73,7 @@ def finish(normalized: Tensor, input: Tensor, **keywords: Unpack[ChannelwiseKeyw
     Args:
         normalized: The method's own result, perhaps in a wider dtype.
         input: What it was computed from. The result has its dtype and layout.
-        **keywords: `scale`, `shift`, `skip`, `act` and `mask`.
+        **keywords: The call's `scale`, `shift`, `skip`, `act` and `mask`.
 
     Example:
         >>> x = torch.randn(8, 16, 12, 12)

@@ -96,7 +96,7 @@ class InstanceNorm3d(_InstanceNormLayer, nn.InstanceNorm3d):
 
 
 class AdaptiveInstanceNorm(nn.Module):
-    """Gives each plane of the content the mean and standard deviation of the style's. Huang and Belongie, 2017.
+    """Gives each channel of the content the mean and standard deviation of the style's. Huang and Belongie, 2017.
 
     Args:
         eps: Added to the variances.

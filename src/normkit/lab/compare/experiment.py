@@ -43,18 +43,18 @@ def compare(
 
     Args:
         data: "digits", "fashion-mnist", the path of an .npz or of a folder of class folders, or (images, labels).
-        layout: whether the folders at the top of `data` are "classes" or "splits", if their names leave that open.
-        methods: the names of the methods. By default, all that can run in the model.
-        batch_sizes: the batch sizes to try. Each gets its own recommendation.
-        learning_rates: the rates to try. They are for batch size 32, and are scaled in proportion.
-        init_scales: the factors on the initial weights to try.
-        seeds: how often each setting is trained.
-        epochs: the length of each run.
-        train_size: use only this many training images.
-        model: a classifier with BatchNorm layers, which are replaced, or a function that builds one.
-        results: a JSON file that keeps each finished run. Runs found there are not repeated.
-        device: where to train.
-        show_progress: whether to write the progress, and notes on the data, to stderr.
+        layout: Whether the folders at the top of `data` are "classes" or "splits", if their names leave that open.
+        methods: The names of the methods. By default, all that can run in the model.
+        batch_sizes: The batch sizes to try. Each gets its own recommendation.
+        learning_rates: The rates to try. They are for batch size 32, and are scaled in proportion.
+        init_scales: The factors on the initial weights to try.
+        seeds: How often each setting is trained.
+        epochs: The length of each run.
+        train_size: Use only this many training images.
+        model: A classifier with BatchNorm layers, which are replaced, or a function that builds one.
+        results: A JSON file that keeps each finished run. Runs found there are not repeated.
+        device: Where to train.
+        show_progress: Whether to write the progress, and notes on the data, to stderr.
 
     Example:
         >>> print(normkit.compare(methods=["batch", "group"], batch_sizes=[32], epochs=1))  # doctest: +SKIP

@@ -95,6 +95,8 @@ def all_calls():
         modulated = {"scale": planes, "shift": planes, "act": torch.nn.PReLU(128)}
         yield f"modulated {name}", normkit.GroupNorm(32, 128), x, modulated
         yield f"eval float32 {name}", normkit.BatchNorm2d(128).eval(), x.float(), {"act": "gelu"}
+        skip = {"act": "gelu", "skip": _leaf(x), "mask": valid.contiguous()}
+        yield f"masked {name} skip", normkit.BatchNorm2d(128), x, skip
     yield "batch 24 last", normkit.BatchNorm2d(24), interleave(_half(32, 24, 56, 56)), {"act": "relu6"}
     yield "batch 2-D", normkit.BatchNorm1d(1000), _half(4096, 1000), {"act": "gelu_tanh"}
     yield "many samples", normkit.InstanceNorm1d(8, track_running_stats=True), _half(5000, 8, 64), {}

@@ -16,7 +16,11 @@ from tests.support import DTYPES, LAYOUTS, assert_matches, assert_near
 
 pytest.importorskip("triton", reason="Triton is not installed")
 
+import triton
+import triton.language as tl
+
 from normkit.kernels.gpu import device
+from normkit.kernels.gpu.operands import ByName
 from normkit.kernels.gpu.sizes import Divisor
 from tests.kernels.gpu_interpreter import audited, replanned
 
@@ -150,6 +154,23 @@ def test_reciprocals_divide_exactly(bits):
         assert -(2 ** (bits - 1)) <= multiplier < 0
         for dividend in 0, divisor - 1, divisor, largest, largest - largest % divisor - 1, largest - largest % divisor:
             assert 2 * dividend * (multiplier + 2**bits) >> bits + shift == dividend // divisor
+
+
+@needs_interpreter
+@pytest.mark.parametrize(
+    "read, written, complaint",
+    [(6, 4, "beyond every tensor"), (4, 2, "written twice"), (4, 4, "both read and written"), (2**30, 0, "overflow")],
+)
+def test_the_audit_finds_planted_faults(read, written, complaint):
+    @triton.jit
+    def copy(at, INDEX: tl.constexpr, read, written):
+        program, lanes = tl.program_id(0), tl.arange(0, 4)
+        tl.store(at.y + program * written + lanes, tl.load(at.x + program * read + lanes))
+
+    x, is_huge = torch.zeros(8), complaint == "overflow"
+    at = ByName(x=x, y=x if complaint == "both read and written" else torch.zeros(8))
+    with audited(1, last_program_only=is_huge), pytest.raises(Exception, match=complaint):
+        copy[2 + is_huge,](at, tl.int32, read, written)
 
 
 @needs_interpreter

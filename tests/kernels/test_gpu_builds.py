@@ -32,8 +32,10 @@ def assert_lean(build):
     if not build["call"].startswith("odd"):
         assert build["wide_loads"] > 0 and build["half_loads"] == build["narrow_stores"] == 0, build
         if build["kernel"] in SWEEPS:
-            assert 4 * 32 * build["warps"] * build["wide_loads"] * 16 >= BYTES_IN_FLIGHT, build
-            assert build["exchanges"] == 0 or build["call"].startswith(("modulated", "everything")), build  # two dtypes
+            in_flight = 4 * 32 * build["warps"] * build["wide_loads"] * 16
+            assert in_flight >= BYTES_IN_FLIGHT // (2 if build["call"].startswith("masked 49x49") else 1), build
+            has_two_dtypes = build["call"].startswith(("modulated", "everything"))
+            assert build["exchanges"] == 0 or has_two_dtypes, build
 
 
 @pytest.fixture(scope="module")

@@ -96,7 +96,10 @@ class _Planner:
 
     def _sweep(self, kernel: Any, reads: int, *constants: Any, **seen: Any) -> None:
         """`reads` is the number of tensors among which a thread's loads are shared."""
-        tile = self.tile._replace(loads=tl.constexpr(LOADS if reads == 1 else LOADS // 2))
+        loads = LOADS if reads == 1 else LOADS // 2
+        if "mask" in self.tensors and self.tile.straddles.value:  # the mask then takes a register for each value
+            loads //= 2
+        tile = self.tile._replace(loads=tl.constexpr(loads))
         reals = self.options.eps, self.options.negative_slope
         arguments = self.strides, self.sizes, self.runs, reals, tile, self.options.act, *constants
         self.plan.launch(kernel, self.programs, *arguments, **seen)

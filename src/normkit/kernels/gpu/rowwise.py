@@ -66,7 +66,8 @@ class _Planner:
             longest = min(longest, RESIDENT_WARPS * WARP * self.backward_elements)
         self.fits = self.width <= longest
         self.columns = power_of_two(self.width, longest if self.fits else TILE)
-        side_by_side = 1 if family.by_rows else min(PLANAR_ROWS, min(longest, PLANAR_TILE) // self.columns)
+        is_planar = self.fits and not family.by_rows
+        side_by_side = min(PLANAR_ROWS, min(longest, PLANAR_TILE) // self.columns) if is_planar else 1
         self.rows = max(side_by_side, THREADS * self.backward_elements // self.columns)
 
         self.terms = {name: terms_of(t, outer, rank) for name, t in stepped.items() if name not in self.reduced}
@@ -74,7 +75,7 @@ class _Planner:
             name: 1 if family.by_rows or self.width == 1 else t.stride(-1) for name, t in stepped.items()
         }
         self._find_vectors(math.prod(outer[1:]))
-        self.of_each_thread = LOADS * max(2, min(self.along_rows, VECTOR_BYTES // self.itemsize))
+        self.of_each_thread = LOADS * max(2 if self.fits else 1, min(self.along_rows, VECTOR_BYTES // self.itemsize))
 
     def _backward_elements(self, stepped: Mapping[str, Tensor]) -> int:
         """Those that a thread holds. Whatever else it must keep for each, a sum above all, takes their registers."""

@@ -112,8 +112,8 @@ def _write(pointer: Pointer, access: tl.tuple, values: Block, TILE: tl.tuple) ->
 
 
 @triton.jit
-def _is_set(mask: Pointer, offsets: Block, wanted: Block, TILE: tl.tuple) -> Block:
-    return _as_tile(tl.load(mask + offsets, _as_rows(wanted, TILE), other=0), TILE) != 0
+def _read_mask(mask: Pointer, offsets: Block, wanted: Block, others: Block, TILE: tl.tuple) -> Block:
+    return tl.load(mask + offsets, _as_rows(wanted, TILE), others)
 
 
 @triton.jit
@@ -130,7 +130,7 @@ def _step(
         position = index * runs.length + vectors
         number = position * runs.in_a_set.value + run
         if mask is not None:
-            valid = _is_set(mask, _as_rows(position, TILE), inside, TILE)
+            flags = _read_mask(mask, _as_rows(position, TILE), inside, 0, TILE)
     else:
         sample, vector = divide(vectors, runs.window)
         sample += index * runs.samples
@@ -146,15 +146,17 @@ def _step(
             is_next = ~valid
             if mask is not None:
                 offsets = _as_rows(sample * runs.positions + first, TILE) + element
-                valid = _is_set(mask, offsets, valid, TILE)
+                flags = _read_mask(mask, offsets, valid, 0, TILE)
                 if WRITES:  # the next plane is of the same sample, unless this is its last
                     back = tl.where(run + 1 < sizes.channels, runs.positions, 0) + 0 * sample
-                    valid |= _is_set(mask, offsets - _as_rows(back, TILE), inside & is_next, TILE)
+                    flags = _read_mask(mask, offsets - _as_rows(back, TILE), inside & is_next, flags, TILE)
         else:
             number = (sample * sizes.channels + run) * runs.window.value + vector
             if mask is not None:
                 offsets = _as_rows(sample * runs.window.value + vector, TILE) * TILE.vector + element
-                valid = _is_set(mask, offsets, inside, TILE)
+                flags = _read_mask(mask, offsets, inside, 0, TILE)
+    if mask is not None:
+        valid = _as_tile(flags, TILE) != 0
     return (_as_rows(number, TILE) * TILE.vector + element, _as_rows(inside, TILE)), valid, counts, is_next
 
 

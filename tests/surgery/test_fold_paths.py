@@ -123,6 +123,8 @@ PARTING = {
     "another reshape": lambda m, x, other=False: m.norm(m.conv(x).view(-1, 4) if other else m.conv(x)),
     "an absent attribute": lambda m, x, other=False: early_return(m, x, getattr(m, "absent", False)),
     "another axis": lambda m, x, other=False: m.norm(m.conv(x[..., :2].repeat(1, 1, 2)).transpose(1, 1 + other)),
+    "or a default": lambda m, x, other=False: m.stack[: other or 3](x),
+    "its parameters": lambda m, x, other=False: F.conv1d(x, *m.conv.parameters()) if other else m.norm(m.conv(x)),
     "a dict": lambda m, x, other=False: {False: m.norm, True: abs}[other](m.conv(x)),
 }
 FUNCTIONS = early_return, collected, broken_off, in_place, after_an_error, carried_over, through_a_closure
@@ -155,11 +157,19 @@ def replaces_the_statistics(m, x):
     return m(x)
 
 
+def replaces_an_item(m, x):
+    m._modules["norm"] = m.norms[len(x) % 2]
+
+
 METHODS = {
     "the output": lambda m, x: m.conv(x),
     "the norm": lambda m, x: m.norm(x),
     "the weight": lambda m, x: x.mT @ m.conv.weight[..., 0],
     "other statistics": replaces_the_statistics,
+    "another norm by name": lambda m, x: setattr(m, "norm", m.norm_0),
+    "another norm as a child": lambda m, x: m.add_module("norm", m.norm_0),
+    "another norm as an item": replaces_an_item,
+    "a keyword": lambda m, *, x: x.mT @ m.conv.weight[..., 0],
     "a walk": lambda m, x: [layer(x) for layer in m.modules() if isinstance(layer, nn.Conv1d)],
     "no required argument": lambda m, x=X: m.conv(x),
 }

@@ -97,6 +97,8 @@ def _obstacle(survey: Survey, layer: nn.Module, norm: nn.Module) -> _Obstacle | 
 
     if reason := survey.unread.get(layer) or survey.unread.get(norm):
         return _Obstacle(f"{reason}, {_UNCHECKED}")
+    if place := survey.displaced.get(layer) or survey.displaced.get(norm):
+        return _Obstacle("other code puts another module in its place, or in that of the layer before it", place)
     for name in switches_of(norm):
         if not can_be_pinned(norm, name):
             return _Obstacle(f"its forward depends on its {name}, which may change; see trust_example=")

@@ -63,6 +63,7 @@ class Attributes(Builtins):
     ) -> None:
         self.other_uses: dict[nn.Module, dict[Place, None]] = defaultdict(dict)  # of each layer's output
         self.reads: dict[nn.Module, dict[str, Place]] = defaultdict(dict)  # of a norm's attributes, a layer's tensors
+        self.displaced: dict[nn.Module, Place] = {}  # where another of the model's modules takes one's place
         self.stored: set[str] = set()  # the names of attributes that some method sets
         self.relied_on: dict[tuple[nn.Module, str], None] = {}  # the fixed attributes that were read
 
@@ -209,9 +210,20 @@ class Attributes(Builtins):
         for each in owner:
             if isinstance(each, Known) and isinstance(each.thing, nn.Module) and each.thing in self._norms:
                 if name in each.thing._buffers or name in each.thing._parameters:
-                    self._read(each.thing, name)
+                    self.reads[each.thing].setdefault(name, self._here)
             elif modules and isinstance(each, Known) and isinstance(each.thing, nn.Module):
                 self._aliases[each.thing, name] = self._aliases.get((each.thing, name), frozenset()) | modules
+
+    def store_item(self, owner: Value, keys: Value, value: Value) -> None:
+        """Or a child by a computed name."""
+        modules = {each.thing for each in value if isinstance(each, Known) and isinstance(each.thing, nn.Module)}
+        for thing in (each.thing for each in owner if modules and isinstance(each, Known)):
+            table = thing._modules if isinstance(thing, nn.Module) else thing if isinstance(thing, dict) else {}
+            if isinstance(thing, (nn.Sequential, nn.ModuleList)):
+                table = dict(enumerate(thing, -len(thing))) | dict(enumerate(thing)) | table
+            for old in map(table.get, matching(table, keys)):
+                if isinstance(old, nn.Module) and old in self._followed and modules != {old}:
+                    self.displaced.setdefault(old, self._here)
 
     def _by_name(self, function: Any, owner: Value, keys: Value, *default: Value) -> Value:
         """`getattr` or `hasattr`. An attribute that is absent now may be set later."""

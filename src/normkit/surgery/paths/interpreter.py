@@ -113,6 +113,9 @@ class Interpreter:
     def store_attribute(self, owner: Value, name: str, value: Value) -> None:
         raise NotImplementedError
 
+    def store_item(self, owner: Value, keys: Value, value: Value) -> None:
+        raise NotImplementedError
+
     def use(self, *values: Value) -> Value:
         """They go into code that is not followed. Gives what may come out."""
         raise NotImplementedError
@@ -273,7 +276,8 @@ class Interpreter:
                 self._assign(inner, one(Bag(value)))
             case ast.Attribute(owner, name):
                 self.store_attribute(self.value_of(owner), name, value)
-            case ast.Subscript(owner):
+            case ast.Subscript(owner, index):
+                self.store_item(self.value_of(owner), self.value_of(index), value)
                 self._change(owner, value)
 
     def _change(self, collection: ast.expr, added: Value) -> Value:
@@ -355,8 +359,9 @@ class Interpreter:
             if truths(value) == {wanted}:
                 return union(results)
         last = self.value_of(operands[-1])
-        # `unknown and False` is false, whatever the unknown is.
-        return last if truths(last) == {wanted} and union(results) <= UNKNOWN else union([*results, last])
+        # `unknown and False` is false, whatever the unknown is. But `unknown or default` need not be the default.
+        is_decided = last == known(True) if wanted else truths(last) == {False}
+        return last if is_decided and union(results) <= UNKNOWN else union([*results, last])
 
     def _operate(self, sign: ast.AST, *operands: Value) -> Value:
         constants = [constant(operand) for operand in operands]

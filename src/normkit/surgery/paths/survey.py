@@ -64,6 +64,7 @@ _READ_IN_TORCH = (*(f"torch.nn.modules.{name}" for name in ("container", "conv",
 _ADAPTIVE_POOLS = tuple(getattr(nn, f"Adaptive{kind}Pool{rank}d") for kind in ("Avg", "Max") for rank in (1, 2, 3))
 _NEVER_A_PATH = {"__init__", "__new__", "__setstate__", "__getattr__", "__setattr__", "__init_subclass__"}
 _CALLING = {"map", "starmap", "reduce", "functional_call", "vjp", "jvp", "jacobian", "hessian"}  # their first argument
+_SETTING_A_CHILD = {"add_module", "register_module", "__setattr__", "__setitem__"}
 _DEEPEST_RECURSION = 3
 
 
@@ -113,7 +114,10 @@ class Survey(Attributes):
             if not ((is_internal and is_called) or (module, name) in self._closed or is_closed(module, name)):
                 self._side_method = name if not is_called and can_be_closed(module, name) else None
                 code, defaults = function.__code__, function.__defaults__ or ()
-                self._takes_input = code.co_argcount - len(defaults) > 1 or bool(code.co_flags & inspect.CO_VARARGS)
+                required = (
+                    code.co_argcount + code.co_kwonlyargcount - len(defaults) - len(function.__kwdefaults__ or ())
+                )
+                self._takes_input = required > 1 or bool(code.co_flags & inspect.CO_VARARGS)
                 self._call_from_outside(known(function), itself)
 
     def _call_from_outside(self, function: Value, *args: Value) -> None:
@@ -146,7 +150,11 @@ class Survey(Attributes):
                 found = one(Listed(union(map(known, module.modules()))))
                 member = found if name == "modules" else items([UNKNOWN, found])
                 return found if name == "get_submodule" else one(Bag(member))
-            case Method(Known(thing=thing), name):
+            case Method(Known(thing=nn.Module() as layer), "parameters") if layer in self._layers:
+                return one(Bag(one(Held(layer, "weight"))))
+            case Method(Known(thing=thing) as owner, name):
+                if name in _SETTING_A_CHILD and len(arguments.args) == 2:
+                    self.store_item(one(owner), *arguments.args)
                 result = self.call_method(thing, name, arguments)
                 return self.use(*arguments.values) if result is None else result
             case Method(receiver, name):
@@ -176,6 +184,8 @@ class Survey(Attributes):
             return self._call(Bound(known(thing.__func__), (known(thing.__self__),)), arguments, site)
         if thing in (getattr, hasattr) and len(arguments.args) > 1:
             return self._by_name(thing, *arguments.args)
+        if thing is setattr and len(arguments.args) == 3:
+            self.store_item(*arguments.args)
         if (thing is isinstance or thing is type) and self._is_forward:
             self._note_class_test(arguments.first, *arguments.args[1:2])
         if (result := self.call_builtin(thing, arguments)) is not None:

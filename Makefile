@@ -6,8 +6,9 @@ BIN := .venv/bin
 run: .venv/lab
 	$(BIN)/python examples/train_digits.py
 
+# Idle threads that spin would take the cores from the other worker.
 test: .venv/dev
-	$(BIN)/pytest -q -n 2
+	OMP_WAIT_POLICY=passive $(BIN)/pytest -q -n 2
 
 # Pretrained models, tensors of more than 2^31 elements, and installing from a wheel and from git.
 test-heavy: .venv/dev

@@ -25,11 +25,18 @@ def test_importing_loads_no_compiler():
 
 
 @on_x86
-def test_kernels_compiled_for_avx2():
+@pytest.mark.parametrize(
+    "names",
+    [
+        "(test_shapes and not fused) or all_dtypes or tails or mask_keeps",
+        pytest.param("dtypes or shapes or extremes or everything_at_once", marks=pytest.mark.heavy),
+    ],
+    ids=["typical", "many"],
+)
+def test_kernels_compiled_for_avx2(names):
     features = "+avx,+avx2,+fma,+f16c,+bmi,+bmi2,+sse4.2"
     environment = {**os.environ, "NUMBA_CPU_NAME": "haswell", "NUMBA_CPU_FEATURES": features}
-    names = "dtypes or shapes or extremes or channel_norm_dtypes or mask_keeps or everything_at_once"
-    selection = f"cpu and ({names}) and not runtime"
+    selection = f"({names}) and not (runtime or triton or reference or native or gpu)"
     command = [
         sys.executable,
         "-m",

@@ -34,7 +34,10 @@ def assert_same_training(model, other, sizes=(3,)):
             torch.testing.assert_close(step(model.train(training), *inputs), step(other.train(training), *inputs))
 
 
-@pytest.mark.parametrize("compiler, dynamic", [("inductor", False), ("inductor", True), ("aot_eager", True)])
+@pytest.mark.parametrize(
+    "compiler, dynamic",
+    [("inductor", False), ("aot_eager", True), pytest.param("inductor", True, marks=pytest.mark.heavy)],
+)
 def test_full_graph(compiler, dynamic):
     model = EveryLayer()
     compiled = torch.compile(copy.deepcopy(model), fullgraph=True, dynamic=dynamic, backend=compiler)

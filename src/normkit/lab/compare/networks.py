@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 import normkit
-from normkit.errors import ArgumentError
+from normkit.errors import ArgumentError, RewriteError
 from normkit.lab.compare.data import Data
 from normkit.state import LINEAR_LAYERS
 from normkit.surgery.convert import ensure_bias, obstacle_to_converting, remove
@@ -55,6 +55,14 @@ def _without_norms(network: nn.Module, hidden: list[Any]) -> None:
         ensure_bias(layer)  # in place of the norm's
 
 
+def _swap_all(network: nn.Module, names: set[str], method: str, data: Data) -> None:
+    """A Batch Norm that stayed would be trained under another method's name."""
+    example = (data.train_images[:2].clone(),)
+    for entry in normkit.swap(network, "batch", method, groups=8, ghost_size=8, example_inputs=example).entries:
+        if entry.layer in names and not entry.changed:
+            raise RewriteError(f"the norm {entry.layer!r} cannot be swapped: {entry.detail}")
+
+
 def build(model: Model, data: Data, method: str, init_scale: float) -> nn.Module:
     network = fresh(model, data).train()
     norms = [found for found in find_norms(network) if found.norm is not None and found.norm.method == "batch"]
@@ -71,7 +79,7 @@ def build(model: Model, data: Data, method: str, init_scale: float) -> nn.Module
     if method in ("none", "weight", "normalizer-free"):
         _without_norms(network, hidden)
     elif method != "batch":
-        normkit.swap(network, "batch", method, groups=8, ghost_size=8)
+        _swap_all(network, {found.name for found in norms}, method, data)
     if method == "weight":
         for layer in hidden:
             normkit.weight_norm(layer)
@@ -95,7 +103,10 @@ def initialize_on_data(network: nn.Module, data: Data, method: str, init_scale: 
 
 def obstacle_to_running(model: Model, data: Data, method: str, batch_size: int) -> str | None:
     """Tries one batch, so that a method that does not suit the model is known before any training is spent."""
-    network = build(model, data, method, 1.0)
+    try:
+        network = build(model, data, method, 1.0)
+    except RewriteError as error:
+        return f"the method {method!r} cannot run in this model: {error}"
     if method == "weight" and len(linear_layers(network)) < 2:
         return "the method 'weight' cannot run in this model: it has no linear or convolution layer but the classifier"
     try:

@@ -24,7 +24,8 @@ from normkit.spec.operands import Extent
 
 Row = Any  # for annotations in kernels
 
-SIGNATURE = Signature(dict.fromkeys(("width", "pitch", "block", "ahead", "scratch_size"), WORD) | {"scratch": FLOATS})
+_SIZES = "width", "pitch", "block", "ahead", "prefetches_x", "scratch_size"
+SIGNATURE = Signature(dict.fromkeys(_SIZES, WORD) | {"scratch": FLOATS})
 
 TABLES = "staged", "kept_gate", "kept_gate_slope"  # float32, with a line for each row of a block
 _REDUCED = [row.name for row in ROWWISE.gradients.values() if row.extent is not Extent.INPUT]
@@ -147,6 +148,8 @@ def arrange_blocks(args: Arguments, tables: int) -> int:
         block //= 2
     args.block = block
     args.ahead = PREFETCH_AHEAD if width >= PREFETCH_AHEAD else 0  # beyond a short row may lie another tensor
+    # Long adjacent rows that the cache can hold come a fifth faster if forward leaves them to the processor.
+    args.prefetches_x = args.streams or args.ahead == 0 or args.x_step_0 != args.features or args.size_0 != args.rows
     args.scratch_size = args.sums_size + tables * block * args.pitch
     return 4 * args.workers * args.scratch_size
 

@@ -103,7 +103,7 @@ def measure_block(args: Arguments, first: Row, begin: int, count: int, statistic
 
 @each_vector
 def write_output(column: int, lanes: int, row: Row, later: Row, affine: Affine) -> None:
-    if row.streams or row.x_step_0 != row.features:  # from the cache, adjacent rows come a fifth faster without this
+    if row.prefetches_x:
         prefetch(later.x, column)
     prefetch(later.residual, column)
     prefetch(later.skip, column)

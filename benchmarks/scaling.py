@@ -16,8 +16,8 @@ CPU = torch.device("cpu")
 
 def runs():
     for case, dtype in itertools.product(SETS["large"], (torch.float32, torch.bfloat16)):
-        for interleaved in (False, True)[: 1 + (len(case.shape) > 3)]:
-            yield case, dtype, interleaved
+        for channels_last in (False, True)[: 1 + (len(case.shape) > 3)]:
+            yield case, dtype, channels_last
 
 
 def on_threads(count, call):
@@ -46,26 +46,30 @@ def scratch_share(case, dtype, call):
     return peak / (torch.Size(case.shape).numel() * dtype.itemsize)
 
 
-def growth(case, dtype, interleaved):
-    """From 4 to 40 times the case's samples, both beyond the cache."""
-    cases = {factor: dataclasses.replace(case, shape=(case.shape[0] * factor, *case.shape[1:])) for factor in (4, 40)}
-    times = median_times(
-        {factor: contestants(bigger, dtype, interleaved, True, CPU)[0]["normkit"] for factor, bigger in cases.items()},
-        CPU,
-        0,
-    )
-    return times[40] / times[4]
+def growth(case, dtype, channels_last):
+    """normkit's and the floor's, from 4 to 40 times the case's samples, both beyond the cache."""
+    names, calls = ("normkit", "floor"), {}
+    for factor in (4, 40):
+        bigger = dataclasses.replace(case, shape=(case.shape[0] * factor, *case.shape[1:]))
+        entrants = contestants(bigger, dtype, channels_last, True, CPU)[0]
+        calls |= {(name, factor): entrants[name] for name in names}
+    times = median_times(calls, CPU, 0)
+    return [times[name, 40] / times[name, 4] for name in names]
 
 
 def main():
     pin_allocator()
     gains, shares, growths = [], [], []
-    for case, dtype, interleaved in runs():
-        calls = contestants(case, dtype, interleaved, True, CPU)[0]
+    for case, dtype, channels_last in runs():
+        calls = contestants(case, dtype, channels_last, True, CPU)[0]
         gains.append(thread_gain(calls))
         shares.append(scratch_share(case, dtype, calls["normkit"]))
         if dtype == torch.float32:
-            growths.append(growth(case, dtype, interleaved))
+            ours, floor = growth(case, dtype, channels_last)
+            growths.append(ours)
+            print(
+                f"{case.name}{', channels-last' * channels_last}: {ours:.1f} times the time, and the floor {floor:.1f}"
+            )
     mean = statistics.geometric_mean
     print(f"Two threads against one: {mean(gains):.0%} of the floor's gain (worst {min(gains):.0%})")
     print(f"Ten times the input: {mean(growths):.1f} times the time (worst {max(growths):.1f})")

@@ -6,7 +6,9 @@ facts that led to it. Compiled code checks those facts at each later call, and s
 """
 
 import functools
+import math
 import operator
+import time
 from collections import OrderedDict
 from collections.abc import Callable, Iterable
 from itertools import chain
@@ -25,8 +27,8 @@ from normkit.spec.families import CHANNELWISE, ROWWISE
 _NOTHING = object()  # in a fact: no argument, or any value
 _is_channels_last = functools.partial(Tensor.is_contiguous, memory_format=torch.channels_last)
 
-# Learning takes as long as several calls. Where the facts keep changing, it is tried on one call in this many.
-_RETRY_AFTER = 32
+# Learning takes as long as several calls. Where the facts keep changing, it waits for so many calls or seconds.
+_RETRY_CALLS, _RETRY_SECONDS = 32, 1.0
 
 
 class Facts:
@@ -76,11 +78,11 @@ class Facts:
 class Shortcut:
     """`take(module, args, kwargs)`, once it exists, gives the module's result, or None with nothing changed."""
 
-    __slots__ = ("_misses", "take")
+    __slots__ = ("_misses", "_retry_at", "take")
 
     def __init__(self) -> None:
         self.take: Callable[[nn.Module, tuple[Any, ...], dict[str, Any]], Any] | None = None
-        self._misses = 0
+        self._misses, self._retry_at = 0, math.inf
 
     def __reduce__(self) -> Any:
         return Shortcut, ()
@@ -88,7 +90,7 @@ class Shortcut:
     def is_due(self) -> bool:
         """Counts a call that took the long way. The first is never due, since it may be the only one."""
         self._misses += 1
-        return self._misses % _RETRY_AFTER == 2 and not is_recomputing()
+        return (self._misses % _RETRY_CALLS == 2 or time.monotonic() > self._retry_at) and not is_recomputing()
 
     def learn(
         self, module: nn.Module, x: Any, keywords: dict[str, Any], run: Callable[[], Any], explain: Callable[..., bool]
@@ -98,6 +100,7 @@ class Shortcut:
         `explain(facts)` adds those on which that call depended, beyond the module's attributes and torch's modes. It
         gives False if the call did anything that the launch does not repeat.
         """
+        self._retry_at = time.monotonic() + _RETRY_SECONDS
         launches: list[Launch] = []
         listeners[id(launches)] = launches.append
         try:

@@ -38,8 +38,6 @@ EVERYTHING = {"normkit.extend": extend} | CALLABLES | RESULTS
 @pytest.mark.parametrize("name", CALLABLES)
 def test_each_argument_is_described_and_there_is_an_example(name):
     owner = CALLABLES[name]
-    if owner.__module__.startswith(("normkit.spec", "normkit.layers.base")):
-        pytest.xfail("its docstring is one line")
     assert entries(owner, "Args") == list(inspect.signature(owner).parameters)
     assert doctest.DocTestParser().get_examples(owner.__doc__)
 

@@ -109,7 +109,19 @@ def record(layer: nn.Module, forward: Any, input: Proxy, seen: Any, keywords: An
 
 
 class ChannelwiseLayer(FusingLayer):
-    """The base of a method for (N, C, *) input. A subclass defines `normalize`."""
+    """The base of a method for (N, C, ...) input. A subclass defines `normalize`, and inherits `forward`.
+
+    Args:
+        *args: Passed on to `torch.nn.Module`, which takes none.
+        **kwargs: Passed on in the same way.
+
+    Example:
+        >>> class Centred(extend.ChannelwiseLayer):
+        ...     def normalize(self, input, act, skip, mask, **modulation):
+        ...         pooling = extend.Pooling(extend.plane_moments(input, mask).mean, 1.0)
+        ...         return extend.apply_pooling(input, pooling, act=act, skip=skip, mask=mask, **modulation)
+        >>> y = Centred()(torch.randn(8, 16, 12, 12), act="relu")
+    """
 
     def forward(self, input: Tensor, seen: Keywords | None = None, **keywords: Unpack[ChannelwiseKeywords]) -> Tensor:
         """`act(norm(input)·scale + shift + skip)`, with positions where `mask` is False left out and set to zero."""

@@ -42,7 +42,16 @@ def channels_first(name: str, x: Any, least_dims: int = 2) -> None:
 
 
 def channels(x: Any, count: int, axis: int = 1) -> None:
-    """That `x` is a batch with `count` channels along the axis."""
+    """Raise `ArgumentError` unless the input is a batch with this many channels.
+
+    Args:
+        x: The input.
+        count: The number of channels.
+        axis: Where the channels are.
+
+    Example:
+        >>> extend.check_channels(torch.randn(8, 16, 12, 12), 16)
+    """
     channels_first("input", x)
     if not torch.jit.is_tracing() and x.shape[axis] != count:
         raise ArgumentError(f"expected {count} channels on axis {axis}, got input of shape {tuple(x.shape)}")
@@ -70,12 +79,33 @@ def parameters(x: Tensor, shape: Sequence[int], **named: Any) -> None:
 
 
 def number(name: str, value: Any, lowest: float = 0, highest: float = math.inf) -> None:
+    """Raise `ArgumentError` unless the value is a finite number within the bounds.
+
+    Args:
+        name: What the message calls it.
+        value: The value to check.
+        lowest: The least that is allowed.
+        highest: The most that is allowed.
+
+    Example:
+        >>> extend.check_number("strength", 0.5, 0, 1)
+    """
     is_real = isinstance(value, (float, int, numbers.Real, torch.SymFloat))
     if not (is_real and lowest <= value <= highest and -math.inf < value < math.inf):
         raise ArgumentError(f"{name} must be a finite number in [{lowest}, {highest}], got {value!r}")
 
 
 def integer(name: str, value: Any, lowest: float = 1) -> None:
+    """Raise `ArgumentError` unless the value is an integer of at least `lowest`.
+
+    Args:
+        name: What the message calls it.
+        value: The value to check.
+        lowest: The least that is allowed.
+
+    Example:
+        >>> extend.check_integer("groups", 4)
+    """
     is_traced = isinstance(value, Tensor) and torch.jit.is_tracing()  # as sizes are
     if not is_traced and (not isinstance(value, (int, numbers.Integral, torch.SymInt)) or value < lowest):
         raise ArgumentError(f"{name} must be an integer of at least {lowest}, got {value!r}")
@@ -168,7 +198,15 @@ def _planes(options: Any, x: Tensor, operands: Operands) -> None:
 
 
 def spread(x: Tensor, per_sample: bool) -> None:
-    """That each channel has more than one value to take its statistics from."""
+    """Raise `ArgumentError` unless each channel has more than one value to take its statistics from.
+
+    Args:
+        x: Of shape (N, C, ...).
+        per_sample: Whether each sample has statistics of its own.
+
+    Example:
+        >>> extend.check_spread(torch.randn(8, 16, 12, 12), per_sample=True)
+    """
     if not torch.jit.is_tracing() and math.prod(x.shape[2:]) * (1 if per_sample else x.shape[0]) == 1:
         what = "spatial element" if per_sample else "value per channel"
         raise ArgumentError(f"Expected more than 1 {what} when training, got input size {tuple(x.shape)}")

@@ -29,7 +29,17 @@ def channels_from_end(x: Tensor) -> Tensor:
 
 
 def channels_to_front(tensor: Any, x: Tensor) -> Any:
-    """A view for (N, C, *) of a tensor that broadcasts against (N, *, C) input `x`. None and scalars pass through."""
+    """Move the last axis to second place, as a view, for a method whose input is (N, ..., C).
+
+    Args:
+        tensor: The input, or a tensor that broadcasts against it. None and scalars are returned as they are.
+        x: The input.
+
+    Example:
+        >>> x = torch.randn(8, 50, 16)
+        >>> extend.channels_to_front(x, x).shape
+        torch.Size([8, 16, 50])
+    """
     if not isinstance(tensor, Tensor) or tensor.dim() == 0:
         return tensor
     return channels_from_end(tensor if tensor.dim() >= x.dim() else tensor[(None,) * (x.dim() - tensor.dim())])
@@ -55,5 +65,14 @@ def dense_strides(x: Tensor, channels_last: bool) -> tuple[int, ...]:
 
 
 def per_channel(values: Tensor, x: Tensor) -> Tensor:
-    """Values of shape (C) or (N, C), shaped to broadcast against `x`."""
+    """Reshape values for each channel so that they broadcast against the input.
+
+    Args:
+        values: Of shape (C,) or (N, C).
+        x: The input, of shape (N, C, ...).
+
+    Example:
+        >>> extend.per_channel(torch.ones(16), torch.randn(8, 16, 12, 12)).shape
+        torch.Size([16, 1, 1])
+    """
     return values.reshape(*values.shape, *[1] * (x.dim() - 2))

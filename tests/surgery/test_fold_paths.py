@@ -172,6 +172,9 @@ METHODS = {
     "a keyword": lambda m, *, x: x.mT @ m.conv.weight[..., 0],
     "a walk": lambda m, x: [layer(x) for layer in m.modules() if isinstance(layer, nn.Conv1d)],
     "no required argument": lambda m, x=X: m.conv(x),
+    "the weight with no required argument": lambda m, x=X: x.mT @ m.conv.weight[..., 0],
+    "the weight itself": lambda m, x=None: m.conv.weight,
+    "a partial method": functools.partialmethod(early_return, other=True),
 }
 
 
@@ -231,6 +234,65 @@ def test_a_second_method_that_cannot_be_closed():
     by_name = built(lambda m, x: getattr(m, m.way)(x), first=early_return, second=Parts.forward)
     by_name.way = "first"
     assert_stays_apart(by_name, lambda model: model.first(X, True))
+
+
+ON_THE_CLASS = {
+    "static": staticmethod(lambda owner, x: owner.conv(x)),
+    "static with the norm": staticmethod(lambda model, x: model.norm(x)),
+    "class": classmethod(lambda cls, owner, x: owner.conv(x)),
+}
+
+
+@pytest.mark.parametrize("method", ON_THE_CLASS.values(), ids=ON_THE_CLASS)
+def test_a_static_or_class_method(method):
+    assert_stays_apart(built(features=method), lambda model: type(model).features(model, X))
+    called = built(lambda m, x, other=False: m._features(m, x) if other else m.norm(m.conv(x)), _features=method)
+    assert_stays_apart(called, lambda model: model(X, True))
+
+
+def test_a_partial_method_that_the_forward_calls_or_the_user_holds():
+    raw = functools.partialmethod(early_return, other=True)
+    called = built(lambda m, x, other=False: m.raw(x) if other else m.norm(m.conv(x)), raw=raw)
+    assert_stays_apart(called, lambda model: model(X, True))
+    held = (model := built(raw=raw)).raw
+    assert_stays_apart(model, lambda _: held(X))
+
+
+def test_a_property_that_reads_the_weight():
+    assert_stays_apart(built(size=property(lambda m: m.conv.weight.norm())), lambda model: model.size)
+
+
+def test_methods_that_are_no_paths_stay_open():
+    def reset(m, scale=1.0):
+        m.conv.weight.data.copy_(scale * m.conv.weight.sign())
+        return m
+
+    model = built(
+        reset=reset,
+        fused=lambda m: m.conv.weight * m.norm.running_var.rsqrt().view(-1, 1, 1),
+        dtype=property(lambda m: m.conv.weight.dtype),
+        unit=staticmethod(lambda x, dim: x / x.norm(dim=dim)),
+    )
+    report = normkit.fold(model, (X,))
+    assert report.changed == ["norm"] and "no longer" not in str(report)
+
+
+def remembers_the_mean(m, mode=True):
+    m.mean = m.norm.running_mean.clone()
+    return nn.Module.train(m, mode)
+
+
+def holds_the_weight(m, mode=True):
+    m.norm.weight.requires_grad = False
+    return nn.Module.train(m, mode)
+
+
+@pytest.mark.parametrize("train, swaps", [(remembers_the_mean, False), (holds_the_weight, True)])
+def test_a_parent_whose_train_uses_the_norms_tensors(train, swaps):
+    model = built(train=train)
+    assert_stays_apart(model, lambda model: model.eval()(X))
+    assert bool(normkit.swap(model, "batch", "group", "norm").changed) == swaps
+    assert model.train().training
 
 
 def test_a_parent_that_reaches_into_its_child():

@@ -1,6 +1,7 @@
 """The attributes of real objects as values, and the record of where followed values end up."""
 
 import enum
+import functools
 import inspect
 from collections import defaultdict
 from collections.abc import Callable, Collection
@@ -76,6 +77,8 @@ class Attributes(Builtins):
         self._open: list[Any] = []
         self._entry, self._takes_input, self._is_forward = model, True, True
         self._side_method: str | None = None
+        self._is_called_by_torch = False  # as `train` is
+        self._idle_reads: dict[nn.Module, dict[str, Place]] = defaultdict(dict)  # by the open method without input
 
     @property
     def _here(self) -> Place:
@@ -134,9 +137,7 @@ class Attributes(Builtins):
             self._open.pop()
 
     def _read(self, module: nn.Module, name: str) -> None:
-        """Methods without input initialize, fuse or export, and are no paths."""
-        if self._takes_input:
-            self.reads[module].setdefault(name, self._here)
+        (self.reads if self._takes_input else self._idle_reads)[module].setdefault(name, self._here)
 
     # Attributes
 
@@ -166,6 +167,8 @@ class Attributes(Builtins):
         if isinstance(thing, enum.EnumType) and name in thing.__members__:
             return known(thing.__members__[name])
         found = inspect.getattr_static(thing, name, None)
+        if isinstance(thing, type) and isinstance(found, classmethod):
+            return one(Bound(known(found.__func__), (one(each),)))
         if isinstance(thing, (ModuleType, type, SimpleNamespace)) or not isinstance(found, FunctionType):
             return self._value(found.__func__ if isinstance(found, staticmethod) else found)
         return one(Bound(known(found), (one(each),)))
@@ -179,7 +182,8 @@ class Attributes(Builtins):
     def _module_attribute(self, module: nn.Module, name: str) -> Value:
         if name in ("__call__", "forward") and module in self._norms:
             return known(module)
-        if module in self._followed and name in ("weight", "bias") and not (self._is_forward and module in self._norms):
+        must_exist = module in self._norms and (self._is_forward or self._is_called_by_torch)
+        if module in self._followed and name in ("weight", "bias") and not must_exist:
             return one(Held(module, name))
         if module in self._norms:
             if hasattr(module, name):
@@ -195,6 +199,10 @@ class Attributes(Builtins):
         member = inspect.getattr_static(type(module), name, None)
         if isinstance(member, property):
             return self.call(known(member.fget), Arguments((known(module),)))
+        if isinstance(member, classmethod):
+            return self._attribute(Known(type(module)), name)
+        if isinstance(member, functools.partialmethod) and isinstance(member.func, FunctionType):
+            return self._partial(member, known(module))
         if not isinstance(member, FunctionType):
             return self._value(member.__func__ if isinstance(member, staticmethod) else None)
         if name == "__call__" and package_of(member).startswith(("torch.", "normkit.")):
@@ -202,6 +210,10 @@ class Attributes(Builtins):
         if package_of(member) in ("torch.nn.modules.module", "torch.nn.modules.container") and name != "forward":
             return one(Method(Known(module), name))
         return one(Bound(known(member), (known(module),)))
+
+    def _partial(self, partial: Any, *instance: Value) -> Value:
+        keywords = tuple((name, self._value(value)) for name, value in partial.keywords.items())
+        return one(Bound(known(partial.func), (*instance, *map(self._value, partial.args)), keywords))
 
     def store_attribute(self, owner: Value, name: str, value: Value) -> None:
         self.stored.add(name)

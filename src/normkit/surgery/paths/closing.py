@@ -1,6 +1,7 @@
 """The methods that a proof about paths may leave out, and keeping them from being called."""
 
 import dataclasses
+import functools
 import gc
 import inspect
 from types import FunctionType, MethodType
@@ -9,6 +10,7 @@ from typing import NoReturn
 from torch import nn
 
 from normkit.errors import ArgumentError
+from normkit.surgery.paths.sources import function_of
 
 
 @dataclasses.dataclass(frozen=True)
@@ -25,14 +27,15 @@ class ClosedMethod:
 
 
 def can_be_closed(module: nn.Module, name: str) -> bool:
-    """Not a property, nor a method that Python or torch calls."""
-    is_method = isinstance(inspect.getattr_static(module, name), FunctionType) and name not in vars(module)
+    """Not a property, a method that is called on the class, nor one that Python or torch calls."""
+    member = inspect.getattr_static(module, name)
+    is_method = isinstance(member, (FunctionType, functools.partialmethod)) and name not in vars(module)
     return is_method and not name.startswith("__") and not hasattr(nn.Module, name)
 
 
 def is_held(module: nn.Module, name: str) -> bool:
     """Whether anyone holds the bound method, which closing would not reach."""
-    holders = gc.get_referrers(getattr(type(module), name))
+    holders = gc.get_referrers(function_of(inspect.getattr_static(type(module), name)))
     return any(type(holder) is MethodType and holder.__self__ is module for holder in holders)
 
 

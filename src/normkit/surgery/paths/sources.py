@@ -45,11 +45,20 @@ def is_library_function(function: FunctionType) -> bool:
     return "." not in function.__qualname__ and function.__code__.co_filename.startswith(tuple(site.getsitepackages()))
 
 
+def function_of(member: Any) -> Any:
+    """What a property or a special kind of method runs. Anything else is given back."""
+    if isinstance(member, (staticmethod, classmethod)):
+        return member.__func__
+    if isinstance(member, (functools.partialmethod, functools.cached_property)):
+        return member.func
+    return member.fget if isinstance(member, property) else member
+
+
 def methods_of(kind: type) -> Iterator[tuple[str, FunctionType]]:
     """Those of the class and its bases that are not overridden, and its properties, without their decorators."""
     members: dict[str, Any] = {name: member for base in kind.__mro__[::-1] for name, member in vars(base).items()}
     for name, member in members.items():
-        function = member.fget if isinstance(member, property) else member
+        function = function_of(member)
         if isinstance(function, FunctionType) and isinstance(function := inspect.unwrap(function), FunctionType):
             yield name, function
 

@@ -12,7 +12,7 @@ from collections.abc import Callable, Collection, Iterator
 from types import FunctionType, MethodType
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
 from normkit.layers.containers import Sequential
 from normkit.surgery.dependencies import names_in_methods
@@ -65,6 +65,7 @@ _ADAPTIVE_POOLS = tuple(getattr(nn, f"Adaptive{kind}Pool{rank}d") for kind in ("
 _NEVER_A_PATH = {"__init__", "__new__", "__setstate__", "__getattr__", "__setattr__", "__init_subclass__"}
 _CALLING = {"map", "starmap", "reduce", "functional_call", "vjp", "jvp", "jacobian", "hessian"}  # their first argument
 _SETTING_A_CHILD = {"add_module", "register_module", "__setattr__", "__setitem__"}
+_NAMES_FOR_A_MODULE = {"self", "model", "module", "net", "block", "m"}
 _DEEPEST_RECURSION = 3
 
 
@@ -86,7 +87,7 @@ class Survey(Attributes):
         self.straight: set[nn.Module] = set()  # named by a forward without source that has a single path
         self.unread: dict[nn.Module, str] = {}  # why some code may do anything with the module
         self._model, self._counts, self._last_return = model, Counter(map(type, model.modules())), ("", 0)
-        self._closed, aliases = closed, None
+        self._closed, self._way_in, aliases = closed, UNKNOWN, None
         while aliases != self._aliases:
             aliases = dict(self._aliases)
             self._results: dict[Any, Value] = {}
@@ -97,7 +98,7 @@ class Survey(Attributes):
 
     def _enter_from_outside(self, module: nn.Module) -> None:
         self._entry, self._takes_input, self._is_forward, itself = module, True, True, known(module)
-        self._side_method = None
+        self._side_method, self._is_called_by_torch = None, False
         for hook in (*module._forward_pre_hooks.values(), *module._forward_hooks.values()):
             self._call_from_outside(known(hook), itself)
         if module in self._norms:
@@ -107,29 +108,56 @@ class Survey(Attributes):
         for thing in vars(module).values():
             if isinstance(thing, (FunctionType, MethodType, functools.partial)):
                 self._call_from_outside(known(thing))
-        # A private method, or that of a block which the model repeats, is a way in only if no other calls it.
         for name, function in sorted(_own_methods(module), key=lambda pair: pair[0].startswith("_")):
-            is_internal = name.startswith("_") or (self._counts[type(module)] > 1 and module is not self._model)
-            is_called = (function, itself) in self._entered
-            if not ((is_internal and is_called) or (module, name) in self._closed or is_closed(module, name)):
-                self._side_method = name if not is_called and can_be_closed(module, name) else None
-                code, defaults = function.__code__, function.__defaults__ or ()
-                required = (
-                    code.co_argcount + code.co_kwonlyargcount - len(defaults) - len(function.__kwdefaults__ or ())
-                )
-                self._takes_input = required > 1 or bool(code.co_flags & inspect.CO_VARARGS)
-                self._call_from_outside(known(function), itself)
+            if not ((module, name) in self._closed or is_closed(module, name)):
+                self._enter_method(module, name, function)
+
+    def _enter_method(self, module: nn.Module, name: str, function: FunctionType) -> None:
+        member = inspect.getattr_static(type(module), name)
+        kind = (known(type(module)),) * isinstance(member, classmethod)
+        if isinstance(member, (staticmethod, classmethod)):
+            parameters = _parameters_that_may_be(module, function, len(kind))
+            ways = [one(Bound(known(function), kind, ((each, known(module)),))) for each in parameters]
+            is_called = bool(ways) and any(entered is function for entered, _ in self._entered)
+        elif isinstance(member, functools.partialmethod):
+            ways, is_called = [self._partial(member, known(module))], False
+        else:
+            ways, is_called = (
+                [one(Bound(known(function), (known(module),)))],
+                (function, known(module)) in self._entered,
+            )
+        # A private method, or that of a block which the model repeats, is a way in only if no other calls it.
+        if is_called and (name.startswith("_") or (self._counts[type(module)] > 1 and module is not self._model)):
+            return
+        self._side_method = name if not is_called and can_be_closed(module, name) else None
+        self._is_called_by_torch = hasattr(nn.Module, name)
+        self._takes_input = self._is_called_by_torch or _requires_more_than(1 + len(kind), function)
+        for way in ways:
+            self._way_in = way
+            self._call_from_outside(way)
 
     def _call_from_outside(self, function: Value, *args: Value) -> None:
         self._open, self.frame = [], Frame(type(self._entry).__name__, lambda name: UNKNOWN)
+        self._idle_reads.clear()
         try:
             result = self.call(function, Arguments(args, has_more=True))
         except Exception as error:  # looking at a foreign object can raise anything
             result, below = UNKNOWN, self._followed.intersection(self._entry.modules())
             self.unread |= dict.fromkeys(below, f"{self.frame.name} could not be followed ({error!r})")
+        self.frame.name, self.frame.line = self._last_return
         for each in leaves(result):
-            if isinstance(each, Output):
-                self.other_uses[each.layer][Place(self._entry, self._side_method, *self._last_return)] = None
+            if isinstance(each, Output) or (isinstance(each, Held) and each.module in self._layers):
+                self.use(one(each))
+        # Without input, a method that returns no data initializes, and one that reads a norm's statistics fuses.
+        returns_data = not all(isinstance(each, Known) for each in result)
+        if returns_data and not any("running_var" in names for names in self._idle_reads.values()):
+            for layer in self._layers.intersection(self._idle_reads):
+                self.reads[layer] = self._idle_reads[layer] | self.reads[layer]
+
+    @property
+    def _context(self) -> tuple[Any, ...]:
+        """What decides, beside its arguments, what a call adds to the record."""
+        return self._takes_input or self._way_in, self._is_forward, self._is_called_by_torch
 
     def call(self, function: Value, arguments: Arguments, site: ast.AST | None = None) -> Value:
         return union(self._call(each, arguments, site) for each in function)
@@ -140,7 +168,7 @@ class Survey(Attributes):
                 given = tuple((dict(keywords) | dict(arguments.keywords)).items())
                 return self.call(function, Arguments((*args, *arguments.args), given, arguments.has_more), site)
             case Closure(definition, outer):
-                key = each, *outer.variables.items(), arguments, self._takes_input, self._is_forward
+                key = each, *outer.variables.items(), arguments, self._context
                 if key not in self._results:
                     self._results[key] = self._run(definition, Frame(outer.name, outer), arguments)
                 return self._results[key]
@@ -193,8 +221,7 @@ class Survey(Attributes):
         if (inner := inspect.unwrap(thing)) is not thing:
             return self._call_object(inner, arguments, site)
         if isinstance(thing, functools.partial):
-            keywords = tuple((name, self._value(value)) for name, value in thing.keywords.items())
-            return self._call(Bound(known(thing.func), tuple(map(self._value, thing.args)), keywords), arguments, site)
+            return self.call(self._partial(thing), arguments, site)
         name = str(getattr(thing, "__name__", ""))
         if isinstance(thing, FunctionType) and _is_read(thing) and not _is_checkpoint(name):
             given = [each for each in leaves(known(thing), *arguments.values) if self._matters(each)]
@@ -280,7 +307,7 @@ class Survey(Attributes):
         definitions = definitions_of(function)
         if not definitions:
             return self._call_without_source(function, arguments)
-        key = function, arguments, self._takes_input, self._is_forward
+        key = function, arguments, self._context
         if key not in self._results:
             cells = closure_of(function)
 
@@ -341,11 +368,27 @@ def _own_methods(module: nn.Module) -> Iterator[tuple[str, FunctionType]]:
     forward = inspect.unwrap(type(module).forward)
     homes = {type(module).__module__, getattr(forward, "__module__", None)}
     for name, function in methods_of(type(module)):
-        names = {name for code in codes_in(function.__code__) for name in code.co_names}
-        is_own = function.__module__ in homes or not names.isdisjoint(module._modules)
+        is_own = function.__module__ in homes or _children_named(module, function)
         is_torchs = package_of(function).startswith(("torch.", "normkit."))
         if is_own and not is_torchs and name not in _NEVER_A_PATH and function is not forward:
             yield name, function
+
+
+def _children_named(module: nn.Module, function: FunctionType) -> set[str]:
+    return {name for code in codes_in(function.__code__) for name in code.co_names if name in module._modules}
+
+
+def _parameters_that_may_be(module: nn.Module, function: FunctionType, skipped: int) -> list[str]:
+    """Of a static or class method. `x.norm()` alone is no sign that `x` is a module with a child of that name."""
+    code, children = function.__code__, _children_named(module, function)
+    parameters = code.co_varnames[skipped : code.co_argcount + code.co_kwonlyargcount]
+    is_plain = any(not hasattr(Tensor, name) for name in children)
+    return [name for name in parameters if is_plain or (children and name in _NAMES_FOR_A_MODULE)]
+
+
+def _requires_more_than(count: int, function: FunctionType) -> bool:
+    code, defaults = function.__code__, (*(function.__defaults__ or ()), *(function.__kwdefaults__ or ()))
+    return code.co_argcount + code.co_kwonlyargcount - len(defaults) > count or bool(code.co_flags & inspect.CO_VARARGS)
 
 
 def _is_read(function: FunctionType) -> bool:

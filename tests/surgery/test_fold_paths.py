@@ -320,6 +320,61 @@ def test_a_method_that_puts_another_norm_in_its_place():
     assert_stays_apart(built(use_second=use_second), second)
 
 
+def test_a_method_that_builds_another_norm():
+    model = built(renew=lambda m: setattr(m, "norm", nn.BatchNorm1d(4)))
+    expected = model(X)
+    assert normkit.fold(model, (X,)).changed == ["norm"]
+    with pytest.raises(normkit.ArgumentError, match=r"Net\.norm cannot be replaced .* inside conv"):
+        model.renew()
+    torch.testing.assert_close(model(X), expected)
+
+
+def test_a_folded_norm_cannot_be_replaced_from_outside():
+    model = built(lambda m, x: m.norms[0](m.convs[0](m.stack(m.active(m.conv(x))))))
+    model.active = model.norm
+    expected = model(X)
+    assert len(normkit.fold(model, (X,)).changed) == 3
+    for form in (model, copy.deepcopy(model)):
+        for parent, name in (form, "active"), (form, "norms"), (form.stack, "1"):
+            for new in (form.norm_1, nn.Identity(), None):
+                with pytest.raises(normkit.ArgumentError, match="cannot be replaced"):
+                    setattr(parent, name, new)
+    model.active, model.norms = nn.Sequential(model.active), copy.deepcopy(model.norms)
+    torch.testing.assert_close(model(X), expected)
+    model.stack = nn.Identity()  # with its layer
+
+
+def linear_stack(norm=nn.BatchNorm1d):
+    return with_random_statistics(nn.Sequential(nn.Linear(3, 4), norm(4), nn.ReLU())).eval()
+
+
+class WithActivation(nn.BatchNorm1d):
+    def forward(self, x):
+        return F.relu(super().forward(x))
+
+
+@pytest.mark.filterwarnings("ignore::FutureWarning")
+@pytest.mark.parametrize("norm", [nn.BatchNorm1d, WithActivation])
+def test_a_linear_layer_at_another_rank(norm):
+    model, rows = linear_stack(norm), X[0]
+    expected = model(rows)
+    assert model(X).shape == (2, 4, 4) and normkit.fold(model, (rows,)).changed == ["1"]
+    for form in (model, pickle.loads(pickle.dumps(model)), torch.jit.script(model)):
+        torch.testing.assert_close(form(rows), expected)
+        with pytest.raises((normkit.ArgumentError, torch.jit.Error), match="rank 2; at rank 3"):
+            form(X)
+    exported, compiled = torch.export.export(model, (rows,)), torch.compile(model, backend="eager", fullgraph=True)
+    assert all(str(node.target).startswith("aten.") for node in exported.graph.nodes if node.op == "call_function")
+    for form in (exported.module(), compiled, torch.fx.symbolic_trace(model), torch.jit.trace(model, rows)):
+        torch.testing.assert_close(form(rows), expected)
+
+
+def test_a_trusted_example_leaves_no_guard():
+    model = linear_stack()
+    assert normkit.fold(model, (X[0],), trust_example=True).changed and b"normkit" not in pickle.dumps(model)
+    model[1] = nn.Identity()
+
+
 def zipped(m, x, other=False):
     for conv, norm in zip(m.convs, m.norms, strict=True):
         x = conv(x)

@@ -33,6 +33,7 @@ class Source(NamedTuple):
 
     output: Output
     channels: Tensor | None  # the norm's channel for each of the layer's units. None if a unit spreads over several
+    rank: int
 
 
 class _View(NamedTuple):
@@ -101,7 +102,7 @@ class Dataflow(TorchFunctionMode):
         if len(args) > 1 or kwargs:
             self.given_more.add(norm)
         view = self._find(args[0]) if args else None
-        self.sources[norm].append(view and Source(view.output, _channels(view)))
+        self.sources[norm].append(view and Source(view.output, _channels(view), view.units.dim()))
         if view is not None:
             view.output.readers.append(norm)
 

@@ -18,7 +18,8 @@ from normkit.surgery.baking import HOOKED_NORMS, bake, computations, current_val
 from normkit.surgery.convert import OFFLOADED, ensure_bias, loading_note, obstacle_to_converting, remove
 from normkit.surgery.dataflow import Dataflow
 from normkit.surgery.dependencies import names_in_methods
-from normkit.surgery.pairing import Members, check_other_paths
+from normkit.surgery.guards import hold_places, hold_ranks
+from normkit.surgery.pairing import Members, Pairs, check_other_paths
 from normkit.surgery.paths.closing import close, is_held
 from normkit.surgery.paths.settings import pin, switches_of
 from normkit.surgery.recognize import Found, Norm, instance_forward
@@ -47,7 +48,8 @@ def fold(
         example_inputs: A tuple of arguments. The outputs before and after are compared.
         kwargs: The example's keyword arguments.
         only: Picks norms, and layers with a weight norm, by name: a glob, several, or a function.
-        trust_example: Do not read the source. Paths that the example does not take may then give wrong results.
+        trust_example: Do not read the source, and guard nothing. Paths that the example does not take may then give
+            wrong results.
 
     Example:
         >>> model = torch.nn.Sequential(torch.nn.Conv2d(3, 8, 3), torch.nn.BatchNorm2d(8)).eval()
@@ -79,6 +81,7 @@ def fold(
             report.notes += _close(closed)
 
         names, touched = {module: name for name, module in model.named_modules()}, []
+        folded: dict[nn.Module, nn.Module] = {}  # each norm's layer
         for found in norms:
             obstacle, source = obstacles[found.module], sources.get(found.module)
             if obstacle is None and found.norm is not None:
@@ -87,7 +90,10 @@ def fold(
                     settings += [] if trust_example else [(found.module, name) for name in switches_of(found.module)]
                     remove(found.module, found.norm)
                     touched.append(source.output.layer)
+                    folded[found.module] = source.output.layer
             report.add(found, obstacle is None, obstacle or f"into {names[touched[-1]] or 'the model'}")
+        if not trust_example:
+            _guard(model, folded, flow)
         for found in selected:
             if found in weight_norms and found.module not in touched:
                 if (obstacle := _obstacle_to_baking(model, found, offloaded)) is None:
@@ -110,6 +116,13 @@ def _observe(model: nn.Module, example: Example, norms: set[nn.Module]) -> Dataf
         with flow.watching(model, norms):
             _result = example.run(model)  # held, so that an output of the model counts as a use
     return flow
+
+
+def _guard(model: nn.Module, folded: Pairs, flow: Dataflow) -> None:
+    for norm, layer in folded.items():
+        if isinstance(layer, nn.Linear):
+            hold_ranks(norm, {source.rank for source in flow.sources[norm] if source is not None})
+    hold_places(model, folded)
 
 
 def _pin(settings: Members) -> list[str]:

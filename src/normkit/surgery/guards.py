@@ -16,7 +16,7 @@ class RankCheck(nn.Identity):
     Pickles name this class. Its forward can be scripted, and adds nothing to a traced or exported graph.
     """
 
-    __constants__ = ["ranks"]
+    __constants__ = ("ranks",)
     ranks: tuple[int, ...]
 
     def forward(self, input: Tensor) -> Tensor:

@@ -8,9 +8,9 @@ run: .venv/lab
 
 # Idle threads that spin would take the cores from the other worker.
 test: .venv/dev
-	OMP_WAIT_POLICY=passive $(BIN)/pytest -q -n 2
+	OMP_WAIT_POLICY=passive $(BIN)/pytest -q -n 2 --dist worksteal
 
-# Pretrained models, tensors of more than 2^31 elements, and installing from a wheel and from git.
+# The slowest tests, pretrained models, tensors of more than 2^31 elements, and installing from a wheel and from git.
 test-heavy: .venv/dev
 	$(BIN)/pytest -q -m heavy
 

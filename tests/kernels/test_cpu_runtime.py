@@ -54,6 +54,7 @@ def test_kernels_compiled_for_avx2(names):
 
 
 @on_x86
+@pytest.mark.skipif(torch.backends.cpu.get_cpu_capability() == "AVX512", reason="the other tests run that build")
 def test_kernels_compile_for_avx512():
     code = """
 import torch

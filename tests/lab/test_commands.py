@@ -64,6 +64,7 @@ def test_cubes(run, tmp_path):
     assert run("explain --figure cubes.png")[0] == 0 and (tmp_path / "cubes.png").exists()
 
 
+@pytest.mark.heavy
 def test_every_benchmark_case_agrees_with_its_peer(run):
     names = {case.name for case in itertools.chain(*SETS.values())}
     cases = [Case.parse(name, (3, 64, 5, 8)) for name in sorted(names)]

@@ -19,6 +19,7 @@ from normkit.lab.compare.results import METHODS, Run, Store
 QUICK = {"batch_sizes": [32], "seeds": 1, "epochs": 1, "train_size": 64, "show_progress": False}
 
 
+@pytest.mark.heavy
 def test_every_method_learns():
     result = normkit.compare(**QUICK | {"epochs": 2, "train_size": None})
     assert [run.method for run in result.runs] == list(METHODS)

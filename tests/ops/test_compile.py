@@ -67,6 +67,7 @@ def test_statistics_update_once_under_checkpointing(outermost, reentrant):
     assert norm.running_mean.item() == pytest.approx(0.5) and norm.num_batches_tracked == 1
 
 
+@pytest.mark.heavy
 def test_the_disk_cache_serves_no_other_release(tmp_path):
     code = """
 import torch, normkit

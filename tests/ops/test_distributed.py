@@ -29,7 +29,7 @@ def launch(world, scenario, tmp_path):
     assert [process.returncode for process in ranks] == [0] * world, "\n".join(outputs)
 
 
-@pytest.mark.parametrize("world", [2, 3])
+@pytest.mark.parametrize("world", [pytest.param(2, marks=pytest.mark.heavy), 3])
 @pytest.mark.parametrize("scenario", ["synchronization", "training"])
 def test_ranks_agree_with_one_process(world, scenario, tmp_path):
     launch(world, scenario, tmp_path)

@@ -56,14 +56,22 @@ def check_other_paths(model: nn.Module, pairs: Pairs, can_do_without: Callable[[
         closed = []
     if len(fewer) >= len(obstacles):
         return Verdict(_as_text(obstacles), [], [])
-    while name := next((name for _, name in survey.relied_on if name not in needed), None):
-        loose.add(name)
+
+    def loosen(names: list[str]) -> Survey | None:
+        """Frees those that no pair needs fixed. By halves, since each attempt reads the whole model."""
+        loose.update(names)
         without, other = attempt(pairs, closed)
         if without.keys() == fewer.keys():
-            survey = other
-        else:
-            loose.remove(name)
-            needed.add(name)
+            return other
+        loose.difference_update(names)
+        if len(names) == 1:
+            needed.update(names)
+            return None
+        earlier, later = loosen(names[: len(names) // 2]), loosen(names[len(names) // 2 :])
+        return later or earlier
+
+    while names := list(dict.fromkeys(name for _, name in survey.relied_on if name not in needed)):
+        survey = loosen(names) or survey
     return Verdict(_as_text(fewer), list(survey.relied_on), closed)
 
 

@@ -384,3 +384,13 @@ def test_circumstances_change_with_each_watcher():
             seen.append(answers())
     torch.vmap(lambda x: seen.append(answers()) or x)(torch.ones(1))
     assert len(seen) == 5 and usual not in seen and answers() == usual
+
+
+def test_compiling_is_not_exporting():
+    class Model(nn.Module):
+        def forward(self, x):
+            return x + internals.is_exporting()
+
+    x = torch.zeros(1)
+    assert torch.compile(Model(), fullgraph=True, backend="eager")(x) == 0
+    assert all(torch.export.export(Model(), (x,), strict=strict).module()(x) == 1 for strict in (False, True))

@@ -126,6 +126,11 @@ def buffer(module: nn.Module, name: str) -> Any:
 tracing_state = torch._C._get_tracing_state  # None unless `torch.jit.is_tracing`, and cheaper
 
 
+def is_exporting() -> bool:
+    """`torch.compiler.is_exporting`, which in torch 2.11 is also true under `torch.compile`."""
+    return torch.compiler._is_exporting_flag
+
+
 def is_transformed() -> bool:
     """Inside torch.func or forward-mode AD, where a custom autograd function gives wrong nested derivatives."""
     return bool(_are_functorch_transforms_active()) or forward_ad._current_level >= 0

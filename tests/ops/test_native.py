@@ -12,7 +12,6 @@ from torch.nn.utils import parametrizations
 from torch.utils.checkpoint import checkpoint
 
 import normkit
-from normkit.ops import recomputation
 from normkit.surgery.sites import has_rules_at_stake
 from tests import formulas
 from tests.ops.costs import Launches, cost_of
@@ -195,7 +194,6 @@ class TestCompiled:
         with normkit.backend("native"):
             yield
 
-    @pytest.mark.skipif(not recomputation.IS_GUARDED, reason="the update is always one operator")
     def test_the_update_is_standard_operators_until_a_repeat_is_possible(self):
         graphs, norm = [], normkit.BatchNorm1d(1)
         compiled = torch.compile(norm, fullgraph=True, backend=lambda graph, _: graphs.append(graph.code) or graph)

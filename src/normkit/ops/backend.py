@@ -87,7 +87,7 @@ def backend(name: str) -> Iterator[None]:
 
 def is_exported() -> bool:
     """Recording a graph that has to run without normkit."""
-    return torch.compiler.is_exporting() or torch.jit.is_tracing()
+    return internals.is_exporting() or torch.jit.is_tracing()
 
 
 def runs_on_kernels(x: object) -> bool:

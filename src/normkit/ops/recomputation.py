@@ -1,12 +1,7 @@
 """Whether code that is being compiled may be run a second time by activation checkpointing."""
 
-import torch
-
 from normkit import internals
 from normkit.internals import current_backward_pass, saved_tensor_hooks
-
-# torch 2.11 would keep the first answer, so before 2.14 a repeat always counts as possible.
-IS_GUARDED = torch.__version__ >= "2.14"
 
 is_in_play: bool  # around the compiled call
 
@@ -18,7 +13,7 @@ def __getattr__(name: str) -> bool:
     """
     if name != "is_in_play":
         raise AttributeError(name)
-    return not IS_GUARDED or current_backward_pass() != -1 or saved_tensor_hooks() is not None
+    return current_backward_pass() != -1 or saved_tensor_hooks() is not None
 
 
 is_inside_graph = internals.constant_when_compiled(internals.is_tracing_a_region)

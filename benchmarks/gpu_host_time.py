@@ -1,13 +1,14 @@
-"""Host time of the Triton kernels, beside torch's. Run: PYTHONPATH=. python benchmarks/gpu_host_time.py
+"""Host time of the two GPU backends, beside torch's. Run: PYTHONPATH=. python benchmarks/gpu_host_time.py
 
 It needs Triton and a C compiler, and no GPU. The kernels are compiled for an H100 and go through the real launcher,
-down to a stub of NVIDIA's library, so that all is counted but the driver. torch runs its CPU operators, on so few
-values that their arithmetic is negligible. Both allocate on the CPU. The figures are medians of process time on one
-thread, for forward and backward together, with the two in turn.
+down to a stub of NVIDIA's library, so that all is counted but the driver. torch and the `native` backend run CPU
+operators, on so few values that their arithmetic is negligible. All allocate on the CPU. The figures are medians of
+process time on one thread, with the contestants in turn.
 """
 
 import statistics
 import time
+from functools import partial
 
 import torch
 from torch import nn
@@ -18,6 +19,7 @@ from normkit.table import Table
 from tests.kernels import gpu_driver
 
 ROUNDS, CALLS = 101, 50
+BACKENDS = "native", "triton"
 
 # The layer's name and arguments, the input's shape, and the activation.
 CASES = [
@@ -32,33 +34,34 @@ CASES = [
 ]
 
 
-def step_of(layer, call, shape):
-    x, dy = torch.randn(shape, requires_grad=True), torch.randn(shape)
+def microseconds(layer, call, backend, shape):
+    x, dy = torch.randn(shape, requires_grad=layer.training), torch.randn(shape)
     leaves = x, *layer.parameters()
-    return lambda: torch.autograd.grad(call(x), leaves, dy)
+    with normkit.backend(backend), torch.set_grad_enabled(layer.training):
+        start = time.process_time()
+        for _ in range(CALLS):
+            torch.autograd.grad(call(x), leaves, dy) if layer.training else call(x)
+        return (time.process_time() - start) / CALLS * 1e6
 
 
-def microseconds(step):
-    start = time.process_time()
-    for _ in range(CALLS):
-        step()
-    return (time.process_time() - start) / CALLS * 1e6
+def medians(name, arguments, shape, act, training):
+    theirs, activation = getattr(nn, name)(*arguments).train(training), act and getattr(F, act)
+    contestants = [(theirs, (lambda x: activation(theirs(x))) if act else theirs, "auto")]
+    for backend in BACKENDS:
+        ours = getattr(normkit, name)(*arguments).train(training)
+        contestants.append((ours, partial(ours, act=act) if act else ours, backend))
+    rounds = [[microseconds(*contestant, shape) for contestant in contestants] for _ in range(ROUNDS)]
+    return map(statistics.median, zip(*rounds, strict=True))
 
 
 def row(name, arguments, shape, act):
-    theirs, ours = getattr(nn, name)(*arguments), getattr(normkit, name)(*arguments)
-    activation = act and getattr(F, act)
-    steps = (
-        step_of(theirs, (lambda x: activation(theirs(x))) if act else theirs, shape),
-        step_of(ours, (lambda x: ours(x, act=act)) if act else ours, shape),
-    )
-    rounds = [[microseconds(step) for step in steps] for _ in range(ROUNDS)]
-    torch_time, our_time = map(statistics.median, zip(*rounds, strict=True))
-    return f"{name} + {act}" if act else name, f"{torch_time:.1f}", f"{our_time:.1f}", f"{our_time / torch_time:.2f}"
+    inference, training = (medians(name, arguments, shape, act, mode) for mode in (False, True))
+    cells = [f"{alone:.0f}, {both:.0f}" for alone, both in zip(inference, training, strict=True)]
+    return f"{name} + {act}" if act else name, *cells
 
 
 if __name__ == "__main__":
     torch.set_num_threads(1)
     gpu_driver.stub_the_library()
-    with normkit.backend("triton"):
-        print(Table(("call", "torch, µs", "normkit, µs", "ratio"), [row(*case) for case in CASES]))
+    footer = "Each cell is µs for inference, then for forward and backward together."
+    print(Table(("call", "torch", *BACKENDS), [row(*case) for case in CASES], footer))

@@ -6,6 +6,7 @@ import pytest
 import torch
 
 import normkit
+from normkit.ops import backend, engine
 
 HAS_GPU = torch.cuda.is_available()
 if not HAS_GPU:
@@ -70,3 +71,10 @@ def either_backend(request):
     """For tests of what is called, where the kernels for so many kinds of call would take minutes to compile."""
     with normkit.backend(request.param):
         yield request.param
+
+
+@pytest.fixture
+def like_a_gpu(monkeypatch):
+    """Without kernels of its own, the CPU goes by verdicts: those for Triton's interpreter."""
+    monkeypatch.setattr(backend, "IS_JIT_DISABLED", True)
+    monkeypatch.setattr(engine, "_ON_CPU", ())

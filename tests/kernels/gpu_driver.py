@@ -13,7 +13,8 @@ from triton.backends.compiler import GPUTarget
 from triton.backends.nvidia import driver as nvidia
 
 from normkit import internals
-from normkit.kernels.gpu import device, launchers
+from normkit.kernels.gpu import device
+from normkit.kernels.prepared import prepared
 
 PROCESSORS = 132
 TARGETS = {
@@ -45,7 +46,7 @@ def _activate(target, utils):
     stand_in = device.Device(None, PROCESSORS, False, internals.quick_allocator("cpu"), lambda: None)
     device.describe = lambda _: stand_in
     device.compiled.cache_clear()
-    launchers.prepared.clear()
+    prepared.clear()
 
 
 def compile_only(target):

@@ -17,6 +17,7 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
 import normkit
+from normkit.ops import autocast
 from normkit.ops.shortcuts import Shortcut
 
 SHAPE = 2, 6, 5, 6
@@ -61,10 +62,13 @@ PAIRS = {
 }
 
 
-@pytest.fixture(params=PAIRS)
+@pytest.fixture(params=[*PAIRS, "ours, as on a GPU", "our batch norm, as on a GPU"])
 def pair(request):
     """A model that has learnt its shortcut, and its twin in torch."""
-    ours, theirs = PAIRS[request.param]()
+    name, _, is_native = request.param.partition(", ")
+    if is_native:
+        request.getfixturevalue("like_a_gpu")
+    ours, theirs = PAIRS[name]()
     with torch.no_grad():
         for tensor in theirs.state_dict().values():
             tensor.copy_(torch.rand(tensor.shape) + 0.5)
@@ -96,7 +100,7 @@ def assert_alike(ours, theirs, x):
 
 
 @pytest.mark.parametrize("shape", [SHAPE, (1, 6, 9, 6)])
-def test_later_calls_skip_python_and_give_the_same_bits(pair, shape):
+def test_later_calls_skip_the_engine_and_give_the_same_bits(pair, shape):
     ours, theirs = pair
     x = torch.randn(shape)
     assert not enters_engine(lambda: ours(x))
@@ -228,6 +232,14 @@ def test_a_checkpoint_updates_the_statistics_once(use_reentrant):
     for _ in range(40):
         checkpoint(layer, x, use_reentrant=use_reentrant).square().sum().backward()
     assert layer.num_batches_tracked == 43
+
+
+@pytest.mark.usefixtures("like_a_gpu")
+def test_follows_the_dtypes_that_autocast_widens_on_a_gpu(monkeypatch):
+    monkeypatch.setattr(autocast, "_widens", lambda *_: True)
+    layer, x = normkit.GroupNorm(2, 6), torch.randn(SHAPE)
+    with torch.autocast("cpu"):
+        assert {layer(each).dtype for each in (x, x, x, x.bfloat16())} == {torch.float32}
 
 
 def test_follows_a_momentum_that_is_a_tensor():

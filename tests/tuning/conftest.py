@@ -1,6 +1,6 @@
 import pytest
 
-from normkit.ops import backend, engine, verdicts
+from normkit.ops import backend, verdicts
 
 
 @pytest.fixture(autouse=True)
@@ -9,13 +9,6 @@ def _own_cache(tmp_path, monkeypatch):
     backend.forget_choices()
     yield
     backend.forget_choices()
-
-
-@pytest.fixture
-def like_a_gpu(monkeypatch):
-    """Without kernels of its own, the CPU goes by verdicts: those for Triton's interpreter."""
-    monkeypatch.setattr(backend, "IS_JIT_DISABLED", True)
-    monkeypatch.setattr(engine, "_ON_CPU", ())
 
 
 @pytest.fixture

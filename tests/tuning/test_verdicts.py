@@ -62,6 +62,15 @@ def test_only_that_kind_size_and_mode(reaches_triton):
         assert not reaches_triton(lambda other=other: layer_norm(**other)), other
 
 
+@pytest.mark.parametrize("first", [(8, 8), (64, 8)])
+def test_a_layer_that_has_a_shortcut_still_goes_by_size(reaches_triton, first):
+    store("layer float32 contiguous")
+    norm = normkit.LayerNorm(8)
+    for shape in (first, first, first, (64, 8), (8, 8), (7, 8), first):
+        assert reaches_triton(lambda shape=shape: norm(torch.randn(shape))) == (shape == (8, 8))
+    assert norm._shortcut.take(norm, (torch.randn(first),), {}) is not None
+
+
 def test_layouts_and_pooling_rules(on_triton):
     store("rule float32 channels-last")
     norm, x = normkit.SwitchableNorm1d(4), torch.randn(4, 4, 5)

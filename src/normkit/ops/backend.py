@@ -13,20 +13,18 @@ from torch import Tensor
 from normkit import internals
 from normkit.errors import ArgumentError, BackendError
 from normkit.internals import behind_expansion, is_transformed, is_watched
+from normkit.kernels.prepared import Launcher
 from normkit.ops import verdicts
 from normkit.spec import checks
 from normkit.spec.families import PLANE_AFFINE, Family
-from normkit.spec.operands import KERNEL_DTYPES, PLAIN_TYPES, Operands, Results
+from normkit.spec.operands import KERNEL_DTYPES, PLAIN_TYPES, Operands
 from normkit.spec.options import Options
-from normkit.spec.shapes import Wanted, input_of, output_dtype
+from normkit.spec.shapes import input_of, output_dtype
 from normkit.spec.signature import Cache, signature
 
 NAMES = ("auto", "cpu", "triton", "native", "reference")
 
 IS_JIT_DISABLED = os.environ.get("NUMBA_DISABLE_JIT", "0") not in ("0", "")
-
-# None means that the call was refused, and that nothing has changed.
-Launcher = Callable[[Options, Operands, Wanted], Results | None]
 
 
 class _Launchers(dict[Family, Launcher]):
@@ -135,8 +133,10 @@ def prefers_torchs_operators(x: Tensor) -> bool:
 
 def are_plain(operands: Operands) -> bool:
     """Whether the kernels can be called on them directly, as far as their kinds go."""
-    present = [tensor for tensor in operands.values() if tensor is not None]
-    return not is_watched() and all(type(t) in PLAIN_TYPES and not t.is_nested for t in present)
+    for tensor in operands.values():
+        if tensor is not None and (type(tensor) not in PLAIN_TYPES or tensor.is_nested):
+            return False
+    return not is_watched()
 
 
 def _is_batched(operands: Operands) -> bool:
@@ -186,7 +186,7 @@ def choose(family: Family, options: Options, operands: Operands, is_rule: bool =
     return fallback
 
 
-_checked, _found_faster = Cache(), Cache()
+_checked, _judged = Cache(), Cache()
 
 
 def _as_judged(family: Family, options: Options, operands: Operands) -> tuple[Any, ...]:
@@ -199,23 +199,30 @@ def _as_judged(family: Family, options: Options, operands: Operands) -> tuple[An
     return tuple(key)
 
 
-def remember_as_faster(family: Family, options: Options, operands: Operands) -> None:
-    _found_faster.add(_as_judged(family, options, operands), True)
+def remember_choice(family: Family, options: Options, operands: Operands, name: str) -> None:
+    x = input_of(operands)
+    if name != "reference" and goes_by_verdicts(x) and verdicts.has_any_faster(x.device) and are_plain(operands):
+        _judged.add(_as_judged(family, options, operands), name)
 
 
-def was_found_faster(family: Family, options: Options, operands: Operands) -> bool:
-    """Whether a verdict has sent such a call to Triton before."""
-    try:
-        return bool(_found_faster) and _as_judged(family, options, operands) in _found_faster
-    except (AttributeError, TypeError, RuntimeError):  # a bad argument or an exotic tensor: the checks tell which
-        return False
+def known_choice(family: Family, options: Options, operands: Any) -> str | None:
+    """For a call that the CPU's kernels do not get: the backend, if it can be told without checking the operands."""
+    name: str | None = chosen.name
+    if name == "auto" and not verdicts.has_any_faster(operands["x"].device):
+        name = "native"
+    elif name == "auto":
+        try:
+            name = _judged.get(_as_judged(family, options, operands))
+        except (AttributeError, TypeError, RuntimeError):  # a bad argument or an exotic tensor: the checks tell which
+            return None
+    return name if name == "triton" or (name == "native" and not chosen.needs_triton) else None
 
 
 def forget_choices() -> None:
     """The verdicts have changed."""
     verdicts.known.clear()
     _checked.clear()
-    _found_faster.clear()
+    _judged.clear()
 
 
 def once_for_signature(check_and_choose: Callable[[], str], operands: Operands, *rest: object) -> str:

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, float64, is_grad_enabled
 
 from normkit.internals import count_function_modes, is_watched
+from normkit.kernels.prepared import Launcher
 from normkit.ops import native, running
 from normkit.ops.backend import (
     FORWARD,
@@ -16,9 +17,9 @@ from normkit.ops.backend import (
     are_plain,
     choose,
     chosen,
+    known_choice,
     once_for_signature,
-    remember_as_faster,
-    was_found_faster,
+    remember_choice,
 )
 from normkit.ops.formulas import FORMULAS
 from normkit.ops.launch import forward_operator
@@ -37,7 +38,7 @@ _ON_CPU = () if IS_JIT_DISABLED else ("auto", "cpu")
 
 
 class Launch(NamedTuple):
-    backend: str
+    launcher: Launcher
     family: Family
     options: Options
     operands: Operands
@@ -53,17 +54,16 @@ def run(family: Family, options: Options, operands: Operands) -> Results:
     """A launcher makes its own checks, and they are repeated here only for a call that it refuses."""
     x: Any = operands["x"]
     if not is_watched() and type(x) is Tensor and x.dtype is not float64:
-        results = None
-        if x.is_cpu and chosen.name in _ON_CPU:
-            results = _run_directly("cpu", family, options, operands)
-        elif chosen.name == "triton" or (chosen.name == "auto" and was_found_faster(family, options, operands)):
-            results = _run_directly("triton", family, options, operands)
-        if results is not None:
+        backend = "cpu" if x.is_cpu and chosen.name in _ON_CPU else known_choice(family, options, operands)
+        if backend is not None and (results := _run_directly(backend, family, options, operands)) is not None:
             return results
     return run_checked(family, options, operands)
 
 
 def _run_directly(backend: str, family: Family, options: Options, operands: Operands) -> Results | None:
+    if backend == "native":  # torch's operators bring their derivatives, and must save the same when they are repeated
+        launcher = native.LAUNCHERS[family]
+        return _announced(launcher, family, options, operands, (), None, launcher(options, operands, ()))
     if "running_mean" in operands and running.is_recomputing():
         operands, _ = running.separated(options, operands)
     present, wanted, tensors = [], [], []
@@ -73,18 +73,21 @@ def _run_directly(backend: str, family: Family, options: Options, operands: Oper
             if tensor.requires_grad:  # type: ignore[union-attr]
                 wanted.append(name)
                 tensors.append(tensor)
-    names, saving = tuple(wanted), None
-    results = FORWARD[backend][family](options, operands, names)
+    launcher, names, saving = FORWARD[backend][family], tuple(wanted), None
+    results = launcher(options, operands, names)
     if names and results is not None:
         saving = decide_once(family, backend, options, tuple(present), names)
         if count_function_modes():
             witnessed(ATTACH[family], (saving, operands, results), *tensors)
         else:
             ATTACH[family]((saving, operands, results), *tensors)
-    if listeners:
-        for listener in [*listeners.values()]:
-            listener(Launch(backend, family, options, operands, names, saving, results))
-    return results
+    return _announced(launcher, family, options, operands, names, saving, results) if listeners else results
+
+
+def _announced(*launch: Any) -> Results | None:
+    for listener in [*listeners.values()]:
+        listener(Launch(*launch))
+    return launch[-1]
 
 
 @quiet
@@ -98,6 +101,8 @@ def run_checked(family: Family, options: Options, operands: Operands, decided: s
         return "reference" if is_empty else backend  # nothing to compute, only shapes to get right
 
     backend = once_for_signature(check_and_choose, operands, family, decided, *options)
+    if decided is None and not is_watched():
+        remember_choice(family, options, operands, backend)
     if chosen.needs_triton and backend != "triton":
         raise NotFaster(family, options, operands)
     if not is_watched():
@@ -106,23 +111,18 @@ def run_checked(family: Family, options: Options, operands: Operands, decided: s
         fused = fitted(family, options, operands)
         if fused is None:
             return unfused(family, options, operands, run)
-        is_by_verdict = backend == "triton" and chosen.name == "auto" and decided is None and fused[1] is operands
         options, operands = fused
         results = _run_directly(backend, family, options, operands) if are_plain(operands) else None
         if results is not None:
-            if is_by_verdict:
-                remember_as_faster(family, options, operands)
             return results
 
+    if backend == "native":
+        return native.planned(family, options, operands)(operands)
     operands, to_update = running.separated(options, operands)
     if backend == "reference":
         results = FORMULAS[family.name](options, operands)
-    elif backend == "native":
-        results = native.normalize(family, options, operands, to_update)
     else:  # through the dispatcher, where every tool can follow it
         results = forward_operator(backend, family, options, operands)
-    if to_update is not None and "moved" in results:
-        running.accept(to_update, results["moved"])
-    elif to_update is not None:
-        running.update(backend, to_update, results.get("statistics"))
+    if to_update is not None:
+        running.update(backend, to_update, results["statistics"])
     return results

@@ -3,6 +3,8 @@
 It costs what torch's layers do, so nothing is cast or copied that they would not cast or copy.
 """
 
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -11,46 +13,95 @@ from torch import Tensor
 
 from normkit.errors import ArgumentError
 from normkit.internals import behind_expansion
+from normkit.kernels.prepared import Prepared, launcher_of, refuse
 from normkit.ops.autograd import with_exact_derivatives
-from normkit.ops.backend import is_exported
+from normkit.ops.backend import is_exported, obstacle_to_kernels
 from normkit.ops.formulas import FORMULAS
-from normkit.reference.fusion import epilogue, prologue
+from normkit.ops.running import accept, separated, update
+from normkit.reference.fusion import activated, epilogue, prologue
 from normkit.reference.moments import widened
 from normkit.reference.rowwise import in_groups, with_parameters
 from normkit.reference.running import Running, moved_towards, takes_shortcuts
-from normkit.spec.families import CHANNEL_NORM, CHANNELWISE, ROWWISE, Family
-from normkit.spec.layout import channels_from_end, channels_to_end
+from normkit.spec.families import CHANNEL_NORM, CHANNELWISE, FAMILIES, ROWWISE, Family
+from normkit.spec.layout import channels_from_end, channels_to_end, in_layout, is_channels_last
 from normkit.spec.operands import Operands, Results
 from normkit.spec.options import Channelwise, Rowwise
-from normkit.spec.shapes import input_of, output_dtype
+from normkit.spec.shapes import Wanted, input_of, output_dtype
+
+Call = Callable[[Operands], Results]
+
+_BEFORE_NORM = "branch_scale", "residual", "gate"
 
 
-def normalize(family: Family, options: Any, operands: Operands, running: Running | None) -> Results:
-    """Where torch has no operator, or one that overflows as its Local Response Norm does, this is the formula.
+def planned(family: Family, options: Any, operands: Operands) -> Call:
+    """The call for operands like these. A GPU often waits for the host, so what can be decided once is decided here.
 
-    `running` stays as it is. Where torch's operator has moved a copy of it, the results hold that as "moved".
+    Where torch has no operator, or one that overflows as its Local Response Norm does, it is the formula.
     """
-    x, weight, bias = input_of(operands), operands.get("weight"), operands.get("bias")
-    if family is ROWWISE and _has_operator(options):
-        source, h = prologue(options, operands)
-        return {"y": epilogue(family, options, operands, _rows(options, source, weight, bias)), "h": h}
+    if family is CHANNELWISE and operands.get("mask") is None and options.eps != 0:
+        return partial(_channelwise, options, output_dtype(family, options, operands))
     if family is CHANNEL_NORM and _has_operator(options):
-        normalized = channels_from_end(_rows(options, channels_to_end(x), weight, bias))
-        return {"y": epilogue(family, options, operands, normalized)}
-    if family is not CHANNELWISE or operands.get("mask") is not None or options.eps == 0:
-        return FORMULAS[family.name](options, operands)
+        return partial(_across_channels, options)
+    if family is not ROWWISE or not _has_operator(options):
+        return partial(_by_formula, family, options)
+    dtype = output_dtype(family, options, operands)
+    is_torchs = _is_torchs(options, operands) and _are_of(dtype, operands.values()) and not is_exported()
+    norm = _rows if not is_torchs else _layer_norm if options.divisor == "std" else _rms_norm
+    return partial(_rowwise, options, dtype, norm, any(name in operands for name in _BEFORE_NORM))
 
-    results = _planes(options, x, weight, bias, operands, running)
+
+def _prepared(family: Family, options: Any, operands: Operands, wanted: Wanted) -> Prepared:
+    if input_of(operands).numel() == 0 or obstacle_to_kernels(family, options, operands) is not None:
+        return refuse
+    return planned(family, options, operands)
+
+
+LAUNCHERS = {family: launcher_of(family, partial(_prepared, family)) for family in FAMILIES}
+
+
+def _by_formula(family: Family, options: Any, operands: Operands) -> Results:
+    operands, running = separated(options, operands)
+    results = FORMULAS[family.name](options, operands)
+    if running is not None:
+        update("native", running, results["statistics"])
+    return results
+
+
+def _rowwise(options: Rowwise, dtype: torch.dtype, norm: Any, has_prologue: bool, operands: Any) -> Results:
+    source, h = prologue(options, operands) if has_prologue else (operands["x"], operands["x"])
+    y = norm(options, source, operands.get("weight"), operands.get("bias"))
+    return {"y": _as(dtype, activated(options, operands, y)), "h": h}
+
+
+def _across_channels(options: Rowwise, operands: Any) -> Results:
+    y = _rows(options, channels_to_end(operands["x"]), operands.get("weight"), operands.get("bias"))
+    return {"y": epilogue(CHANNEL_NORM, options, operands, channels_from_end(y))}
+
+
+def _channelwise(options: Channelwise, dtype: torch.dtype, operands: Any) -> Results:
+    x, (operands, running) = operands["x"], separated(options, operands)
+    normalized, moved = _planes(options, x, operands.get("weight"), operands.get("bias"), operands, running)
+    y = _as(dtype, activated(options, operands, normalized))
     # The result has torch's layout. An exported graph, though, holds code that was written for the kernels'.
-    if not (is_exported() or (options.groups != 0 and x.is_cpu)):
-        options = options._replace(out_dtype=output_dtype(family, options, operands))
-        operands = {**operands, "x": results["y"]}
-    return results | {"y": epilogue(family, options, operands, results["y"])}
+    model = x if is_exported() or (options.groups != 0 and x.is_cpu) else normalized
+    if running is not None:
+        accept(running, moved)
+    return {"y": y if y is model else in_layout(y, is_channels_last(model))}
 
 
 def _has_operator(options: Rowwise) -> bool:
     # The tracing ONNX exporter has no rms_norm.
     return options.divisor == "std" or (options.divisor == "rms" and not torch.jit.is_tracing())
+
+
+def _is_torchs(options: Rowwise, operands: Operands) -> bool:
+    """Whether torch's function has these options and parameters."""
+    is_plain = options.groups == 1 and options.round_to is None and not options.unit_offset
+    return is_plain and options.sum_dtype is None and (options.divisor == "std" or operands.get("bias") is None)
+
+
+def _as(dtype: torch.dtype, tensor: Tensor) -> Tensor:
+    return tensor if tensor.dtype == dtype else tensor.to(dtype)
 
 
 def _are_of(dtype: torch.dtype, tensors: Any) -> bool:
@@ -63,7 +114,7 @@ def _computed_in(x: Tensor) -> torch.dtype:
 
 def _cast(x: Tensor, *tensors: Tensor | None) -> Any:
     dtype = _computed_in(x)
-    return [tensor if tensor is None or tensor.dtype == dtype else tensor.to(dtype) for tensor in tensors]
+    return [None if tensor is None else _as(dtype, tensor) for tensor in tensors]
 
 
 def _in_one_dtype(x: Tensor, *parameters: Tensor | None) -> Any:
@@ -74,13 +125,12 @@ def _in_one_dtype(x: Tensor, *parameters: Tensor | None) -> Any:
 
 
 def _rows(options: Rowwise, x: Tensor, weight: Any, bias: Any) -> Tensor:
-    shape, eps, is_centred = tuple(options.normalized_shape), options.eps, options.divisor == "std"
     if torch.jit.is_tracing():  # sizes are then tensors, and ONNX needs these to be constants
-        shape = tuple(int(size) for size in shape)
+        options = options._replace(normalized_shape=tuple(int(size) for size in options.normalized_shape))
     if options.groups != 1 or options.round_to is not None:
         grouped = widened(x) if options.groups == 1 else in_groups(options, widened(x))
-        alone = Rowwise(shape if options.groups == 1 else (grouped.shape[-1],), eps, options.divisor)
-        normalized = _rows(alone, grouped, None, None)
+        shape = options.normalized_shape if options.groups == 1 else (grouped.shape[-1],)
+        normalized = _rows(Rowwise(shape, options.eps, options.divisor), grouped, None, None)
         return with_parameters(
             options, normalized if options.groups == 1 else normalized.reshape(x.shape), weight, bias
         )
@@ -89,29 +139,40 @@ def _rows(options: Rowwise, x: Tensor, weight: Any, bias: Any) -> Tensor:
         weight = 1 + widened(weight)
     if options.out_dtype is not None and options.out_dtype.itemsize > x.dtype.itemsize:
         x = widened(x)
-    if is_centred:
-        x, weight, bias = _in_one_dtype(x, weight, bias)
-        y = F.layer_norm(x, shape, weight, bias, eps)
-        return with_exact_derivatives(ROWWISE, Rowwise(shape, eps, "std"), y, x, weight, bias)
+    if options.divisor == "std":
+        return _layer_norm(options, *_in_one_dtype(x, weight, bias))
     if bias is not None or not _are_of(x.dtype, [weight]):
         x, weight = _cast(x, x, weight)
-    y = F.rms_norm(x, shape, weight, eps)
+    return _rms_norm(options, x, weight, bias)
+
+
+def _layer_norm(options: Rowwise, x: Tensor, weight: Any, bias: Any) -> Tensor:
+    shape, eps = options.normalized_shape, options.eps
+    y = F.layer_norm(x, shape, weight, bias, eps)
+    return with_exact_derivatives(ROWWISE, Rowwise(shape, eps, "std"), y, x, weight, bias) if y.requires_grad else y
+
+
+def _rms_norm(options: Rowwise, x: Tensor, weight: Any, bias: Any) -> Tensor:
+    y = F.rms_norm(x, options.normalized_shape, weight, options.eps)
     return y if bias is None else y + bias
 
 
 def _planes(
     options: Channelwise, x: Tensor, weight: Any, bias: Any, operands: Operands, running: Running | None
-) -> Results:
+) -> tuple[Tensor, Any]:
+    """The normalized values, and where they would move `running`, which stays as it is."""
     if behind_expansion(weight) is not weight or behind_expansion(bias) is not bias:
+        if running is not None and options.per_sample:
+            raise ArgumentError("running statistics cannot be tracked together with per-sample gradients")
         if options.fixed or not options.per_sample:
             raise ArgumentError("Batch Norm has no per-sample gradients; use Group Norm or Instance Norm")
-        return {"y": F.group_norm(x, options.groups or x.shape[1], weight, bias, options.eps)}
+        return F.group_norm(x, options.groups or x.shape[1], weight, bias, options.eps), None
     if options.groups != 0:
         x, weight, bias = _in_one_dtype(x, weight, bias)
         # On channels-last input torch's CPU operator loses its accuracy.
-        return {"y": torch.group_norm(x.contiguous() if x.is_cpu else x, options.groups, weight, bias, options.eps)}
+        return torch.group_norm(x.contiguous() if x.is_cpu else x, options.groups, weight, bias, options.eps), None
     if options.fixed:
-        return {"y": _from_fixed(options.eps, x, weight, bias, operands["mean"], operands["variance"])}
+        return _from_fixed(options.eps, x, weight, bias, operands["mean"], operands["variance"]), None
     if not options.per_sample:
         return _from_batch(options.eps, x, weight, bias, running, 1)
 
@@ -119,8 +180,8 @@ def _planes(
     samples = x.shape[0]
     weight, bias = [None if parameter is None else parameter.repeat(samples) for parameter in (weight, bias)]
     planes = x.contiguous().view(1, samples * x.shape[1], -1)
-    results = _from_batch(options.eps, planes, weight, bias, running, samples)
-    return results | {"y": results["y"].view(x.shape)}
+    y, moved = _from_batch(options.eps, planes, weight, bias, running, samples)
+    return y.view(x.shape), moved
 
 
 def _for_batch_norm(x: Tensor, *tensors: Tensor | None) -> Any:
@@ -145,7 +206,7 @@ def after_torch(running: Running, moved: Tensor) -> Tensor:
     return moved_towards(running, moved) if running.momentum is None else moved
 
 
-def _from_batch(eps: float, x: Tensor, weight: Any, bias: Any, running: Running | None, sets: int) -> Results:
+def _from_batch(eps: float, x: Tensor, weight: Any, bias: Any, running: Running | None, sets: int) -> Any:
     """x has `sets` channels for each of the running statistics."""
 
     def batch_norm(mean: Any, variance: Any, momentum: float, weight: Any, bias: Any) -> Tensor:
@@ -157,16 +218,16 @@ def _from_batch(eps: float, x: Tensor, weight: Any, bias: Any, running: Running 
 
     is_single = type(sets) is int and sets == 1
     if running is None:
-        return {"y": batch_norm(None, None, 0.0, *_for_batch_norm(x, weight, bias))}
+        return batch_norm(None, None, 0.0, *_for_batch_norm(x, weight, bias)), None
     if takes_shortcuts(x):
         moved, weight, bias = _for_batch_norm(x, running.stacked(), weight, bias)
         moved = moved if is_single else moved.repeat(1, sets)
         y = batch_norm(moved[0], moved[1], momentum_for_torch(running), weight, bias)
-        return {"y": y, "moved": after_torch(running, averaged(moved))}
+        return y, after_torch(running, averaged(moved))
 
     # A graph may repeat the operator in backward, when the buffers have changed, so it must not read them.
     # The variance stays negative if the compile backend puts a kernel here, and that refuses the batch.
     mean, variance = (x.new_full((x.shape[1],), start, dtype=_computed_in(x)) for start in (0.0, -1.0))
     y = batch_norm(mean, variance, 1.0, *_cast(x, weight, bias))
     targets = torch.stack([mean, torch.where(variance < 0, torch.nan, variance)])
-    return {"y": y, "moved": moved_towards(running, averaged(targets))}
+    return y, moved_towards(running, averaged(targets))

@@ -52,10 +52,8 @@ def separated(options: Any, operands: Operands) -> tuple[Operands, Running | Non
     return {name: t for name, t in operands.items() if name not in _NAMES}, Running(*fields)
 
 
-def update(backend: str, running: Running, moments: Tensor | None) -> None:
+def update(backend: str, running: Running, moments: Tensor) -> None:
     """`moments` is (3, sets, C)."""
-    if moments is None:
-        raise ArgumentError("running statistics cannot be tracked together with per-sample gradients")
     if backend not in KERNEL_BACKENDS or _needs_standard_operators(running):
         accept(running, reference.moved_towards(running, reference.targets_of(Moments(*moments))))
     else:

@@ -18,7 +18,8 @@ import torch
 from torch import Tensor, nn
 
 from normkit import internals
-from normkit.ops.backend import FORWARD, chosen
+from normkit.ops import verdicts
+from normkit.ops.backend import IS_JIT_DISABLED, chosen, goes_by_verdicts
 from normkit.ops.engine import Launch, listeners
 from normkit.ops.library import ATTACH
 from normkit.ops.running import is_recomputing
@@ -122,7 +123,7 @@ def _tables_of(module: nn.Module) -> list[Any]:
 
 def _is_whole_call(launch: Launch, module: nn.Module, inputs: dict[str, Tensor], outputs: Any) -> bool:
     """Whether the launch got the inputs and the module's own tensors as they are, and its results were returned."""
-    if launch.backend != "cpu" or launch.family not in (ROWWISE, CHANNELWISE) or launch.results is None:
+    if IS_JIT_DISABLED or launch.family not in (ROWWISE, CHANNELWISE) or launch.results is None:
         return False
     tables, x = [vars(module), *_tables_of(module)], inputs["x"]
     if any(type(table) not in (dict, OrderedDict) for table in tables) or internals.count_function_modes():
@@ -141,12 +142,12 @@ def _is_whole_call(launch: Launch, module: nn.Module, inputs: dict[str, Tensor],
 
 def _facts_of(launch: Launch, module: nn.Module, inputs: dict[str, Tensor], keywords: dict[str, Any]) -> Facts:
     """Those that every shortcut needs."""
-    facts = Facts({name: tensor for name, tensor in launch.operands.items() if tensor is not None})
+    x, facts = inputs["x"], Facts({name: tensor for name, tensor in launch.operands.items() if tensor is not None})
     for question in internals.circumstances():
         facts.ask(*question)
-    if internals.is_any_autocast_enabled():
-        facts.ask(torch.is_autocast_enabled, "cpu")
-        facts.ask(torch.get_autocast_dtype, "cpu")
+    if internals.is_any_autocast_enabled() and torch.amp.is_autocast_available(x.device.type):
+        facts.ask(torch.is_autocast_enabled, x.device.type)
+        facts.ask(torch.get_autocast_dtype, x.device.type)
     facts.keep_attributes(chosen, "name")
     facts.keep_attributes(type(module), "forward")
     facts.keep_tables(_tables_of(module))
@@ -164,7 +165,19 @@ def _facts_of(launch: Launch, module: nn.Module, inputs: dict[str, Tensor], keyw
             facts.ask_of_operand(Tensor.size, "x", 1)
     if "running_mean" in facts.operands:  # a forward pass that backward repeats updates nothing
         facts.ask(internals.current_backward_pass)
+    if not x.is_cpu or chosen.name != "auto" or goes_by_verdicts(x):
+        _keep_choice(facts, x)
     return facts
+
+
+def _keep_choice(facts: Facts, x: Tensor) -> None:
+    """What decides the backend, and autocast's casts. The CPU's launcher refuses by itself what is not for it."""
+    facts.keep_kinds()
+    facts.ask_of_operand(getattr, "x", "is_cpu")
+    facts.ask_of_operand(Tensor.get_device, "x")
+    for axis in range(x.dim()) if verdicts.has_any_faster(x.device) else ():
+        facts.ask_of_operand(Tensor.size, "x", axis)
+    facts.ask(verdicts.known.get, x.device)
 
 
 def _items_of(table: dict[Any, Any]) -> tuple[Any, ...]:
@@ -185,7 +198,7 @@ def _compiled(launch: Launch, module: nn.Module, inputs: dict[str, Tensor], keyw
         questions=tuple(chain.from_iterable(facts.questions.values())),
         keywords=tuple(chain.from_iterable((keywords | dict.fromkeys(inputs.keys() - {"x"}, _NOTHING)).items())),
         operand_questions=tuple(part for item, answer in facts.operand_questions.items() for part in (*item, answer)),
-        launcher=FORWARD["cpu"][launch.family],
+        launcher=launch.launcher,
         options=launch.options,
         operands={**launch.operands, **dict.fromkeys(inputs)},
         wanted=launch.wanted,

@@ -38,7 +38,13 @@ def prologue(options: Rowwise, operands: Operands) -> tuple[Tensor, Tensor]:
 
 
 def epilogue(family: Family, options: Any, operands: Operands, normalized: Tensor) -> Tensor:
-    """y, from the normalized values with their weight and bias. It is zero outside the mask."""
+    """y, from the normalized values with their weight and bias."""
+    y = activated(options, operands, normalized).to(output_dtype(family, options, operands))
+    return y if family.by_rows else in_layout(y, is_channels_last(input_of(operands)))
+
+
+def activated(options: Any, operands: Operands, normalized: Tensor) -> Tensor:
+    """The values of y, in any dtype and layout. They are zero outside the mask."""
     scale, shift, skip, prelu, gate, mask = map(operands.get, ("scale", "shift", "skip", "prelu", "gate", "mask"))
     z = normalized
     if scale is not None:
@@ -52,5 +58,4 @@ def epilogue(family: Family, options: Any, operands: Operands, normalized: Tenso
     y = activate(z, options.act, options.negative_slope if prelu is None else prelu)
     if gate is not None and not options.gate_first:
         y = y * activate(widened(gate), options.gate_act)
-    y = y.to(output_dtype(family, options, operands))
-    return y if family.by_rows else in_layout(y, is_channels_last(input_of(operands)))
+    return y

@@ -76,21 +76,23 @@ def accept(running: Running, moved: Tensor) -> None:
     No value is read on the host. On a GPU each operator is a launch, so outside a graph there are only eight.
     """
     buffers = running.mean, running.variance
-    if any(buffer.dtype != moved.dtype for buffer in buffers):
-        moved = torch.stack([moved[row].to(buffer.dtype) for row, buffer in enumerate(buffers)])
+    rows = moved.unbind()
+    if not running.mean.dtype == running.variance.dtype == moved.dtype:
+        rows = tuple(row.to(buffer.dtype) for row, buffer in zip(rows, buffers, strict=True))
+        moved = torch.stack(rows)
     is_eager = takes_shortcuts(moved) and moved.numel() > 0
     accepted = torch.linalg.vector_norm(moved, torch.inf) < torch.inf if is_eager else moved.isfinite().all()
-    for row, buffer in enumerate(buffers):
+    for row, buffer in zip(rows, buffers, strict=True):
         if is_eager:
-            torch.where(accepted, moved[row].to(buffer.dtype), buffer, out=buffer)
+            torch.where(accepted, row, buffer, out=buffer)
         else:
-            buffer.copy_(torch.where(accepted, moved[row], buffer))
+            buffer.copy_(torch.where(accepted, row, buffer))
     if running.batches is not None:
         running.batches.add_(accepted if is_eager else accepted.to(running.batches.dtype))
     if running.skipped is not None:
         refused = ~accepted
         running.skipped.add_(refused)
-        running.skipped[1:].mul_(refused)
+        running.skipped[1].mul_(refused)
 
 
 def update(running: Running, moments: Moments) -> None:

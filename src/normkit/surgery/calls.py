@@ -231,6 +231,8 @@ class SequenceCall(Interceptor):
 
     def _fused(self, norm: Any, x: Any, pending: list[Any]) -> Tensor | None:
         """The norm together with the activation that comes next, which is then taken off `pending`."""
+        if type(x) is Tensor and not runs_on_kernels(x):
+            return None
         place, neighbour = len(pending), pending[-1]
         while pending and not is_fusable(pending[-1]):
             following = pending[-1]

@@ -1,8 +1,7 @@
-"""The launchers. A call is checked and planned once for each kind of operands, and their memory at every call."""
+"""The launchers. A call is planned once for each kind of operands."""
 
 import contextlib
 import functools
-import operator
 from collections.abc import Callable, Collection
 from typing import Any
 
@@ -16,14 +15,14 @@ from normkit.kernels.gpu.channelwise import plan_planes
 from normkit.kernels.gpu.plan import Plan
 from normkit.kernels.gpu.rowwise import plan_rows
 from normkit.kernels.gpu.running import plan_update
+from normkit.kernels.prepared import Launcher, Prepared, launcher_of, refuse
 from normkit.kernels.readable import readable
-from normkit.spec import checks, families, shapes
+from normkit.spec import families, shapes
 from normkit.spec.families import Family
 from normkit.spec.layout import dense_strides, is_channels_last
-from normkit.spec.operands import PLAIN_TYPES, Extent, Operand, Operands, Results
+from normkit.spec.operands import Extent, Operand, Operands, Results
 from normkit.spec.options import Options, Rowwise
 from normkit.spec.shapes import Wanted, input_of
-from normkit.spec.signature import Cache
 
 _PLANNERS: dict[Family, Callable[[Plan, Family, Any], None]] = {
     families.ROWWISE: plan_rows,
@@ -33,14 +32,6 @@ _PLANNERS: dict[Family, Callable[[Plan, Family, Any], None]] = {
     families.PLANE_AFFINE: plan_planes,
     families.UPDATE: plan_update,
 }
-
-_MOST_CALLS_OF_ONE_SHAPE = 16  # they differ in dtypes, strides and the like, and are tried in turn
-
-_is_absent = functools.partial(operator.is_, None)
-
-
-def _is_plain(tensor: Any) -> bool:
-    return type(tensor) in PLAIN_TYPES and not tensor.is_nested and internals.has_storage(tensor)
 
 
 def _wants_channels_last(family: Family, name: str, x: Tensor) -> bool:
@@ -73,7 +64,7 @@ def _is_read_in_place(family: Family, options: Any, name: str, tensor: Tensor, x
 
 
 class _Call:
-    """A planned call. `on_copies` serves it instead when an operand's memory will not do."""
+    """A planned call. `on_copies` serves it instead when an operand is misaligned."""
 
     def __init__(
         self,
@@ -89,10 +80,7 @@ class _Call:
         _PLANNERS[family](plan, family, options)
         with contextlib.nullcontext() if self.device.number is None else torch.cuda.device(self.device.number):
             self.runner = device.Runner(plan, self.device)
-        self.reads = [
-            (name, checks.reach_of(tensor), tensor.itemsize, plan.alignments.get(name, 1))
-            for name, tensor in present.items()
-        ]
+        self.reads = [(name, plan.alignments.get(name, 1)) for name in present]
         self.results = [(name, tuple(t.shape), t.stride(), t.dtype) for name, t in results.items()]
 
     def run(self, operands: Any) -> Results | None:
@@ -101,10 +89,9 @@ class _Call:
             with torch.cuda.device(number):
                 return self.run(operands)
         addresses, results = [], {}
-        for name, reach, itemsize, alignment in self.reads:
-            tensor = operands[name]
-            address = tensor.data_ptr()
-            if address % alignment or (tensor.storage_offset() + reach) * itemsize > tensor.untyped_storage().nbytes():
+        for name, alignment in self.reads:
+            address = operands[name].data_ptr()
+            if address % alignment:
                 return self.on_copies((name,), operands)
             addresses.append(address)
         for name, shape, strides, dtype in self.results:
@@ -117,32 +104,11 @@ class _Call:
         return results
 
 
-def _refuse(operands: Operands) -> None:
-    return None
-
-
 class _Launcher:
     def __init__(self, family: Family, is_backward: bool) -> None:
-        self.family, self.is_backward = family, is_backward
+        self.family, self.is_backward, self.launch = family, is_backward, launcher_of(family, self._prepare)
 
-    def launch(self, options: Options, operands: Any, wanted: Wanted) -> Results | None:
-        try:
-            key = self, options, wanted, operands["x"].shape, *operands
-            known = prepared.get(key, ())
-        except (TypeError, RuntimeError):  # an option that is no plain value, or nested input
-            return None
-        for guards, run in known:
-            if all(map(operator.call, guards, operands.values())):
-                return run(operands)
-        if not all(tensor is None or _is_plain(tensor) for tensor in operands.values()):
-            return None
-        checks.call(self.family, options, operands)
-        run = self._prepare(checks.with_plain_numbers(self.family, options), operands, wanted)
-        guards = [_is_absent if tensor is None else internals.likeness_to(tensor) for tensor in operands.values()]
-        prepared.add(key, ((guards, run), *known[: _MOST_CALLS_OF_ONE_SHAPE - 1]))
-        return run(operands)
-
-    def _prepare(self, options: Options, operands: Operands, wanted: Wanted) -> Callable[[Operands], Results | None]:
+    def _prepare(self, options: Options, operands: Operands, wanted: Wanted) -> Prepared:
         family, x = self.family, input_of(operands)
         present = {name: tensor for name, tensor in operands.items() if tensor is not None}
         if self.is_backward:
@@ -156,7 +122,7 @@ class _Launcher:
         is_too_wide = any(dtype is torch.float64 and row.name in family.streamed for row, dtype in rows.items())
         modulations = [present[name] for name in family.modulations if name in present]
         if x.numel() == 0 or is_too_wide or not all(_is_fusable(family, options, each, x) for each in modulations):
-            return _refuse
+            return refuse
         on_copies = functools.partial(self._on_copies, options, wanted)
         unreadable = [name for name, t in present.items() if not _is_read_in_place(family, options, name, t, x)]
         if unreadable:
@@ -174,11 +140,7 @@ class _Launcher:
         return self.launch(options, {**operands, **copies}, wanted)
 
 
-# For each launcher, options, shape and names of operands: the guards of those operands, and what to do if they hold.
-prepared = Cache()
-
-
-def make_launcher(family: Family, is_backward: bool) -> Callable[[Options, Operands, Wanted], Results | None]:
+def make_launcher(family: Family, is_backward: bool) -> Launcher:
     if family not in _PLANNERS:
         raise BackendError(f"the triton backend has no {family.name} kernel")
     return _Launcher(family, is_backward).launch

@@ -40,5 +40,5 @@ $(BIN)/python:
 	$(PYTHON) -m venv .venv
 
 .venv/lab .venv/dev: pyproject.toml | $(BIN)/python
-	$(BIN)/python -m pip install --quiet --editable ".[$(@F)]"
+	$(BIN)/python -m pip install --quiet --no-compile --editable ".[$(@F)]"
 	touch $@

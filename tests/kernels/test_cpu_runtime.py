@@ -25,6 +25,7 @@ def test_importing_loads_no_compiler():
 
 
 @on_x86
+@pytest.mark.skipif(torch.backends.cpu.get_cpu_capability() == "AVX2", reason="the other tests run that build")
 @pytest.mark.parametrize(
     "names",
     [

@@ -188,6 +188,20 @@ def all_variants():
     return {name: variants(call_of) for name, call_of in calls.items()}
 
 
+def needless_variants():
+    """The kernels that are compiled again for Batch Norm without gradients, or for a single row."""
+    gpu_driver.compile_only("sm_90")
+    asked, batch, layer = [], normkit.BatchNorm2d(64), normkit.LayerNorm(1024)
+    with mock.patch.object(device, "compiled", lambda *variant: asked.append(variant) or ((), 0, "")):
+        for norm, x in (batch, _half(8, 64, 8, 8)), (layer, _half(8, 1024)):
+            both_ways(norm, x, {})
+        known = set(asked)
+        with torch.no_grad(), normkit.backend("triton"):
+            batch(_half(8, 64, 8, 8))
+        both_ways(layer, _half(1, 1024), {})
+    return [variant[0].__name__ for variant in asked if variant not in known]
+
+
 def received():
     """For each launch of a call: the programs, the threads, and the arguments that NVIDIA's library would read."""
     library, build, kernels, launches = gpu_driver.stub_the_library(), triton.compile, [], []

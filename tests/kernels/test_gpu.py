@@ -213,6 +213,14 @@ def test_wide_rows_of_offset_and_constant_data(value):
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize("width", [3, 31])
+def test_the_threads_of_a_narrow_row_agree_on_its_centre(width):
+    """Each holds one value, which compiled code fuses into the sum."""
+    x = torch.randn(40, width) + 1000
+    assert_matches(lambda x: F.layer_norm(x, width), formulas.layer_norm, {"x": x}, DEVICE)
+
+
+@pytest.mark.gpu
 def test_compiles_in_a_full_graph():
     norm, x = normkit.BatchNorm1d(4).to(DEVICE), torch.randn(3, 4, 5)
     compiled = torch.compile(norm, fullgraph=True, backend="aot_eager" if DEVICE == "cpu" else "inductor")

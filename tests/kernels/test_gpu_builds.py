@@ -40,7 +40,7 @@ def assert_lean(build):
 
 @pytest.fixture(scope="module")
 def few():
-    return compiling("[received(), list(builds('sm_90', few_calls())), all_variants()]")
+    return compiling("[received(), list(builds('sm_90', few_calls())), all_variants(), needless_variants()]")
 
 
 def test_typical_kernels_are_lean(few):
@@ -74,6 +74,7 @@ def test_the_driver_gets_each_argument_in_its_place(few):
 def test_varying_lengths_compile_few_variants(few):
     for name, counts in few[2].items():
         assert max(counts.values()) <= 4, (name, counts)
+    assert few[3] == []
 
 
 @pytest.mark.heavy

@@ -109,8 +109,7 @@ class _Planner:
 
     def _moments(self) -> None:
         plan, cells, momentum = self.plan, self.sets * self.groups, self.options.momentum
-        if "statistics" not in self.tensors:
-            plan.add_table("statistics", 3 * cells, torch.float64)
+        plan.add_statistics(cells, torch.float64)
         self._add_partial(4)
         plan.launch(sweeps.moments, self.programs, self.sizes, self.runs, self.tile, only=("x", "mask", "partial"))
 
@@ -132,7 +131,8 @@ class _Planner:
             arguments, seen = (cells, Divisor(self.channels), table), ("mean", "variance", "statistics")
             self.plan.launch(pooling.adopt_moments, table.programs(cells), *arguments, only=seen)
         if self.family is not PLANE_MOMENTS:
-            self._sweep(sweeps.apply, 1 + ("skip" in self.tensors), without=("partial", "set_sums", "moments"))
+            unused = "partial", "set_sums", "moments", *(["statistics"] if "mean" in self.tensors else [])
+            self._sweep(sweeps.apply, 1 + ("skip" in self.tensors), without=unused)
 
     def backward(self) -> None:
         plan, tensors, cells, eps = self.plan, self.tensors, self.sets * self.groups, self.options.eps

@@ -54,6 +54,11 @@ class Plan:
     def add_table(self, name: str, length: int, dtype: torch.dtype = torch.float32) -> None:
         self.tables[name], self.alignments[name] = (length, dtype), VECTOR_BYTES
 
+    def add_statistics(self, cells: int, dtype: torch.dtype) -> None:
+        """Unless they are a result. Like one, they promise no alignment, so that inference needs no other variant."""
+        if "statistics" not in self.tensors:
+            self.tables["statistics"] = 3 * cells, dtype
+
     def longest_vector(self, name: str) -> int:
         """The values in one load of this tensor."""
         return VECTOR_BYTES // self.tensors[name].itemsize

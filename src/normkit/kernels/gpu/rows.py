@@ -208,7 +208,9 @@ def forward(
     if FITS:
         count = tl.cast(width, tl.float32)
         if IS.divisor == "std":  # in two parts, because the rounding of the mean alone can exceed the spread
-            centre = tl.sum(values * (1 / count), 1, keep_dims=True)
+            # Scaled against overflow, and exactly: a thread may fuse its own product into the sum, and not those of the
+            # others, so with any other factor the threads of a row would disagree on its centre.
+            centre = tl.div_rn(tl.sum(values * (1 / COLUMNS), 1, keep_dims=True), count * (1 / COLUMNS))
             values = tl.where(place[3], values - centre, 0.0)
             remainder = tl.div_rn(tl.sum(values, 1, keep_dims=True), count)
             values = tl.where(place[3], values - remainder, 0.0)

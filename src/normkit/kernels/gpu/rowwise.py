@@ -71,6 +71,8 @@ class _Planner:
         self.rows = max(side_by_side, THREADS * self.backward_elements // self.columns)
 
         self.terms = {name: terms_of(t, outer, rank) for name, t in stepped.items() if name not in self.reduced}
+        if self.count == 1 and family.by_rows:  # any step will do, and this one shares the variants of many rows
+            self.terms |= {n: [(1, self.features)] for n in self.terms if family.table[n].extent is Extent.INPUT}
         self.column_steps = {
             name: 1 if family.by_rows or self.width == 1 else t.stride(-1) for name, t in stepped.items()
         }
@@ -135,8 +137,7 @@ class _Planner:
         arguments = *self._geometry(strips, read), length, self.constants, *map(tl.constexpr, (LOADS, THREADS, vector))
         plan.launch(rows.wide_moments, self.cells * strips, *arguments, only=(*read, "h", "partial"))
 
-        if "statistics" not in self.tensors:
-            plan.add_table("statistics", 3 * self.cells)
+        plan.add_statistics(self.cells, torch.float32)
         table = TableTile.for_entries(strips)
         merged = self.cells, strips, self.options.eps, self.options.divisor, table
         plan.launch(rows.wide_statistics, table.programs(self.cells), *merged, only=("partial", "statistics"))

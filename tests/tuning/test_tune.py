@@ -1,10 +1,12 @@
 """The whole command, on Triton's interpreter, with the faults and the clock of `planted/sitecustomize.py`."""
 
 import json
+import os
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import filelock
 import pytest
 import torch
 
@@ -17,6 +19,9 @@ from normkit.tuning.catalog import kinds_to_judge
 from normkit.tuning.timing import faster_boxes
 
 pytest.importorskip("triton", reason="Triton is not installed")
+
+from normkit.tuning import worker
+
 pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="needs Triton's interpreter")
 
 CPU = torch.device("cpu")
@@ -87,7 +92,90 @@ def test_a_child_that_cannot_start_is_no_kernels_fault(tmp_path, monkeypatch, ca
     (tmp_path / "sitecustomize.py").write_text("raise SystemExit('the GPU is busy')")
     monkeypatch.syspath_prepend(tmp_path)
     assert cli.main([*COMMAND, "rms"]) == cli.FAILED
-    assert "cannot start a process on cpu" in capsys.readouterr().err and outcomes() == {}
+    assert "cannot start Triton in a process on cpu: " in capsys.readouterr().err and outcomes() == {}
+
+
+class Scripted:
+    """Stands in for a child. `script` gives the outcomes for each request in turn, and then "right"."""
+
+    script, requests, started = {}, [], 0
+
+    def __init__(self, device, replies):
+        self.is_ready, self.replies = False, replies
+        Scripted.started += 1
+        replies.put((self, {"outcome": "ready", "free": 2**40}))
+
+    def send(self, task, kind, sizes):
+        self.requests.append(f"{task} {kind.name}")
+        outcome, _, detail = (self.script.get(self.requests[-1]) or ["right"]).pop(0).partition(": ")
+        if outcome != "silent":
+            self.replies.put((self, {"outcome": outcome, "detail": detail}))
+
+    def close(self):
+        pass
+
+
+@pytest.fixture
+def script(monkeypatch):
+    monkeypatch.setattr(children, "Child", Scripted)
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: {0, 1, 2}, raising=False)
+    for name, value in ("script", {}), ("requests", []), ("started", 0):
+        monkeypatch.setattr(Scripted, name, value)
+    return Scripted.script
+
+
+def tune_quietly(*kinds, **options):
+    return normkit.tune(kinds, "float32", device="cpu", show_progress=False, **options)
+
+
+def test_only_what_crowding_can_cause_is_tried_again_alone(script):
+    script |= {"check rms": ["no room"], "check layer": ["hung"], "check l2": ["crashed: Killed"]}
+    script |= {"check rms+relu": ["wrong"], "check rms+gelu": ["crashed: an illegal memory access"]}
+    script["check rms+silu"] = ["hung", "hung"]
+    tune_quietly(*[request.split()[1] for request in script])
+    faults = {"rms+relu": "wrong", "rms+gelu": "crashed", "rms+silu": "hung"}
+    assert outcomes() == dict.fromkeys(("rms", "layer", "l2"), "right") | faults
+    assert Scripted.requests[6:8] == ["check rms", "time rms"]
+
+
+@pytest.mark.parametrize("task", ["check", "time"])
+def test_a_full_gpu_is_no_kernels_fault(script, task):
+    script[f"{task} layer"] = ["no room: out of memory"] * 2
+    with pytest.raises(OSError, match=r"no room to judge layer .* out of memory"):
+        tune_quietly("rms", "layer")
+    assert outcomes() == {"rms": "right"} and Scripted.started == 2
+
+
+@pytest.mark.parametrize(
+    "error, outcome",
+    [
+        (torch.OutOfMemoryError("CUDA out of memory"), "no room"),
+        (RuntimeError("Triton Error [CUDA]: out of memory"), "no room"),
+        (OSError(122, "Disk quota exceeded"), "no room"),
+        (RuntimeError("CUDA driver error: invalid argument"), "failed"),
+    ],
+)
+def test_a_check_that_could_not_run_has_not_passed(error, outcome, monkeypatch):
+    def check(sample):
+        if sample.operands["x"].numel() == 1024:
+            raise error
+
+    monkeypatch.setattr(worker, "check", check)
+    monkeypatch.setattr(worker.faulthandler, "dump_traceback_later", lambda *_, **__: None)
+    trial = worker.Trial(kinds_to_judge(["rms"], ["float32"])[0], [1024], CPU, 60)
+    assert worker._answer("check", trial)["outcome"] == outcome
+
+
+def test_the_time_limit_ends_work_that_has_begun(script):
+    script["time layer"] = ["silent"]
+    result = tune_quietly("rms", "layer", seconds=0)
+    assert [kind.name for kind in result.pending] == ["layer"] and outcomes() == {"rms": "right"}
+
+
+def test_with_nothing_to_judge_the_cache_is_only_read(script, monkeypatch):
+    first = tune_quietly("rms")
+    monkeypatch.delattr(filelock, "FileLock")
+    assert tune_quietly("rms") == first and Scripted.started == 1
 
 
 @pytest.mark.parametrize(

@@ -3,10 +3,13 @@
 import contextlib
 import json
 import os
+import queue
 import signal
 import subprocess
 import sys
 import tempfile
+import threading
+import time
 from collections.abc import Sequence
 from typing import Any
 
@@ -15,12 +18,30 @@ import torch
 from normkit.ops.kinds import Kind
 
 PATIENCE = 60.0  # seconds for one call with its compilation, after which its kernel counts as hung
+REPLY_MARK = "normkit replies: "  # a start-up file may print too
+
+Reply = dict[str, Any]
+
+
+class TimeIsUp(Exception):
+    pass
+
+
+def room_for_children(free_bytes: int) -> int:
+    """Each needs a core, and 5 GiB of the GPU for its context and the formula."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return max(1, min(16, cores, free_bytes // (5 * 2**30)))
 
 
 class Child:
-    def __init__(self, device: torch.device) -> None:
-        paths = os.pathsep.join(map(os.path.abspath, sys.path))  # so that it runs the same normkit and torch
-        settings = {"PYTHONPATH": paths, "TRITON_INTERPRET": "1" if device.type == "cpu" else "0"}
+    """It puts each of its replies on a queue: first that it is ready, and last how it ended."""
+
+    def __init__(self, device: torch.device, replies: "queue.SimpleQueue[tuple[Child, Reply]]") -> None:
+        settings = {
+            "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path)),  # so that it runs the same normkit and torch
+            "TRITON_INTERPRET": "1" if device.type == "cpu" else "0",
+            "TRITON_STORE_BINARY_ONLY": "1",  # the stages of thousands of variants would take most of a gigabyte
+        }
         self._errors = tempfile.TemporaryFile()  # noqa: SIM115 (`close` closes it)
         self._process: Any = subprocess.Popen(
             [sys.executable, "-P", "-m", "normkit.tuning.worker", str(device), str(PATIENCE)],
@@ -28,72 +49,96 @@ class Child:
             stdout=subprocess.PIPE,
             stderr=self._errors,
             text=True,
+            errors="replace",
             env=os.environ | settings,
             start_new_session=True,  # or Ctrl-C would end it too, and pass for a kernel's crash
         )
-        self.is_usable = True
+        self.is_ready, self._replies = False, replies
+        self._listener = threading.Thread(target=self._listen, daemon=True)
+        self._listener.start()
 
-    def failure_to_start(self) -> str | None:
-        """Waits until it is ready. What is printed before then, as by a start-up file, is skipped."""
-        if "{}\n" in iter(self._process.stdout.readline, ""):
-            return None
-        ending = self._ending()
-        return (self._last_words().strip().splitlines() or [ending["detail"]])[-1]
+    def _listen(self) -> None:
+        for line in self._process.stdout:
+            if REPLY_MARK in line and line.endswith("\n"):
+                self._replies.put((self, json.loads(line.partition(REPLY_MARK)[2])))
+        self._replies.put((self, self._ending()))
 
     def send(self, task: str, kind: Kind, sizes: Sequence[int]) -> None:
         with contextlib.suppress(OSError):  # it has died, as its reply will show
             print(json.dumps({"task": task, "kind": kind, "sizes": sizes}), file=self._process.stdin, flush=True)
 
-    def reply(self) -> dict[str, Any]:
-        line = self._process.stdout.readline()
-        reply = json.loads(line) if line.endswith("\n") else self._ending()
-        self.is_usable = reply["outcome"] not in ("crashed", "hung")
-        return reply
-
     def _last_words(self) -> str:
         self._errors.seek(0)
         return self._errors.read().decode(errors="replace")
 
-    def _ending(self) -> dict[str, Any]:
+    def _ending(self) -> Reply:
         status = self._process.wait()
         if "Timeout (" in self._last_words():  # as the watchdog says
             return {"outcome": "hung", "detail": f"one call took over {PATIENCE:g} s"}
         return {"outcome": "crashed", "detail": signal.strsignal(-status) if status < 0 else f"exit status {status}"}
 
+    def why_not_ready(self, ending: Reply) -> str:
+        """The first error that it names: a C compiler's comes before Python's, and CUDA's before its advice."""
+        lines = [line for line in self._last_words().splitlines() if line[:1].strip()]
+        errors = [line for line in lines if "error: " in line.lower()]
+        return (errors or lines[-1:] * (ending["outcome"] != "hung") or [ending["detail"]])[0]
+
     def close(self) -> None:
         self._process.kill()
-        self._process.communicate()
-        self._errors.close()
+        self._listener.join()
+        for file in self._process.stdin, self._process.stdout, self._errors:
+            with contextlib.suppress(OSError):
+                file.close()
 
 
 class Children:
-    """Several check at once, since compiling takes most of the time."""
+    """Each wait for them raises `TimeIsUp` at the deadline."""
 
-    def __init__(self, device: torch.device) -> None:
-        self._device, self._started = device, list[Child]()
-        self.most = 1
-        if device.type == "cuda":  # each needs a core, and room for a context and the largest timing
-            room = torch.cuda.get_device_properties(device).total_memory // (5 * 2**30)
-            self.most = max(1, min(16, os.cpu_count() or 1, room))
+    def __init__(self, device: torch.device, sizes: Sequence[int], deadline: float) -> None:
+        self._device, self._sizes, self._deadline = device, sizes, deadline
+        self._started: list[Child] = []
+        self._replies: queue.SimpleQueue[tuple[Child, Reply]] = queue.SimpleQueue()
+        self._most = 0
 
-    def ready(self, count: int) -> list[Child]:
-        """At most so many, and at least one."""
-        for child in [child for child in self._started if not child.is_usable]:
-            self._drop(child)
-        new = [Child(self._device) for _ in range(min(count, self.most) - len(self._started))]
-        self._started += new
-        for child in new:
-            if (failure := child.failure_to_start()) is not None:  # a GPU may admit only one process
-                self._drop(child)
-                self.most = len(self._started)
-                if not self._started:
-                    raise OSError(f"cannot start a process on {self._device}: {failure}")
-        return self._started[:count]
+    def most(self) -> int:
+        """How many may work at once. The first one tells how much of the GPU is free, so that this process need not
+        open it."""
+        if self._most == 0:
+            self._started.append(Child(self._device, self._replies))
+            self._most = room_for_children(self._next_reply()[1]["free"])
+        return self._most
 
-    def _drop(self, child: Child) -> None:
-        self._started.remove(child)
-        child.close()
+    def ask(self, task: str, kinds: Sequence[Kind]) -> dict[Kind, Reply]:
+        """Each child takes the next kind when it is free. On return, all of them rest."""
+        waiting, busy, found = list(kinds), dict[Child, Kind](), {}
+        while waiting or busy or not all(child.is_ready for child in self._started):
+            while len(self._started) < min(self.most(), len(waiting) + len(busy)):
+                self._started.append(Child(self._device, self._replies))
+            for child in self._started:
+                if waiting and child.is_ready and child not in busy:
+                    busy[child] = waiting.pop(0)
+                    child.send(task, busy[child], self._sizes)
+            child, reply = self._next_reply()
+            if child in busy:
+                found[busy.pop(child)] = reply
+        return found
+
+    def _next_reply(self) -> tuple[Child, Reply]:
+        try:
+            child, reply = self._replies.get(timeout=max(0, self._deadline - time.monotonic()))
+        except queue.Empty:
+            raise TimeIsUp from None
+        if reply["outcome"] == "ready":
+            child.is_ready = True
+        elif reply["outcome"] in ("crashed", "hung") and child in self._started:
+            if not child.is_ready:  # a GPU may admit only one process
+                self._most = len(self._started) - 1
+                if self._most == 0:
+                    raise OSError(f"cannot start Triton in a process on {self._device}: {child.why_not_ready(reply)}")
+            self._started.remove(child)
+            child.close()
+        return child, reply
 
     def close(self) -> None:
-        for child in list(self._started):
-            self._drop(child)
+        for child in self._started:
+            child.close()

@@ -56,7 +56,7 @@ class Tuning(Tabular):
             f"The verdicts are in {self.path}.",
         ]
         if self.pending:
-            notes.append(f"The time was up with {len(self.pending)} kinds to go. Run it again to continue.")
+            notes.append(f"The time was up with {len(self.pending)} kinds to go. A run without --again continues.")
         return Table(("kind", "dtype", "layout", *MODES, "check"), rows, "\n".join(notes))
 
     def to_dict(self) -> dict[str, Any]:

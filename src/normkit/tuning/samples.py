@@ -89,6 +89,15 @@ def odd_shape_for(kind: Kind, width: int) -> tuple[int, ...]:
     )
 
 
+def ragged_shape_for(kind: Kind, width: int) -> tuple[int, ...]:
+    """A small one of whole vectors, which do not fill the tiles of this width. Most models have such shapes."""
+    if _method(kind) in ROW_METHODS.values():
+        return 3, 5, shape_for(kind, width * 3 // 4, 1)[2]
+    if _is_by_channels(kind):
+        return 3, width * 3 // 4, 4, 10
+    return 3, 8, math.isqrt(width), math.isqrt(width) + 2
+
+
 class Sample:
     """The family, options and operands of one call. Words that its method does not have are left out."""
 

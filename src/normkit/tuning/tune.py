@@ -18,7 +18,7 @@ from normkit.ops.kinds import Kind
 from normkit.spec import checks
 from normkit.table import progress
 from normkit.tuning.catalog import kinds_to_judge
-from normkit.tuning.children import Children
+from normkit.tuning.children import Children, Reply, TimeIsUp
 from normkit.tuning.report import Tuning
 
 _SIZES = tuple(4**power for power in range(5, 14))  # from 1,024 values to 67 million
@@ -45,7 +45,7 @@ def tune(
         dtypes: Of the input. By default bfloat16, float16 and float32.
         device: The GPU.
         sizes: The numbers of input values to time.
-        seconds: It stops before this much time has passed, and leaves the rest to the next call.
+        seconds: It stops when this much time has passed, and leaves the rest to the next call.
         again: Also judge the kinds that have a verdict.
         show_progress: Whether to write progress to stderr.
 
@@ -59,26 +59,38 @@ def tune(
     for size in sizes:
         limits.check_count("values in a size", size, _LARGEST_SIZE)
     wanted, setup = kinds_to_judge(_names(kinds), _names(dtypes)), verdicts.setup_of(where)
-    path = verdicts.path_for(setup)
-    path.parent.mkdir(parents=True, exist_ok=True)
-
-    earlier = verdicts.read(setup)
-    # One process measures at a time, or each would spoil the others' times. Readers need no lock.
-    with filelock.FileLock(path.with_suffix(".lock")), contextlib.ExitStack() as stack:
-        stack.callback(forget_choices)
-        stored = verdicts.read(setup)
-        if again:  # and written at once, so that a call without `again` resumes this one
-            keys = {kind.key() for kind in wanted}
-            stored = {key: verdict for key, verdict in stored.items() if key not in keys or verdict != earlier.get(key)}
-            write_json(path, verdicts.contents(setup, stored))
-        pending = [kind for kind in wanted if kind.key() not in stored]
-        begin = stack.enter_context(progress("tune", len(pending), show_progress))
-        children = stack.enter_context(contextlib.closing(Children(where)))
-        for kind, verdict in _judge(pending, sorted(set(sizes)), children, start + seconds, begin):
-            stored[kind.key()] = {"faster": {mode: [] for mode in verdicts.MODES}} | verdict
-            write_json(path, verdicts.contents(setup, stored))
+    path, stored = verdicts.path_for(setup), verdicts.read(setup)
+    try:
+        if again or any(kind.key() not in stored for kind in wanted):  # otherwise the cache may be read-only
+            outdated = {kind.key(): stored.get(kind.key()) for kind in wanted if again}
+            children = Children(where, sorted(set(sizes)), start + seconds)
+            stored = _complete(setup, wanted, outdated, children, show_progress)
+    finally:
+        forget_choices()
     judged = {kind: stored[kind.key()] for kind in wanted if kind.key() in stored}
     return Tuning(setup, judged, [kind for kind in wanted if kind not in judged], path)
+
+
+def _complete(
+    setup: verdicts.Setup, wanted: list[Kind], outdated: dict[str, Any], children: Children, show_progress: bool
+) -> verdicts.Verdicts:
+    """One process does so at a time, or each would spoil the others' times. Readers need no lock."""
+    path = verdicts.path_for(setup)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with filelock.FileLock(path.with_suffix(".lock")):
+        stored = {key: verdict for key, verdict in verdicts.read(setup).items() if verdict != outdated.get(key)}
+        if outdated:  # written at once, so that a call without `again` resumes this one
+            write_json(path, verdicts.contents(setup, stored))
+        pending = [kind for kind in wanted if kind.key() not in stored]
+        with (
+            contextlib.closing(children),
+            progress("tune", len(pending), show_progress) as begin,
+            contextlib.suppress(TimeIsUp),
+        ):
+            for kind, verdict in _judge(pending, children, begin):
+                stored[kind.key()] = {"faster": {mode: [] for mode in verdicts.MODES}} | verdict
+                write_json(path, verdicts.contents(setup, stored))
+    return stored
 
 
 def _names(given: Any) -> list[str] | None:
@@ -97,24 +109,26 @@ def _device_for_triton(name: str | torch.device) -> torch.device:
     return device
 
 
-def _judge(
-    kinds: list[Kind], sizes: list[int], children: Children, deadline: float, begin: Callable[[str], None]
-) -> Iterator[tuple[Kind, dict[str, Any]]]:
-    """In rounds: each child checks one kind, all at once, and then each times its kind while the others rest."""
-    longest_round = 0.0
-    while kinds and time.monotonic() + longest_round < deadline:
-        start = time.monotonic()
-        pairs = list(zip(children.ready(len(kinds)), kinds, strict=False))
-        kinds = kinds[len(pairs) :]
-        begin(pairs[0][1].key())
-        for child, kind in pairs:
-            child.send("check", kind, sizes)
-        replies = [child.reply() for child, _ in pairs]
-        for index, ((child, kind), reply) in enumerate(zip(pairs, replies, strict=True)):
+def _judge(kinds: list[Kind], children: Children, begin: Callable[[str], None]) -> Iterator[tuple[Kind, Reply]]:
+    """In rounds. The children check together, since compiling takes most of the time. Then one times what was right."""
+    while kinds:
+        begin(kinds[0].key())
+        count = 3 * children.most() - 2  # several for each, so that few wait for the slowest
+        together, kinds = kinds[:count], kinds[count:]
+        checked = children.ask("check", together)
+        for index, kind in enumerate(together):
             if index > 0:
                 begin(kind.key())
+            reply = checked[kind]
+            if len(together) > 1 and _may_come_from_crowding(reply):
+                reply = children.ask("check", [kind])[kind]
             if reply["outcome"] == "right":
-                child.send("time", kind, sizes)
-                reply = child.reply()
+                reply = children.ask("time", [kind])[kind]
+            if reply["outcome"] == "no room":
+                raise OSError(f"no room to judge {kind.key()}; free some, or give smaller sizes. {reply['detail']}")
             yield kind, reply
-        longest_round = max(longest_round, time.monotonic() - start)
+
+
+def _may_come_from_crowding(reply: Reply) -> bool:
+    """Other faults get no second chance, since a kernel with a race might pass it. Linux kills for want of memory."""
+    return reply["outcome"] in ("hung", "no room") or reply.get("detail") == "Killed"

@@ -8,7 +8,9 @@ import re
 import sys
 import textwrap
 from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
+from stat import S_ISREG
 from typing import Any, NoReturn
 
 import torch
@@ -95,6 +97,12 @@ def _show(result: Any, json_path: str | None, **more_json: Any) -> None:
         Path(json_path).write_text(json_text(data), encoding="utf-8")
 
 
+def _save_draft(json_path: str | None, result: Any) -> None:
+    """So that a run which fails or is killed keeps what it has measured. A link or a pipe gets only the whole."""
+    if json_path not in (None, "-") and (not os.path.lexists(json_path) or S_ISREG(os.lstat(json_path).st_mode)):
+        Path(json_path).write_text(json_text(result.to_dict()), encoding="utf-8")
+
+
 def _given(options: argparse.Namespace, *names: str) -> dict[str, Any]:
     """Defaults stay with the functions."""
     return {name: getattr(options, name) for name in names if getattr(options, name) is not None}
@@ -109,8 +117,9 @@ def _bench(options: argparse.Namespace) -> int:
     if options.threads is not None:
         limits.check_count("threads", options.threads, limits.THREADS)
         torch.set_num_threads(options.threads)
+    settings = {"so_far": partial(_save_draft, options.json), **_given(options, "seconds")}
     if options.model:
-        settings = {"inductor": not options.no_compile, **_given(options, "seconds")}
+        settings["inductor"] = not options.no_compile
         _show(bench_models(options.model, options.shape, options.device, **settings), options.json)
         return 0
     if (options.layer is None) != (options.shape is None):
@@ -123,7 +132,7 @@ def _bench(options: argparse.Namespace) -> int:
         {"all": [Case.parse(options.layer, options.shape)]} if options.layer else {name: SETS[name] for name in names}
     )
     dtypes = [getattr(torch, name) for name in options.dtype or ("float32", "bfloat16")]
-    result = bench_layers(sets, dtypes, options.device, not options.no_compile, **_given(options, "seconds"))
+    result = bench_layers(sets, dtypes, options.device, not options.no_compile, **settings)
     _show(result, options.json)
     return 0 if all(timing.agrees for timing in result.timings) else FOUND_PROBLEMS
 

@@ -3,6 +3,7 @@ import itertools
 import json
 import sys
 from pathlib import Path
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -78,6 +79,14 @@ def test_bench_writes_json(run, tmp_path):
     timings = json.loads((tmp_path / "out.json").read_text())["timings"]
     assert status == 0 and "the better peer" in output and "[2/2]" in errors
     assert [set(timing["seconds"]) for timing in timings] == [{"normkit", "eager", "compile", "floor"}] * 2
+
+
+def test_a_bench_that_fails_keeps_what_it_has_measured(run, tmp_path, monkeypatch):
+    outcomes = Mock(side_effect=[{"normkit": 1.0, "eager": 2.0, "floor": 1.0}, RuntimeError("the device was lost")])
+    monkeypatch.setattr("normkit.lab.bench.layers.median_times", outcomes)
+    status, _, errors = run("bench --layer rms+residual --shape 4,33 --dtype float32 --no-compile --json out.json")
+    (timing,) = json.loads((tmp_path / "out.json").read_text())["timings"]
+    assert status == 2 and "the device was lost" in errors and timing["seconds"]["eager"] == 2
 
 
 def test_bench_a_model(run):

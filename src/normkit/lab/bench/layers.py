@@ -172,6 +172,7 @@ def bench_layers(
     device: str = "cpu",
     compiled: bool = True,
     seconds: float = 1.0,
+    so_far: Callable[[LayerTimings], object] = lambda _: None,
 ) -> LayerTimings:
     """Each case in each dtype and layout, forward and forward+backward, in training mode, for `seconds` each."""
     where = torch.device(device)
@@ -195,4 +196,5 @@ def bench_layers(
                 agrees = _agree(*results(), _TOLERANCE[dtype])
                 times = median_times(calls, where, seconds)
             timings.append(Timing(name, case.name, case.shape, *labels, backward, times, agrees))
+            so_far(LayerTimings(hardware(where), timings))
     return LayerTimings(hardware(where), timings)

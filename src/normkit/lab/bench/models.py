@@ -99,6 +99,7 @@ def bench_models(
     device: str = "cpu",
     seconds: float = 10.0,
     inductor: bool = True,
+    so_far: Callable[[ModelTimings], object] = lambda _: None,
 ) -> ModelTimings:
     """A training step and inference, for `seconds` each. Images are channels-last.
 
@@ -125,4 +126,5 @@ def bench_models(
                 torch.compiler.reset()  # or Dynamo reaches its limit of graphs for one function, and stops compiling
             peaks = measure_peaks(models["before"], functools.partial(_tasks, x=x.to(where)), where, seconds)
             timings.append(ModelTiming(name, norms, took, measured, memory, peaks))
+            so_far(ModelTimings(hardware(where), timings))
     return ModelTimings(hardware(where), timings)

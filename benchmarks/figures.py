@@ -103,8 +103,19 @@ def depth():
     depth_figure(runs).savefig(FOLDER / "placement.png")
 
 
+def doctor():
+    import transformers
+
+    name = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    texts = ["The mean and the variance of each channel are estimated from the batch.", "It rained, so we stayed in."]
+    inputs = transformers.AutoTokenizer.from_pretrained(name)(texts, return_tensors="pt", padding=True)
+    model = transformers.AutoModel.from_pretrained(name, dtype=torch.float32)
+    normkit.doctor(model, inputs).plot(FOLDER / "doctor.png")
+
+
 if __name__ == "__main__":
     cubes(FOLDER / "cubes.png")
     depth()
+    doctor()
     speed()
     experiments()

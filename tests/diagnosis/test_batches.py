@@ -69,6 +69,7 @@ def sequences(norm):
         {"src_key_padding_mask": ~VALID},
         {"mask": torch.where(VALID, 0, -torch.inf)[:, None, None]},
         {"m": VALID[:, None]},
+        {"attention_mask": VALID[:, None].expand(8, 20, 20)},
         {"lengths": LENGTHS},
         {"seq_lens": LENGTHS.tolist()},
         {"n": LENGTHS},
@@ -102,6 +103,14 @@ def test_padding_in_tokens_in_pictures_and_in_flattened_rows():
     assert codes(rows, (torch.randn(8, 20, 4), VALID)) == ["padding-in-statistics"]
 
 
+def test_padding_on_the_left_and_a_sample_that_is_all_padding():
+    model, x, valid = sequences(nn.BatchNorm1d(6)), torch.randn(8, 4, 20), VALID & (LENGTHS > 4)[:, None]
+    assert found("padding-in-statistics", model, (x * VALID[:, None]).flip(2))[0].message.startswith("46%")
+    assert found("padding-in-statistics", model, x * valid[:, None])[0].message.startswith("48%")
+    for mask in (valid, ~valid):
+        assert found("padding-in-statistics", model, x, kwargs={"mask": mask})[0].message.startswith("48%")
+
+
 def test_padding_that_stays_out_of_the_statistics():
     x, picture, norm = torch.randn(8, 4, 20), batch(8), normkit.BatchNorm1d(4)
     functions = [
@@ -121,6 +130,9 @@ def test_what_only_looks_like_padding():
         assert codes(model, x, kwargs=told) == []
     assert codes(model, x[..., :8], kwargs={"mask": torch.ones(8, 8).tril()}) == []
     assert codes(model, x, kwargs={"labels": LENGTHS}) == codes(model, F.pad(x[:, :2], (0, 0, 0, 2))) == []
+    assert codes(model, x, kwargs={"target_lengths": LENGTHS // 2}) == []
+    denoiser, latents = Lambda(lambda self, x, *rest: self.norm(x), norm=nn.GroupNorm(1, 3)), torch.randn(8, 3, 20, 20)
+    assert codes(denoiser, (latents, LENGTHS)) == codes(denoiser, (latents, x.mT, VALID)) == []  # steps; a text
     assert codes(model, x.relu()) == codes(model, F.pad(x * VALID[:, None], (3, 0))) == []
 
 
@@ -135,6 +147,9 @@ def test_the_wrong_channel_axis():
     assert verdicts(nn.Sequential(nn.Linear(5, 16), nn.InstanceNorm1d(16)), 16, 5) == ["warning"]
     assert verdicts(nn.Sequential(nn.Linear(5, 16), nn.GELU(), nn.BatchNorm1d(16)), 8, 16, 5) == ["warning"]
     assert verdicts(nn.Sequential(nn.Linear(5, 16), nn.BatchNorm1d(12)), 8, 12, 5) == ["note"]
+    recurrent = Lambda(lambda self, x: self.norm(self.gru(x)[0]), gru=nn.GRU(5, 16), norm=nn.BatchNorm1d(16))
+    assert verdicts(recurrent, 8, 16, 5) == ["warning"]
+    assert "x.movedim(2, 1)" in found("channel-axis", nn.BatchNorm3d(3), torch.randn(8, 5, 3, 4, 4))[0].fix
     found_and_fixed("channel-axis", nn.InstanceNorm1d(7), torch.randn(4, 20, 50))
 
 
@@ -157,6 +172,11 @@ def test_a_norm_that_raises_is_a_finding_only_if_that_explains_it():
         normkit.doctor(nn.BatchNorm2d(4), (batch(),))
 
 
+def test_a_trained_norm_that_gets_one_value_is_frozen():
+    model = settled(nn.BatchNorm1d(4, momentum=None), lambda: torch.randn(64, 4), steps=2)
+    assert "freeze" in found_and_fixed("degenerate", model, torch.randn(1, 4)).fix
+
+
 def test_degenerate_groups():
     model = nn.Sequential(nn.Conv2d(3, 8, 6, bias=False), nn.GroupNorm(8, 8), nn.Conv2d(8, 2, 1))
     assert found_and_fixed("degenerate", model, batch()).severity == "error"
@@ -170,6 +190,12 @@ def test_dropout_before_batch_norm(between, dropout):
     finding = found_and_fixed("dropout-before-norm", model.train(), batch(64))
     expected = 2 + (1 / (torch.pi - 1) if between is nn.ReLU else 0)  # 2 + mean²/variance
     assert finding.layer == "3" and float(finding.message.split()[9]) == pytest.approx(expected, rel=0.15)
+
+
+@pytest.mark.parametrize("second", [0.05, 0.5])
+def test_the_fix_reaches_every_dropout_since_the_last_norm(second):
+    model = nn.Sequential(nn.Dropout(0.5), nn.ReLU(), nn.Dropout(second), nn.BatchNorm2d(3))
+    assert found_and_fixed("dropout-before-norm", model, batch(64)).message.startswith("Dropout of 0.5 ")
 
 
 def test_dropout_that_does_not_shift_the_variance():

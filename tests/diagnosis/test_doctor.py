@@ -11,6 +11,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import normkit
+from normkit.lab.doctor import examine_model
 from tests.diagnosis.support import Lambda, batch, codes, healthy, llama, tokens
 from tests.surgery.models import MODELS
 
@@ -164,6 +165,11 @@ def test_a_forward_that_differentiates(create_graph):
     assert all(depth.gradient_norm for depth in report.depths)
 
 
+def test_a_model_without_a_backward_pass_still_gets_its_findings():
+    report = normkit.doctor(Lambda(lambda self, x: self.net(x).exp().add_(1), net=healthy()), (batch(2),))
+    assert {finding.code for finding in report.findings} == {"small-batch"} and "backward pass failed" in str(report)
+
+
 def test_a_teacher_that_runs_in_inference_mode():
     teacher = nn.Sequential(nn.Conv2d(3, 8, 1), nn.BatchNorm2d(8))
     model = Lambda(lambda self, x: torch.inference_mode()(self.teacher)(x), teacher=teacher)
@@ -189,6 +195,15 @@ def test_what_cannot_be_examined_is_named():
     for x in (batch(), batch().to("meta")):
         with pytest.raises(normkit.ArgumentError, match="meta device"):
             normkit.doctor(healthy().to("meta"), (x,))
+
+
+def test_the_command_starts_the_decoder_of_a_speech_model(tmp_path):
+    sizes = {"vocab_size": 9, "d_model": 12, "encoder_layers": 1, "decoder_layers": 1, "max_source_positions": 4}
+    pytest.importorskip("transformers").WhisperConfig(
+        **sizes, pad_token_id=0, decoder_start_token_id=1
+    ).save_pretrained(tmp_path)
+    report, _ = examine_model(f"hf:{tmp_path}", {"--input": [(2, 80, 8)]}, {}, None, True)
+    assert report.depths[-1].layer == "decoder.layer_norm"
 
 
 @pytest.mark.parametrize("name", ["bert", "gpt2", "gemma", "t5", "vae"])

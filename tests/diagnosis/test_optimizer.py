@@ -34,6 +34,23 @@ def test_parameters_that_the_optimizer_lacks():
     assert "missing-from-optimizer" not in codes(model, batch(), optimizer=optimizer)
 
 
+def test_fixes_keep_the_names_of_an_optimizers_parameters():
+    model = healthy()
+    optimizer = torch.optim.AdamW(model[:4].named_parameters())
+    for code in ("missing-from-optimizer", "weight-decay-on-norms"):
+        found_and_fixed(code, model, batch(), optimizer=optimizer)
+    for group in optimizer.param_groups:
+        assert [id(model.get_parameter(name)) for name in group["param_names"]] == list(map(id, group["params"]))
+
+
+def test_gains_are_not_given_to_muon():
+    model, x = nn.Sequential(nn.Linear(6, 6), nn.LayerNorm(6)), batch()
+    optimizers = [torch.optim.Adam([model[0].bias]), torch.optim.Muon([model[0].weight])]
+    assert "second optimizer" in found("missing-from-optimizer", model, x, optimizer=optimizers[1])[0].fix
+    found_and_fixed("missing-from-optimizer", model, x, optimizer=optimizers)
+    assert [len(each.param_groups) for each in optimizers] == [2, 1]
+
+
 def test_several_optimizers():
     model = healthy()
     optimizers = [torch.optim.SGD(model[:4].parameters()), torch.optim.AdamW(model[4:].parameters())]

@@ -59,7 +59,13 @@ def test_detr(training, side):
 
 
 @pytest.mark.parametrize(
-    "name", ["google-bert/bert-base-uncased", "openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"]
+    "name",
+    [
+        "google-bert/bert-base-uncased",
+        "FacebookAI/roberta-base",
+        "openai-community/gpt2",
+        "HuggingFaceTB/SmolLM2-135M-Instruct",
+    ],
 )
 def test_language_models(name):
     model, inputs = with_text(name)

@@ -4,6 +4,7 @@ import copy
 
 import pytest
 import torch
+import torch.nn.functional as F
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
@@ -90,6 +91,11 @@ def test_statistics_that_are_off_from_the_first_norm_point_to_the_preprocessing(
     assert "preprocessing" not in found("stale-statistics", model, batch())[0].fix
 
 
+def test_pictures_in_bytes_have_a_preprocessing_too():
+    model = Lambda(lambda self, x: self.net(x.float()), net=healthy()).eval()
+    assert "preprocessing" in found("stale-statistics", model, torch.randint(256, (16, 3, 6, 6)).byte())[0].fix
+
+
 def test_each_input_has_a_first_norm():
     towers = Lambda(lambda self, x, y: self.a(x) + self.b(y), a=healthy(), b=healthy()).eval()
     first = found("stale-statistics", towers, (batch(), batch() * 58))[0]
@@ -131,7 +137,7 @@ def test_constant_statistics_may_be_a_little_off():
 
 def averaged_copy(kind):
     model = nn.Sequential(nn.Conv2d(3, 8, 3, bias=False), kind(8))
-    model[1].weight.data.uniform_(0.5, 1.5)
+    next(model[1].parameters()).data.uniform_(0.5, 1.5)
     return copy.deepcopy(model).requires_grad_(False).eval()
 
 
@@ -150,10 +156,55 @@ def test_statistics_that_were_never_updated(kind, real_data):
 
 @pytest.mark.parametrize("setting, value", [("momentum", 0), ("track_running_stats", False)])
 def test_statistics_that_training_never_updates(setting, value):
-    model = averaged_copy(nn.BatchNorm2d).train()
+    model = averaged_copy(nn.BatchNorm2d).train().requires_grad_()
     assert "never-updated" not in codes(model, batch())
     setattr(model[1], setting, value)
     assert found_and_fixed("never-updated", model, batch()).severity == "warning" and getattr(model[1], setting)
+
+
+def test_an_averaged_copy_that_is_in_training_mode_or_does_not_run():
+    assert "never-updated" in codes(averaged_copy(nn.BatchNorm2d).train(), batch())
+    model = averaged_copy(nn.BatchNorm2d).train()
+    found_and_fixed("frozen-but-updating", model, batch())
+    assert codes(model, batch()) == []
+    layers = {"live": healthy(), "average": averaged_copy(nn.BatchNorm2d), "unused": nn.BatchNorm2d(3)}
+    (finding,) = normkit.doctor(Lambda(lambda self, x: self.live(x), **layers), (batch(),)).findings
+    assert (finding.code, finding.layer) == ("never-updated", "average.1")
+
+
+class HandWritten(nn.Module):
+    def __init__(self, width, is_fixed=False):
+        super().__init__()
+        self.is_fixed, self.gamma = is_fixed, nn.Parameter(torch.ones(width))
+        self.register_buffer("running_mean", torch.zeros(width))
+        self.register_buffer("running_var", torch.ones(width))
+
+    def forward(self, x):
+        mean, variance = self.running_mean, self.running_var
+        if self.training and not self.is_fixed:
+            variance, mean = torch.var_mean(x, (0, 2, 3))
+            self.running_mean.lerp_(mean.detach(), 0.1)
+            self.running_var.lerp_(variance.detach(), 0.1)
+        return ((x.movedim(1, -1) - mean) / (variance.sqrt() + 1e-5) * self.gamma).movedim(-1, 1)
+
+
+def test_a_batch_norm_that_is_not_recognized_is_judged_by_what_it_does():
+    assert found("small-batch", HandWritten(3), batch(2))[0].fix == "Replace it with a Group Norm."
+    assert codes(HandWritten(3, is_fixed=True), batch(2)) == []
+    assert "never-updated" in codes(averaged_copy(HandWritten), batch())
+    model = settled(nn.Sequential(HandWritten(3)))
+    assert codes(model, batch()) == [] and codes(model, batch() + 9) == ["stale-statistics"]
+    assert "freeze" in found_and_fixed("small-batch", model, batch(2)).fix
+
+
+def test_a_momentum_that_is_passed_to_torchs_function():
+    class Functional(HandWritten):
+        def forward(self, x):
+            return F.batch_norm(x, self.running_mean, self.running_var, self.gamma, None, self.training, self.momentum)
+
+    model, keras_like = Functional(3), HandWritten(3)
+    model.momentum = keras_like.momentum = 0.9
+    assert found_and_fixed("momentum-as-decay", model, batch()) and codes(keras_like, batch()) == []
 
 
 def test_initial_statistics_are_no_fault_of_a_new_model():

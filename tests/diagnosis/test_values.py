@@ -63,6 +63,17 @@ def test_values_that_are_not_finite_are_traced_to_their_source():
     assert found_and_fixed("nonfinite-forward", nn.LayerNorm(4, eps=0), torch.ones(2, 4)).message.endswith("eps is 0.")
 
 
+def test_nan_in_a_later_output_or_before_an_assertion():
+    def checked(self, x):
+        y = self.layer(x.log())
+        assert y.isfinite().all()
+        return y
+
+    for function in (checked, lambda self, x: (x, self.layer(x).log())):
+        model = Lambda(function, layer=nn.Linear(8, 8).requires_grad_(False))
+        assert codes(model, torch.randn(16, 8)) == ["nonfinite-forward"]
+
+
 def test_masks_and_missing_values_may_be_infinite():
     masking = Lambda(lambda self, x: torch.where(x > 0, x, -torch.inf))
     x, layers = torch.randn(16, 8).index_fill(1, torch.tensor(0), 1), {"a": nn.Linear(8, 8), "masking": masking}
@@ -86,7 +97,17 @@ def test_float16_headroom(autocast):
         assert found_and_fixed("float16-headroom", model.half(), x).severity == "warning"
     for dtype in (torch.float16, torch.bfloat16) if autocast else ():
         with torch.autocast("cpu", dtype):
-            assert ("float16-headroom" in codes(model, x)) == (dtype is torch.float16)
+            fixes = [finding.fix for finding in found("float16-headroom", model, x)]
+            assert fixes == ["Give torch.autocast dtype=torch.bfloat16."] * (dtype is torch.float16)
+
+
+def test_float16_headroom_inside_a_layer_where_a_mask_is_no_activation():
+    def attend(self, x):
+        return (x @ x.mT + torch.full((4, 4), -6e4).triu(1).half()).softmax(-1) @ x
+
+    model, x = nn.Sequential(Lambda(attend)), torch.ones(2, 4, 8).half()
+    (finding,) = found("float16-headroom", model, x * 64)
+    assert finding.layer == "0" and "0.5 times" in finding.message and codes(model, x) == []
 
 
 def test_a_channel_that_drowns_the_others():
@@ -99,6 +120,14 @@ def test_a_channel_that_drowns_the_others():
     assert codes(model, tokens()) == []
     table = torch.randn(16, 12) * torch.tensor([1e4] + [1] * 11)
     assert found("outlier-channels", nn.LayerNorm(12), table)[0].fix == "Standardize each feature."
+
+
+@pytest.mark.parametrize("size, severity", [(100, "note"), (1000, "warning")])
+def test_an_outlier_from_a_convolution(size, severity):
+    model = nn.Sequential(nn.Conv2d(3, 16, 1), normkit.ChannelNorm(16))
+    model[0].bias.data[5] = size / 2
+    (finding,) = found("outlier-channels", model, batch())
+    assert finding.severity == severity and "'0'" in finding.message + finding.fix
 
 
 def test_an_outlier_in_one_token_is_a_note():
@@ -136,6 +165,27 @@ def test_eps_under_another_name_in_momentums_place_and_beside_padding():
     assert codes(nn.LayerNorm(8), F.pad(torch.randn(4, 8), (0, 0, 0, 12))) == []
 
 
+class Norm(Lambda):
+    def __init__(self, formula):
+        super().__init__(lambda self, x: formula(x) * self.a_2, a_2=nn.Parameter(torch.ones(16)))
+
+
+@pytest.mark.parametrize(
+    "formula, harmless",
+    [
+        (lambda x: F.layer_norm(x, (16,), eps=1e-6), 0.1),
+        (lambda x: x * (x.square().mean(-1, keepdim=True) + 1e-6).rsqrt(), 0.1),
+        (lambda x: (x - x.mean(-1, keepdim=True)) / (x.std(-1, keepdim=True) + 1e-6), 1e-4),
+    ],
+)
+def test_hand_written_norms_with_a_literal_eps_and_a_gain_of_another_name(formula, harmless):
+    model, x = Norm(formula), torch.randn(4, 5, 16)
+    assert codes(model, x * harmless) == [] and codes(model, x + torch.eye(16)[3] * 5e3) == ["outlier-channels"]
+    (finding,) = normkit.doctor(model, (x * 1e-8,)).findings
+    assert finding.code == "eps-dominates" and finding.fix.startswith("In its code, set eps")
+    assert codes(model.bfloat16(), x.bfloat16()) == ["stuck-gains"]
+
+
 def test_a_trained_model_is_not_told_to_change_its_eps_lightly():
     model = nn.LayerNorm(6)
     model.weight.data.uniform_(0.5, 1.5)
@@ -161,6 +211,30 @@ def test_attention_that_saturates_in_torchs_layer(training, rows, factor):
     assert codes(model, x) == []
     model.self_attn.in_proj_weight.data[rows] *= factor
     assert [finding.layer for finding in found("saturated-attention", model, x)] == ["self_attn"]
+
+
+@pytest.mark.parametrize(
+    "weights",
+    [
+        lambda self, logits: self.softmax(logits),
+        lambda self, logits: logits.movedim(-1, 1).softmax(1),
+        lambda self, logits: ((logits / 5).tanh() * 5).softmax(-1),
+        lambda self, logits: F.pad(logits, (0, 1)).softmax(-1),
+    ],
+    ids=["module", "axis", "capped", "sink"],
+)
+def test_other_ways_to_write_attention(weights):
+    attention = Lambda(lambda self, q, k: weights(self, q @ k.mT), softmax=nn.Softmax(-1))
+    q, k = torch.randn(2, 2, 3, 12, 8)
+    assert codes(attention, (q, k)) == []
+    assert [finding.layer for finding in found("saturated-attention", attention, (q * 100, k))] == [""]
+
+
+def test_attention_with_normalized_queries_and_keys_is_told_of_their_gains():
+    norms = {"q_norm": nn.RMSNorm(8), "k_norm": nn.RMSNorm(8)}
+    model = Lambda(lambda self, x: F.scaled_dot_product_attention(self.q_norm(x), self.k_norm(x), x), **norms)
+    (finding,) = found("saturated-attention", scaled(model, {"q_norm.weight": 100}), torch.randn(2, 12, 8))
+    assert "gains of 'q_norm' and 'k_norm'" in finding.fix
 
 
 def test_a_sure_classifier_and_a_masked_key_are_no_saturation():

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from normkit.diagnosis.findings import named
 from normkit.diagnosis.observation.examine import Step, examine
 from normkit.diagnosis.observation.records import Examination
 from normkit.diagnosis.report import Diagnosis
@@ -89,21 +90,24 @@ def _named_optimizers(given: Any, model: nn.Module) -> dict[str, Optimizer]:
     if given is None:
         return {}
     is_several = isinstance(given, Sequence)
-    named = {f"optimizer[{index}]": each for index, each in enumerate(given)} if is_several else {"optimizer": given}
-    for name, each in named.items():
+    by_name = {f"optimizer[{index}]": each for index, each in enumerate(given)} if is_several else {"optimizer": given}
+    for name, each in by_name.items():
         if not hasattr(each, "param_groups"):
             raise TypeError(f"{name} must be a torch.optim.Optimizer, got {type(each).__name__}")
-    held = {parameter for each in named.values() for group in each.param_groups for parameter in group["params"]}
+    held = {parameter for each in by_name.values() for group in each.param_groups for parameter in group["params"]}
     if held.isdisjoint(model.parameters()):
         raise ArgumentError("the optimizer holds none of this model's parameters; it was made for another, or a copy")
-    return named
+    return by_name
 
 
 def _blind_spots(examination: Examination) -> Iterator[str]:
     """So that "no findings" never stands for "did not look"."""
     if examination.failure is not None:
-        yield f"The forward pass stopped in {examination.failed_layer or 'the model'!r}: {examination.failure}"
+        where, error = named(examination.failed_layer or ""), examination.failure
+        yield f"The forward pass stopped in {where}, with {type(error).__name__}: {error}"
         return
+    if examination.backward_failure is not None:
+        yield f"Gradients were not examined, since the backward pass failed: {examination.backward_failure}"
     hidden = ", or ran inside a transform of torch.func" * examination.has_hidden_calls
     unseen = {
         f"did not run{hidden}": [visit for visit in examination.norms if not visit.calls],

@@ -47,6 +47,10 @@ def for_each_norm(judge: Callable[[NormVisit], Verdict]) -> Rule:
     return rule
 
 
+def named(layer: str) -> str:
+    return repr(layer) if layer else "the model"
+
+
 def path(layer: str) -> str:
     return f"model.get_submodule({layer!r})"
 
@@ -54,6 +58,11 @@ def path(layer: str) -> str:
 def only(visit: NormVisit) -> str:
     """The argument that picks this norm in a rewrite."""
     return repr(glob.escape(visit.name))
+
+
+def set_eps(visit: NormVisit, value: float) -> str:
+    attribute = visit.eps[0] if visit.eps else None
+    return f"{path(visit.name)}.{attribute} = {value:g}" if attribute else f"In its code, set eps to {value:g}."
 
 
 def dtype_name(dtype: object) -> str:

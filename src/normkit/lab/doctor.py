@@ -5,13 +5,14 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
+import torch
 from torch import Tensor
 
 from normkit.diagnosis.checkpoint import judge_checkpoint
 from normkit.diagnosis.doctor import doctor
 from normkit.diagnosis.report import Diagnosis
 from normkit.errors import ArgumentError
-from normkit.lab.factories import build_model
+from normkit.lab.factories import Named, build_model
 from normkit.lab.files import load_state
 from normkit.lab.files.checkpoints import read_checkpoint, weights_file
 from normkit.lab.files.weights import Weights
@@ -66,7 +67,7 @@ def examine_model(
     if in_eval:
         model.eval()
     batches = {flag: batch.suited_to(model) for flag, batch in inputs.items()}
-    keywords = named.keywords(batches["--input"][0]) if len(batches["--input"]) == 1 else {}
+    keywords = _keywords(named, batches["--input"][0]) if len(batches["--input"]) == 1 else {}
     with blame_inputs(model, inputs.values(), keywords):
         report = doctor(
             model,
@@ -77,3 +78,12 @@ def examine_model(
             real_data=all(isinstance(source, Path) for source in inputs["--input"].sources),
         )
     return report, states
+
+
+def _keywords(named: Named, x: Tensor) -> dict[str, Tensor]:
+    """A model that turns speech or pictures into text is examined at its first token."""
+    config = getattr(named.model, "config", None)
+    start = getattr(config, "decoder_start_token_id", None)
+    if start is None or not x.is_floating_point():
+        return named.keywords(x)
+    return {"decoder_input_ids": torch.full((len(x), 1), start)}

@@ -21,7 +21,8 @@ _QUERIES = 64  # that are looked at, which keeps long sequences cheap
 
 class AttentionWatch:
     def __init__(self) -> None:
-        self._product_rows = 0
+        self._product_sizes: set[int] = set()  # since the last attention
+        self._uncapped: Tensor | None = None  # one of them, as it went into a tanh
 
     def see(
         self, layer: str, function: Callable[..., Any], args: Any, kwargs: Any, operands: list[Tensor], result: Any
@@ -30,17 +31,31 @@ class AttentionWatch:
         if any(operand.is_nested or not operand.numel() for operand in operands):
             return None
         if name in PRODUCTS and all(operand.dim() > 2 for operand in operands[-2:]) and result.dim() > 2:
-            self._product_rows = math.prod(result.shape[:-1])
+            self._product_sizes.add(result.numel())
+        elif name == "tanh" and result.numel() in self._product_sizes:
+            self._uncapped = operands[0]
         elif name == "softmax":
-            # A classifier or a router may rightly be sure. Attention is the softmax of a product of two activations.
-            x, dim = operands[0], args[1] if len(args) > 1 else kwargs.get("dim")
-            if dim in (-1, x.dim() - 1) and math.prod(x.shape[:-1]) == self._product_rows:
-                logits, self._product_rows = x[..., _some_queries(x), :], 0
+            return self._see_softmax(layer, operands[0], args[1] if len(args) > 1 else kwargs.get("dim"))
         elif function is F.scaled_dot_product_attention:
             logits = _logits(*args, **kwargs)
         elif function is F.multi_head_attention_forward:
             logits = _logits_of_layer(arguments_of(function, args, kwargs))
         return None if logits is None else _summary(layer, logits.float())
+
+    def _see_softmax(self, layer: str, x: Tensor, dim: int | None) -> Attention | None:
+        """A classifier or a router may rightly be sure. Attention is the softmax of a product of two activations."""
+        sizes, uncapped = self._product_sizes, self._uncapped
+        self._product_sizes, self._uncapped = set(), None
+        # A sink is one more key, which no product made.
+        if dim is None or x.dim() < 3 or sizes.isdisjoint({x.numel(), x.numel() - x.numel() // x.shape[dim]}):
+            return None
+        queries = _some_queries(x.movedim(dim, -1))
+        logits = x.movedim(dim, -1)[..., queries, :].float()
+        if uncapped is None or uncapped.shape != x.shape or not (is_visible := logits > _MASKED).any():
+            return _summary(layer, logits)
+        before = uncapped.movedim(dim, -1)[..., queries, :].float()
+        cap = logits[is_visible].abs().max() / before[is_visible].abs().max().tanh()
+        return _summary(layer, torch.where(is_visible, before * cap, logits), is_capped=True)
 
 
 def _some_queries(x: Tensor) -> Tensor:
@@ -83,7 +98,7 @@ def _logits_of_layer(given: dict[str, Any]) -> Tensor:
     return _logits(query, key)
 
 
-def _summary(layer: str, logits: Tensor) -> Attention | None:
+def _summary(layer: str, logits: Tensor, is_capped: bool = False) -> Attention | None:
     is_visible = logits > _MASKED
     has_choice = is_visible.sum(-1) >= _FEWEST_KEYS
     if not has_choice.any() or not logits.max() < math.inf:
@@ -91,4 +106,4 @@ def _summary(layer: str, logits: Tensor) -> Attention | None:
     is_one_hot = logits[has_choice].softmax(-1).amax(-1) > ONE_HOT
     ranges = (logits.amax(-1) - logits.masked_fill(~is_visible, math.inf).amin(-1)).masked_fill(~has_choice, math.nan)
     widest = ranges.nanmedian(-1).values.nan_to_num(0.0).max()
-    return Attention(layer, float(is_one_hot.float().mean()), float(ranges.nanmedian()), float(widest))
+    return Attention(layer, float(is_one_hot.float().mean()), float(ranges.nanmedian()), float(widest), is_capped)

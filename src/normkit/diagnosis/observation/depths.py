@@ -11,11 +11,13 @@ from normkit.reference.moments import widened
 
 QUANTILES = (0.05, 0.5, 0.95)
 _SAMPLED_VALUES = 4096
+# These put the features of their output on the last axis.
+FEATURES_LAST = nn.Linear, nn.Embedding, nn.MultiheadAttention, nn.RNNBase
 
 
 def has_weights(module: nn.Module) -> bool:
     is_weighted_leaf = not module._modules and isinstance(module._parameters.get("weight"), Tensor)
-    return is_weighted_leaf or isinstance(module, (nn.Linear, ConvolutionBase, nn.Embedding))
+    return is_weighted_leaf or isinstance(module, (*FEATURES_LAST, ConvolutionBase))
 
 
 def peak_of(x: Tensor) -> float:

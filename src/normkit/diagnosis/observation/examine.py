@@ -5,7 +5,6 @@ import dataclasses
 import functools
 import math
 import re
-import sys
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
@@ -16,10 +15,10 @@ from normkit.diagnosis.observation.backward import readers_of_nodes, roots_of, r
 from normkit.diagnosis.observation.functions import FunctionWatch
 from normkit.diagnosis.observation.lending import lend
 from normkit.diagnosis.observation.nonfinite import extremes
-from normkit.diagnosis.observation.recorder import Recorder
+from normkit.diagnosis.observation.recorder import Recorder, is_measurable
 from normkit.diagnosis.observation.records import Change, Examination, NormVisit
 from normkit.reference.moments import Moments
-from normkit.state import Example, tensors_in, untouched, unwrapped
+from normkit.state import Example, tensors_in, uncompiled, untouched, unwrapped
 from normkit.surgery.freeze import tracks_statistics
 from normkit.surgery.recognize import Found
 from normkit.weights.spectral_vectors import spectral_vectors
@@ -66,13 +65,7 @@ def nonfinite_names(tensors: Mapping[str, Tensor]) -> Iterator[str]:
 def _recording(model: nn.Module, norms: list[Found], step: Step) -> Iterator[tuple[Recorder, dict[Tensor, Tensor]]]:
     visits = [NormVisit(found, model.training, skipped=_skipped(found)) for found in norms]
     recorder = Recorder(Examination(visits), step.with_quantiles)
-    has_compiler = "torch._dynamo" in sys.modules  # without which nothing is compiled; importing it takes a second
-    with (
-        torch.inference_mode(False),
-        torch.enable_grad(),
-        torch.compiler.set_stance("force_eager") if has_compiler else contextlib.nullcontext(),
-        untouched(model),
-    ):
+    with torch.inference_mode(False), torch.enable_grad(), uncompiled(), untouched(model):
         recorder.attach(model)
         yield recorder, lend(model, step.state)
 
@@ -82,10 +75,11 @@ def _forward(model: nn.Module, step: Step, recorder: Recorder, flips_dropout: bo
     try:
         with FunctionWatch(recorder, flips_dropout):
             output = step.example.run(unwrapped(model))
-    except (ValueError, RuntimeError) as error:
+    except Exception as error:  # which is raised again unless a finding explains it
         examination.failure, examination.failed_layer = error, getattr(recorder.current_call, "name", None)
-    for y in [y for y in tensors_in(output) if y.is_floating_point() and y.numel() and not y.is_nested][:1]:
-        if not extremes(y)[1] < math.inf:  # logits may rightly be −∞
+    for index, y in enumerate(filter(is_measurable, tensors_in(output))):
+        high = extremes(y)[1]  # logits may rightly be −∞, and a distance beside them ∞
+        if math.isnan(high) or (index == 0 and high == math.inf):
             recorder.nonfinite.see("", "output", y)
             recorder.nonfinite.settle(is_finite=False)
     examination.nonfinite = recorder.nonfinite.origin
@@ -111,7 +105,12 @@ def _backward(model: nn.Module, output: Any, step: Step, recorder: Recorder, sta
 
     tracking = [visit for visit in examination.norms if tracks_statistics(visit.found) and visit.statistics]
     before = [[buffer.clone() for buffer in visit.found.module.buffers()] for visit in tracking]
-    run_backward(roots, readers, see_gradient)
+    try:
+        run_backward(roots, readers, see_gradient)
+    except RuntimeError as error:  # a model for inference may work in place, or call what has no derivative
+        examination.backward_failure = error
+        for depth in examination.depths:
+            depth.gradient_norm = None
     for visit, buffers in zip(tracking, before, strict=True):
         pairs = zip(visit.found.module.buffers(), buffers, strict=True)
         visit.updated_in_backward = any(not torch.equal(new.nan_to_num(), old.nan_to_num()) for new, old in pairs)

@@ -8,8 +8,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from normkit.diagnosis.observation import depths
 from normkit.diagnosis.observation.attention import PRODUCTS, AttentionWatch
+from normkit.diagnosis.observation.nonfinite import extremes
+from normkit.diagnosis.observation.norm_input import nonzero_median
 from normkit.diagnosis.observation.recorder import Call, Recorder, is_measurable, unseen
 from normkit.diagnosis.observation.records import Dropout, NormVisit
 from normkit.internals import is_transformed, unwatched
@@ -20,6 +21,7 @@ from normkit.surgery.redirect import arguments_of
 
 _DROPOUTS = F.dropout, F.dropout1d, F.dropout2d, F.dropout3d  # alpha dropout keeps the variance
 _NORMS = F.batch_norm, F.instance_norm, F.group_norm, F.layer_norm, F.rms_norm
+_LARGEST_EPS = 0.01  # that is taken for one, among the numbers that a norm adds
 _DIFFERENTIATIONS = torch.autograd.grad, torch.autograd.backward, Tensor.backward
 _FOLLOW_THE_FIRST = {*PRODUCTS, "scaled_dot_product_attention", "multi_head_attention_forward"}  # which is the query
 _SUMS = {"add", "add_", "__add__", "__iadd__", "__radd__", "addcmul"}
@@ -65,20 +67,30 @@ class FunctionWatch(Witness):
                 self._lineages.pass_on(main, result)
         if not is_measurable(first) or first.is_meta:
             return
-        if name in _FOLLOW_THE_FIRST or name == "softmax":
-            with unseen(first):
+        with unseen(first):
+            if name in _FOLLOW_THE_FIRST or name == "softmax":
                 nonfinite.see(call.name, "inside", first)  # logits that overflow are NaN after the softmax
-                if attention := self._attention.see(call.name, function, args, kwargs, operands, first):
-                    examination.attentions.append(attention)
-        elif call.is_norm and first.dtype is torch.float16 and followed:
-            # Squares that overflow leave a norm's output finite, and zero.
-            nonfinite.see(call.name, "inside", first)
-            nonfinite.settle(math.isfinite(depths.peak_of(first)))
+            if attention := self._attention.see(self._recorder.current_block, function, args, kwargs, operands, first):
+                examination.attentions.append(attention)
+            if followed and first.dtype is torch.float16:
+                self._see_float16(call, first)
+            if followed and name in _SUMS and call.visit is not None and call.visit.found.norm is None:
+                _see_eps(call.visit, followed[0], args)
+
+    def _see_float16(self, call: Call, y: Tensor) -> None:
+        low, high = extremes(y)
+        if high < torch.finfo(y.dtype).max:  # masks hold the limit itself, and negative values near it
+            self._recorder.see_float16(call.name, high)
+        if call.is_norm:  # squares that overflow leave its output finite, and zero
+            self._recorder.nonfinite.see(call.name, "inside", y)
+            self._recorder.nonfinite.settle(math.isfinite(low) and math.isfinite(high))
 
     def _see_norm(self, visit: NormVisit, function: Any, arguments: dict[str, Any]) -> None:
         visit.is_held_by_call = function is F.batch_norm and not arguments["training"]
         x, norm = arguments["input"], visit.found.norm
-        if is_measurable(x) and norm is not None and norm.tail is None:
+        visit.called = {name: arguments.get(name) for name in ("eps", "momentum")}
+        visit.called["method"] = function.__name__.removesuffix("_norm")
+        if is_measurable(x) and (norm is None or norm.tail is None):
             with unseen(x):
                 self._recorder.measure(visit, x, None)
 
@@ -88,5 +100,13 @@ class FunctionWatch(Witness):
         if (lineage := self._lineages.of(x)) is not None and rate > 0:
             is_module = getattr(call.module, "p", None) == rate and not call.module._modules
             y = y.view_as(y) if y is x and not arguments["inplace"] else y  # x may be read elsewhere, without dropout
-            self._lineages.set(y, lineage._replace(dropout=Dropout(call.name, is_module, rate, is_active)))
+            dropouts = *lineage.dropouts, Dropout(call.name, is_module, rate, is_active)
+            self._lineages.set(y, lineage._replace(dropouts=dropouts))
         return y
+
+
+def _see_eps(visit: NormVisit, spread: Tensor, summands: Any) -> None:
+    """In an unknown formula, eps may be added to the variance or to its root."""
+    small = [number for number in summands if type(number) is float and 0 < number <= _LARGEST_EPS]
+    if small and visit.added_to_eps is None:
+        visit.called["eps"], visit.added_to_eps = small[0], nonzero_median(spread)

@@ -37,7 +37,7 @@ class Lineages:
             max(lineage.padding for lineage in lineages),
             frozenset().union(*(lineage.padded_positions for lineage in lineages)),
             any(lineage.is_normalized for lineage in lineages),
-            next((lineage.dropout for lineage in lineages if lineage.dropout), None),
+            tuple(dict.fromkeys(dropout for lineage in lineages for dropout in lineage.dropouts)),
             in_place[0].features_from if in_place else None,
         )
 

@@ -15,9 +15,9 @@ _FEWEST_CHANNELS = 8  # for their median to say what is usual
 
 
 def is_rowwise(visit: NormVisit, x: Tensor) -> bool:
-    """A norm that was not recognized counts if its weight lies along the last axis of a sequence, and no other."""
-    if visit.method in (None, "custom") and not visit.statistics and visit.gain is not None:
-        return x.dim() == 3 and visit.gain.shape == x.shape[-1:] != x.shape[1:2]
+    """A norm of no known method counts if its weight lies along the last axis, and cannot lie along axis 1."""
+    if visit.method in (None, "custom", "l2") and not visit.statistics and visit.gain is not None:
+        return visit.gain.shape == x.shape[-1:] and (x.dim() == 2 or x.shape[-1:] != x.shape[1:2])
     return visit.method in ("layer", "rms", "channel")
 
 
@@ -33,7 +33,7 @@ def measure(visit: NormVisit, x: Tensor, mask: Tensor | None, lineage: Lineage) 
     return seen
 
 
-def _nonzero_median(values: Tensor) -> float | None:
+def nonzero_median(values: Tensor) -> float | None:
     """Exact zeros are padding, or the work of a ReLU."""
     values = values[values != 0]
     return float(values.median()) if len(values) else None
@@ -48,11 +48,11 @@ def _measure_rows(visit: NormVisit, x: Tensor, seen: NormInput) -> None:
     every_row = x.reshape(-1, math.prod(shape))
     rows = widened(every_row[torch.linspace(0, len(every_row) - 1, min(len(every_row), _ROWS)).long()])
     is_centred = visit.is_centred
-    seen.variance = _nonzero_median(rows.var(1, correction=0) if is_centred else rows.square().mean(1))
+    seen.variance = nonzero_median(rows.var(1, correction=0) if is_centred else rows.square().mean(1))
 
     sizes = rows[rows.any(1)].abs()
     if len(shape) == 1 and len(sizes) and shape[0] >= _FEWEST_CHANNELS:
-        peaks, usual, median = every_row.abs().amax(0), sizes.median(0).values, _nonzero_median(sizes) or math.nan
+        peaks, usual, median = every_row.abs().amax(0), sizes.median(0).values, nonzero_median(sizes) or math.nan
         peak, channel = float(peaks.max()), int(peaks.argmax())
         if math.isfinite(peak):
             seen.outlier = Outlier(channel, shape[0], peak, peak / median, float(usual[channel]) / median)
@@ -61,13 +61,13 @@ def _measure_rows(visit: NormVisit, x: Tensor, seen: NormInput) -> None:
 def _measure_planes(visit: NormVisit, x: Tensor, mask: Tensor | None, seen: NormInput) -> None:
     groups = getattr(visit.found.norm, "num_groups", None)
     if visit.method == "group" and isinstance(groups, int) and x.shape[1] % groups == 0 and mask is None:
-        seen.variance = _nonzero_median(widened(x).reshape(len(x), groups, -1).var(2, correction=0))
+        seen.variance = nonzero_median(widened(x).reshape(len(x), groups, -1).var(2, correction=0))
     elif visit.method == "instance" and x.dim() > 2:
         planes = batch_moments(x, mask, per_instance=True)
         within = planes._replace(mean=torch.zeros_like(planes.mean)).pool(0).variance  # which is what it tracks
-        seen.moments, seen.variance = planes.pool(0)._replace(variance=within), _nonzero_median(planes.variance)
+        seen.moments, seen.variance = planes.pool(0)._replace(variance=within), nonzero_median(planes.variance)
     elif visit.method == "batch" or visit.statistics:
         seen.moments = batch_moments(x, mask, per_instance=False)
-        seen.variance = _nonzero_median(seen.moments.variance)
+        seen.variance = nonzero_median(seen.moments.variance)
     if seen.moments is not None and [buffer.numel() for buffer in visit.statistics] != [x.shape[1]] * 2:
         seen.moments = None

@@ -34,6 +34,7 @@ class Call:
     operands: list[Tensor] = dataclasses.field(default_factory=list)
     peak: float = 0.0
     quantiles: tuple[float, ...] | None = None
+    running_mean: Tensor | None = None  # before it, where only a change can show that the norm measures its input
 
 
 def is_measurable(x: Any) -> TypeGuard[Tensor]:
@@ -69,6 +70,11 @@ class Recorder:
     def current_call(self) -> Call | None:
         return self._calls[-1] if self._calls else None
 
+    @property
+    def current_block(self) -> str:
+        """The module that is running or, if that is a mere softmax, the one that called it."""
+        return next((call.name for call in reversed(self._calls) if not isinstance(call.module, nn.Softmax)), "")
+
     def attach(self, model: nn.Module) -> None:
         for name, module in model.named_modules():
             if ".parametrizations." not in f".{name}.":
@@ -95,6 +101,8 @@ class Recorder:
                 visit.calls += 1
             if not is_measurable(x := args[0] if args else next(iter(kwargs.values()), None)):
                 return
+            if torch.is_autocast_enabled(kind := x.device.type if not x.is_meta else "cpu"):
+                self.examination.has_float16_autocast |= torch.get_autocast_dtype(kind) is torch.float16
             with unseen(x):
                 self.nonfinite.see(parent.name if parent else "", "inside", x)
                 if visit is not None or depths.has_weights(module):
@@ -102,10 +110,12 @@ class Recorder:
                     call.quantiles = depths.quantiles_of(x) if self.with_quantiles else None
                 if call.visit is not None:
                     self._see_norm(call.visit, x, len(args), kwargs)
+                    if call.visit.found.norm is None and call.visit.statistics and module.training:
+                        call.running_mean = call.visit.statistics[0].clone()
 
     def _see_arguments(self, name: str, model: nn.Module, args: Any, kwargs: Any) -> None:
         inputs = list(padded_inputs(model, args, kwargs))
-        self.examination.has_float_input = any(x.is_floating_point() for x, _ in inputs)
+        self.examination.reads_only_tokens = all(x.dtype in (torch.int32, torch.int64) for x, _ in inputs)
         for x, padding in inputs:
             self.lineages.set(x, Lineage(padding, frozenset(len(x) * size for size in x.shape[1:] if size > 1)))
             if is_measurable(x) and not x.is_meta and (x is inputs[0][0] or not extremes(x)[1] < math.inf):
@@ -114,7 +124,8 @@ class Recorder:
     def _see_norm(self, visit: NormVisit, x: Tensor, positional: int, kwargs: Any) -> None:
         visit.shape, norm = tuple(x.shape), visit.found.norm
         if norm is None:
-            if positional + len(kwargs) == 1 and norm_input.is_rowwise(visit, x):
+            has_its_channels = [buffer.numel() for buffer in visit.statistics[:1]] == list(x.shape[1:2])
+            if positional + len(kwargs) == 1 and (has_its_channels or norm_input.is_rowwise(visit, x)):
                 self.measure(visit, x, None)
             return
         is_combined = any(kwargs.get(key) is not None for key in ("residual", "gate")) or (
@@ -135,10 +146,16 @@ class Recorder:
         visit.input = norm_input.measure(visit, x.detach(), mask, self.lineages.of(x) or Lineage(is_normalized=True))
 
     def _peak(self, name: str, x: Tensor) -> float:
-        peak, in_float16 = depths.peak_of(x), self.examination.float16_peaks
+        peak = depths.peak_of(x)
         if x.dtype is torch.float16:
-            in_float16[name] = max(peak, in_float16.get(name, 0.0))
+            self.see_float16(name, peak)
         return peak
+
+    def see_float16(self, name: str, peak: float) -> None:
+        peaks = self.examination.float16_peaks
+        if peak >= peaks.get(name, 0.0):
+            peaks.pop(name, None)  # so that a block which peaks late comes after its layers
+            peaks[name] = peak
 
     def _after(self, module: nn.Module, args: Any, output: Any) -> None:
         if self._is_hidden() or not any(call.module is module for call in self._calls):
@@ -146,6 +163,8 @@ class Recorder:
         while (call := self._calls.pop()).module is not module:  # the model has caught an error of that call
             pass
         with unwatched():
+            if call.visit is not None and call.running_mean is not None and not call.visit.called:
+                call.visit.is_held_by_call = torch.equal(call.running_mean, call.visit.statistics[0])
             if not is_measurable(y := _first_of(output)):
                 return
             with unseen(y):
@@ -164,15 +183,16 @@ class Recorder:
         if y.requires_grad:
             y.register_hook(functools.partial(_note_gradient, depth))
 
-        is_linear = isinstance(module, (nn.Linear, nn.Embedding))
+        is_linear = isinstance(module, depths.FEATURES_LAST)
         if (lineage := self.lineages.of(y)) is not None and is_norm:
-            self.lineages.set(y, lineage._replace(is_normalized=True, dropout=None))
+            self.lineages.set(y, lineage._replace(is_normalized=True, dropouts=()))
         elif lineage is not None:
             self.lineages.set(y, lineage._replace(features_from=call.name if is_linear else None))
-        if y.dim() and not isinstance(module, ConvolutionBase):
-            channel = int(y.abs().reshape(-1, y.shape[-1]).amax(0).argmax())
-            self.examination.loudest.append(Loudest(call.name, channel, y.shape[-1], peak))
-        is_channels_first = y.dim() == 2 + (len(module.kernel_size) if isinstance(module, ConvolutionBase) else 0)
+        spatial = len(module.kernel_size) if isinstance(module, ConvolutionBase) else 0
+        if y.dim() > spatial:
+            peaks = y.abs().movedim(-1 - spatial, 0).reshape(y.shape[-1 - spatial], -1).amax(1)
+            self.examination.loudest.append(Loudest(call.name, int(peaks.argmax()), len(peaks), peak))
+        is_channels_first = y.dim() == 2 + spatial
         if isinstance(module, LINEAR_LAYERS) and is_channels_first and module.bias is not None and not y.is_inference():
             self._biased[id(y)] = call.name, weakref.ref(y), version_of(y)
 

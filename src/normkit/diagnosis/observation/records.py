@@ -1,22 +1,26 @@
 """What one observed step leaves for the rules."""
 
 import dataclasses
+import re
 from collections.abc import Callable
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor
 
 from normkit.reference.moments import Moments
+from normkit.registry import method_of
 from normkit.surgery.recognize import Found
 from normkit.weights.spectral_vectors import SpectralVectors
 
 Change = Literal["dropout flipped", "norms in eval"]
 
+_NAMES_A_SHIFT = re.compile(r"bias|beta|shift|offset")
+
 
 @dataclasses.dataclass
 class Depth:
-    """The output of one call of a norm, convolution, linear layer or embedding.
+    """The output of one call of a norm, or of a layer with weights.
 
     Attributes:
         layer: Its name in `named_modules`.
@@ -50,8 +54,8 @@ class Lineage(NamedTuple):
     padding: float = 0.0  # its share in the model's input that they come from
     padded_positions: frozenset[int] = frozenset()  # how many rows that input may have, if batch and time are one axis
     is_normalized: bool = False
-    dropout: Dropout | None = None  # since the last norm
-    features_from: str | None = None  # the linear layer or embedding whose features still lie along the last axis
+    dropouts: tuple[Dropout, ...] = ()  # since the last norm
+    features_from: str | None = None  # the layer whose features still lie along the last axis
 
 
 class Outlier(NamedTuple):
@@ -85,7 +89,10 @@ class NormVisit:
     calls: int = 0
     shape: tuple[int, ...] = ()  # of its argument
     input: NormInput | None = None
-    is_held_by_call: bool = False  # it asked torch for the running statistics, whatever its mode
+    is_held_by_call: bool = False  # it used its running statistics, whatever its mode
+    # What it was seen to do, which also serves where its code was not recognized.
+    called: dict[str, Any] = dataclasses.field(default_factory=dict)  # torch's function: "method", "eps", "momentum"
+    added_to_eps: float | None = None  # at the median
     biased_source: str | None = None  # the layer with a bias whose output only this norm reads
     updated_in_backward: bool = False
     skipped: tuple[int, int] = (0, 0)
@@ -97,7 +104,10 @@ class NormVisit:
 
     @property
     def method(self) -> str | None:
-        return self.found.norm.method if self.found.norm else None
+        if self.found.norm is not None:
+            return self.found.norm.method
+        by_class = getattr(method_of(self.found.module), "name", "batch" if self.statistics else None)
+        return self.called.get("method", by_class)
 
     @property
     def statistics(self) -> list[Tensor]:
@@ -110,7 +120,9 @@ class NormVisit:
     @property
     def gain(self) -> Tensor | None:
         weight = self.found.norm.weight if self.found.norm else None
-        return self.found.module._parameters.get("weight") if weight is None else weight
+        own = self.found.module._parameters
+        others = (parameter for name, parameter in own.items() if not _NAMES_A_SHIFT.search(name))
+        return own.get("weight", next(others, None)) if weight is None else weight
 
     @property
     def is_centred(self) -> bool:
@@ -118,21 +130,23 @@ class NormVisit:
         return self.found.norm is not None and self.found.norm.is_centred and self.method != "custom"
 
     @property
-    def eps(self) -> tuple[str, float] | None:
-        """With the name of its attribute, which differs from one library to the next."""
+    def eps(self) -> tuple[str | None, float] | None:
+        """With the name of its attribute, which differs from one library to the next. A literal has none."""
         held = {name: value for name, value in vars(self.found.module).items() if "eps" in name.lower()}
-        value = getattr(self.found.norm, "eps", None)
+        value = getattr(self.found.norm, "eps", self.called.get("eps"))
         if value is None and isinstance(self.found.module, torch.nn.RMSNorm):
             return "eps", torch.finfo(torch.float32).eps
         named = [(name, each) for name, each in held.items() if type(each) in (int, float) and value in (None, each)]
-        return next(iter(named), None)
+        return next(iter(named), (None, value) if isinstance(value, (int, float)) else None)
 
     @property
     def measures_its_input(self) -> bool:
         """As against using running statistics."""
         norm = self.found.norm
-        if norm is None or norm.is_fixed or self.is_held_by_call:
+        if self.method is None or self.is_held_by_call or (norm is not None and norm.is_fixed):
             return False
+        if norm is None:
+            return self.found.module.training or not self.statistics
         return self.found.module.training or norm.running_mean is None or norm.ignores_mode
 
 
@@ -143,6 +157,7 @@ class Attention(NamedTuple):
     one_hot_share: float
     logit_range: float  # from the smallest logit to the largest, for the median query
     widest_range: float  # likewise, in the head where that is widest
+    is_capped: bool  # by a tanh. The numbers are then from before it
 
 
 class Origin(NamedTuple):
@@ -155,7 +170,7 @@ class Origin(NamedTuple):
 
 
 class Loudest(NamedTuple):
-    """Where a layer's output has its largest magnitude, along the last axis."""
+    """Where a layer's output has its largest magnitude, among its channels."""
 
     layer: str
     channel: int
@@ -173,7 +188,8 @@ class Examination:
     float16_peaks: dict[str, float] = dataclasses.field(default_factory=dict)  # as `Depth.peak`, of float16 tensors
     optimizers: dict[str, torch.optim.Optimizer] = dataclasses.field(default_factory=dict)  # by how a fix names them
     has_real_data: bool = True
-    has_float_input: bool = True
+    reads_only_tokens: bool = False
+    has_float16_autocast: bool = False
     has_residuals: bool = False
     has_closed_gate: bool = False  # a parameter that starts at zero holds the gradient back, and is about to move
     has_finite_loss: bool = True
@@ -182,6 +198,7 @@ class Examination:
     nonfinite_parameter: str | None = None  # the first, looked for only if an activation is not finite
     failure: Exception | None = None  # what the forward pass raised
     failed_layer: str | None = None
+    backward_failure: Exception | None = None
     # The moments of each norm's input in one more forward pass, which is run only if a rule asks.
     moments_with: Callable[[Change], dict[str, Moments]] = lambda change: {}
 

@@ -9,7 +9,7 @@ from torch import nn
 from normkit.diagnosis.findings import Finding, Verdict, for_each_norm, only, path
 from normkit.diagnosis.observation.records import Examination, NormVisit
 from normkit.layers.batch_norm import SyncBatchNorm
-from normkit.registry import METHODS
+from normkit.registry import METHODS, method_of
 
 # Batch Norm's ImageNet error rises by 1 point at 8 images, 4 at 4 and 11 at 2 (Wu and He, 2018).
 SMALL_BATCH = 8
@@ -49,9 +49,16 @@ def has_learned_statistics(visit: NormVisit) -> bool:
     """Many checkpoints lack the count of batches, which then begins again."""
     if not visit.statistics or has_initial_statistics(visit):
         return False
-    count, momentum, gain = batches_seen(visit), getattr(visit.found.module, "momentum", None) or 0.1, visit.gain
+    count, momentum, gain = batches_seen(visit), getattr(visit.found.module, "momentum", 0.1), visit.gain
     is_gain_trained = gain is not None and not gain.is_meta and float(gain.detach().std(correction=0)) > TRAINED_GAINS
-    return count == 0 or count * max(momentum, 0.01) >= SETTLED or is_gain_trained
+    return count == 0 or momentum is None or count * max(momentum, 0.01) >= SETTLED or is_gain_trained
+
+
+def swap(visit: NormVisit, target: str, chosen: str) -> str:
+    """`chosen` is empty, or one more argument."""
+    if visit.found.norm is None:
+        return f"Replace it with a {target.title()} Norm."
+    return f'normkit.swap(model, "{visit.method}", "{target}"{chosen})'
 
 
 def _samples(visit: NormVisit) -> int:
@@ -85,9 +92,8 @@ def small_batch(examination: Examination) -> Iterator[Finding]:
     is_uniform = len(small) == len(over_the_batch) and len(trained) in (0, len(small))
     for visit in small:
         module, chosen = visit.found.module, "" if is_uniform else f", {only(visit)}"
-        message = (
-            f"Batch statistics come from {sizes[visit.name]} samples; below {SMALL_BATCH} their noise costs accuracy."
-        )
+        samples = f"{sizes[visit.name]} sample{'s' * (sizes[visit.name] > 1)}"
+        message = f"Batch statistics come from {samples}; below {SMALL_BATCH} their noise costs accuracy."
         is_corrected = visit.method == "batch-renorm" and (module.r_max, module.d_max) != (1, 0)
         message += " Batch Renorm corrects for much of that." * is_corrected
         if _available_samples(visit) >= SMALL_BATCH:
@@ -99,7 +105,7 @@ def small_batch(examination: Examination) -> Iterator[Finding]:
             fix = f"normkit.freeze(model{chosen})"
         else:
             message += " After the swap, the model has to be trained."
-            fix = f'normkit.swap(model, "{visit.method}", "group"{chosen})'
+            fix = swap(visit, "group", chosen)
         yield Finding("small-batch", visit.name, "note" if is_corrected else "warning", message, fix)
 
 
@@ -134,4 +140,6 @@ def padding_in_statistics(visit: NormVisit) -> Verdict:
         f"# `valid` has shape {(shape[0], *shape[2:])}, and is False at the padding.\n"
         f"with normkit.masked(model, valid, {only(visit)}):\n    ...  # run the model here"
     )
+    if not visit.called and method_of(visit.found.module) is None:  # a formula of its own, which `masked` cannot reach
+        fix = f"Replace it with normkit's {visit.method} norm, and pass that a mask=."
     return "warning", message, fix

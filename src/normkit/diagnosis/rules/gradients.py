@@ -8,7 +8,7 @@ import torch
 from normkit.diagnosis.findings import Finding
 from normkit.diagnosis.observation.records import Depth, Examination
 from normkit.diagnosis.rules.batches import has_initial_statistics
-from normkit.diagnosis.rules.precision import FLOAT16_LIMIT, WIDER_RANGE, cause_of
+from normkit.diagnosis.rules.precision import FLOAT16_LIMIT, cause_of, wider_range
 from normkit.diagnosis.rules.scales import rescaling
 from normkit.diagnosis.rules.statistics import RECALIBRATE, broken_channels
 from normkit.diagnosis.rules.wiring import degenerate
@@ -24,14 +24,14 @@ def _size(depth: Depth) -> float:
 
 
 def gradient_flow(examination: Examination) -> Iterator[Finding]:
-    if any(map(broken_channels, examination.norms)):
-        return
     reached = [depth for depth in examination.depths if depth.gradient_norm is not None]
+    if not reached or any(map(broken_channels, examination.norms)):
+        return
     # The largest of a few layers at each end, since a residual branch may rightly start with almost no gradient.
     few = min(3, len(reached) // 8 + 1)
     if any(not math.isfinite(_size(depth)) for depth in reached) or examination.nonfinite is not None:
         yield _nonfinite(examination, reached)
-    elif reached and not any(map(_size, reached[:few])) and not examination.has_closed_gate:
+    elif not any(map(_size, reached[:few])) and not examination.has_closed_gate:
         yield from _zero(examination, reached)
     elif flowing := list(filter(_size, reached)):
         yield from _out_of_range(examination, max(flowing[:few], key=_size), max(flowing[-few:], key=_size))
@@ -39,16 +39,15 @@ def gradient_flow(examination: Examination) -> Iterator[Finding]:
 
 def _nonfinite(examination: Examination, reached: list[Depth]) -> Finding:
     if (origin := examination.nonfinite) is not None:
-        cause, fix = cause_of(origin, examination)
-        message = f"No usable gradient can come from a forward pass that is not finite from here on. {cause}"
-        return Finding("exploding-gradient", origin.layer, "error", message.strip(), fix)
+        message = "No usable gradient can come from a forward pass that is not finite from here on."
+        return Finding("exploding-gradient", origin.layer, "error", message, cause_of(origin, examination)[1])
     overflowed = [depth for depth in reached if not math.isfinite(_size(depth))]
     message = f"Gradients are not finite in {len(overflowed)} layers, of which backward reaches this one first."
     largest = max((size for size in map(_size, reached) if size < math.inf), default=0.0)
     if not examination.has_finite_loss:
         fix = "The loss itself is not finite. Look in it for the logarithm of 0, or a mean over no targets."
     elif overflowed[-1].layer in examination.float16_peaks and largest > FLOAT16_LIMIT / GRADIENT_RANGE:
-        fix = WIDER_RANGE
+        fix = wider_range(examination)
     elif largest > GRADIENT_RANGE * _size(reached[-1]):
         fix = rescaling(examination)
     else:
@@ -65,7 +64,7 @@ def _zero(examination: Examination, reached: list[Depth]) -> Iterator[Finding]:
         reached[count - 1].layer in examination.float16_peaks
         and _size(reached[min(count, len(reached) - 1)]) < FLOAT16_GRADIENT
     ):
-        fix = f"# Scale the loss with torch.amp.GradScaler, or:\n{WIDER_RANGE}"
+        fix = f"# Scale the loss with torch.amp.GradScaler, or:\n{wider_range(examination)}"
     elif count < len(reached) and _size(reached[count]) < _size(reached[-1]) / GRADIENT_RANGE:
         fix = rescaling(examination)
     else:

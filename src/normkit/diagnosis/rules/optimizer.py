@@ -6,13 +6,18 @@ from typing import Any
 
 from torch import Tensor
 
-from normkit.diagnosis.findings import Finding, Severity, dtype_name, path
+from normkit.diagnosis.findings import Finding, Severity, dtype_name
 from normkit.diagnosis.observation.records import Examination, NormVisit
 
 # Without an optimizer to ask. Adam moves a parameter by about its learning rate, and this is a usual one.
 USUAL_STEP = 1e-4
 # Settings by which an optimizer keeps what rounding would lose.
 _COMPENSATES = re.compile(r"kahan|stochastic|master")
+_MOVING_NAMES = (
+    '        names = dict(zip(held, group["param_names"]))\n'
+    "        for part in (group, changes):\n"
+    '            part["param_names"] = [names[p] for p in part["params"]]\n'
+)
 
 Group = dict[str, Any]
 
@@ -37,15 +42,24 @@ def missing_from_optimizer(examination: Examination) -> Iterator[Finding]:
     for visit in examination.norms if examination.optimizers else ():
         if missing := [name for name, parameter in _trained(visit).items() if parameter not in groups]:
             message = (
-                f"The optimizer lacks its {' and '.join(missing)}, so training cannot change that. "
-                "It may have been made before this layer was added or replaced."
+                f"The optimizer lacks its {' and '.join(missing)}, which training thus leaves unchanged. "
+                "It may have been made before this layer was added or replaced. If that is meant, freeze the layer."
             )
-            fix = (
-                f"norm = {path(visit.name)}\n"
-                f"missing = [{', '.join(f'norm.get_parameter({name!r})' for name in missing)}]\n"
-                f'{list(examination.optimizers)[-1]}.add_param_group({{"params": missing, "weight_decay": 0.0}})'
+            names = [f"{visit.name}.{name}".lstrip(".") for name in missing]
+            yield Finding("missing-from-optimizer", visit.name, "warning", message, _adding(names, examination))
+
+
+def _adding(parameters: list[str], examination: Examination) -> str:
+    """To the last optimizer that can take them. Muon takes only matrices."""
+    for name, optimizer in reversed(examination.optimizers.items()):
+        if "muon" not in type(optimizer).__name__.lower():
+            entry = "model.get_parameter(name)"
+            entry = f"(name, {entry})" if "param_names" in optimizer.param_groups[0] else entry
+            return (
+                f"missing = [{entry} for name in {parameters}]\n"
+                f'{name}.add_param_group({{"params": missing, "weight_decay": 0.0}})'
             )
-            yield Finding("missing-from-optimizer", visit.name, "warning", message, fix)
+    return "Give them to a second optimizer, such as torch.optim.Adam."
 
 
 def weight_decay_on_norms(examination: Examination) -> Iterator[Finding]:
@@ -65,6 +79,7 @@ def weight_decay_on_norms(examination: Examination) -> Iterator[Finding]:
             f"A weight decay of {float(decay):g} pulls {len(decayed)} parameters of norms towards 0, from this layer "
             "on. They set a scale and hold little capacity, so most recipes exempt them."
         )
+        is_named = "param_names" in examination.optimizers[optimizer].param_groups[0]
         fix = (
             "# Before making the learning-rate scheduler:\n"
             f"kinds = {kinds}\n"
@@ -75,6 +90,7 @@ def weight_decay_on_norms(examination: Examination) -> Iterator[Finding]:
             "    if moved := [p for p in held if p in exempt]:\n"
             '        group["params"] = [p for p in held if p not in exempt]\n'
             '        changes = {"params": moved, "weight_decay": 0.0}\n'
+            f"{_MOVING_NAMES * is_named}"
             f"        {optimizer}.add_param_group(group | changes)"
         )
         yield Finding("weight-decay-on-norms", first.name, "warning", message, fix)
@@ -103,7 +119,7 @@ def stuck_gains(examination: Examination) -> Iterator[Finding]:
             continue
         message = (
             f"Its weight is {dtype_name(gain.dtype)}, in which a step of {step:.1e} rounds to nothing for "
-            f"{stuck:.0%} of the values, so it cannot learn."
+            f"{stuck:.0%} of the values, so they cannot grow."
         ) + " Pass optimizer= to judge by your own step." * (not group)
         fix = "# Before making the optimizer. torch.autocast keeps the speed.\nmodel.float()"
         severity: Severity = "warning" if group or visit.is_model_training else "note"

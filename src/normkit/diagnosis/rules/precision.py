@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 import torch
 
-from normkit.diagnosis.findings import Finding, Verdict, dtype_name, first_of, for_each_norm, path
+from normkit.diagnosis.findings import Finding, Verdict, dtype_name, first_of, for_each_norm, path, set_eps
 from normkit.diagnosis.observation.records import Examination, NormVisit, Origin
 from normkit.diagnosis.rules.scales import rescaling
 from normkit.diagnosis.rules.statistics import broken_channels
@@ -15,7 +15,12 @@ FLOAT16_LIMIT = torch.finfo(torch.float16).max
 HEADROOM = 4
 
 BACK_TO_A_CHECKPOINT = "Go back to a checkpoint from before training diverged."
-WIDER_RANGE = "model.bfloat16()  # or dtype=torch.bfloat16 in autocast"
+
+
+def wider_range(examination: Examination) -> str:
+    if examination.has_float16_autocast:
+        return "Give torch.autocast dtype=torch.bfloat16."
+    return "model.bfloat16()" + "  # and likewise its input" * (not examination.reads_only_tokens)
 
 
 def nonfinite_forward(examination: Examination) -> Iterator[Finding]:
@@ -37,12 +42,14 @@ def cause_of(origin: Origin, examination: Examination) -> tuple[str, str]:
     if origin.place == "input":
         return "", "Mend the input, as torch.nan_to_num does."
     if examination.nonfinite_parameter is not None:
-        return f"The parameter {examination.nonfinite_parameter!r} is already NaN or infinite.", BACK_TO_A_CHECKPOINT
+        cast = " If the cast to float16 did it, load the weights in bfloat16." * (origin.dtype is torch.float16)
+        cause = f"The parameter {examination.nonfinite_parameter!r} is already NaN or infinite."
+        return cause, BACK_TO_A_CHECKPOINT + cast
     for visit in examination.norms:
         if visit.name == origin.layer and visit.eps is not None and visit.eps[1] == 0:
-            return "Its eps is 0.", f"{path(visit.name)}.{visit.eps[0]} = 1e-5"
+            return "Its eps is 0.", set_eps(visit, 1e-5)
     if origin.is_overflow and origin.dtype is torch.float16:
-        return f"It computes in float16, which ends at {FLOAT16_LIMIT:,.0f}.", WIDER_RANGE
+        return f"It computes in float16, which ends at {FLOAT16_LIMIT:,.0f}.", wider_range(examination)
     finite = [depth.peak for depth in examination.depths if depth.peak < torch.inf]
     if max(finite, default=0) > torch.finfo(origin.dtype).max ** 0.5 and origin.dtype is not torch.float16:
         return f"Before it, values have grown to {max(finite):.1e}.", rescaling(examination)
@@ -67,9 +74,8 @@ def large_activations(examination: Examination) -> Iterator[Finding]:
                 fix = "Keep the model in float32 or bfloat16. It is not safe in float16."
                 yield Finding("large-activations", large[0], "note", message, fix)
             else:
-                yield Finding(
-                    "float16-headroom", large[0], "warning", message + " Another input may overflow.", WIDER_RANGE
-                )
+                message += " Another input may overflow."
+                yield Finding("float16-headroom", large[0], "warning", message, wider_range(examination))
             return
 
 

@@ -1,9 +1,10 @@
 """Values of the wrong size: far below eps, far above the other channels, or too large for a softmax."""
 
 import math
+import re
 from collections.abc import Iterator
 
-from normkit.diagnosis.findings import Finding, Verdict, first_of, for_each_norm, path
+from normkit.diagnosis.findings import Finding, Verdict, first_of, for_each_norm, set_eps
 from normkit.diagnosis.observation.attention import ONE_HOT
 from normkit.diagnosis.observation.records import Examination, NormVisit, Outlier
 from normkit.diagnosis.rules.batches import has_learned_statistics
@@ -17,34 +18,38 @@ LARGEST_USUAL_EPS = 1e-3  # Keras's. A larger one may be a momentum, passed in i
 # The largest value over the median one. With one 8-bit scale for both, the median rounds to 0 from 254 on.
 # Pretrained ViT stays under 900, and BERT, GPT-2 and SmolLM2 reach 1,900, 3,300 and 14,000.
 OUTLIER_RATIO = 1000
-# The median magnitude of one channel over that of all values. The most among those models and DETR is 112.
-DOMINANT_RATIO = 1000
+# The median magnitude of one channel over that of all values. Pretrained T5 reaches 28, and RoBERTa 193.
+LARGE_RATIO, DOMINANT_RATIO = 30, 500
 # The share of queries that attend to one key alone, and that share times the range of the median query's logits.
 # Either can be high in health: pretrained DETR has a share of 0.99 and a range of 94, but the product stays under 30.
 SATURATED_SHARE, SATURATED_RANGE = 0.5, 50
 # The range in a single head. DETR's widest is 190.
 WIDEST_RANGE = 1000
 
+_NAMES_QUERIES_OR_KEYS = re.compile(r"(^|_)(q|k|qk|query|key)(_|$)")
+
 
 @for_each_norm
 def eps_dominates(visit: NormVisit) -> Verdict:
-    variance = visit.input.variance if visit.input else None
+    is_known = visit.method != "l2" and (visit.found.norm is not None or "method" in visit.called)
+    variance = visit.input.variance if visit.input and is_known else visit.added_to_eps
     if visit.eps is None or variance is None:
         return None
     if visit.statistics and not visit.measures_its_input:
         variance = float(visit.statistics[1].median())
-    attribute, eps = visit.eps
+    eps = visit.eps[1]
     if not eps > EPS_RATIO * variance > 0:
         return None
-    size = math.sqrt(variance / (variance + eps))
+    what = "spread" if not is_known else "variance" if visit.is_centred else "mean square"
+    size = f"{'at most ' * (not is_known)}{math.sqrt(variance / (variance + eps)):.2g}"
     message = (
-        f"Its eps of {eps:g} is {eps / variance:.3g} times the {'variance' if visit.is_centred else 'mean square'} of "
-        f"its input, at the median, so it leaves values {size:.2g} of their normalized size."
+        f"Its eps of {eps:g} is {eps / variance:.3g} times the {what} of its input, at the median, "
+        f"so it leaves values {size} of their normalized size."
     )
-    fix = f"{path(visit.name)}.{attribute} = {min(1e-5, 10.0 ** math.floor(math.log10(variance / 100))):g}"
+    fix = set_eps(visit, min(1e-5, 10.0 ** math.floor(math.log10(variance / 100))))
     is_serious = eps > LARGEST_USUAL_EPS or eps > SERIOUS_EPS_RATIO * variance
     if not has_moved(visit.gain):
-        return "warning" if is_serious else "note", message, fix + "  # or scale up its input"
+        return "warning" if is_serious else "note", message, f"{fix}\n# Or scale up its input."
     # Running statistics show that it was trained on such input. Weight decay kills many channels of small networks.
     is_as_trained = has_learned_statistics(visit) and eps <= LARGEST_USUAL_EPS
     caution = "# The model is trained. If it was with this eps, leave it.\n"
@@ -54,16 +59,22 @@ def eps_dominates(visit: NormVisit) -> Verdict:
 def outlier_channels(examination: Examination) -> Iterator[Finding]:
     """One finding for the model, since a residual stream carries the same channels to every norm."""
     found = [(v.name, v.input.outlier) for v in examination.norms_in_order if v.input and v.input.outlier]
+    massive = [(layer, outlier) for layer, outlier in found if outlier.peak_ratio > OUTLIER_RATIO]
+    large = [(layer, outlier) for layer, outlier in found if outlier.usual_ratio > LARGE_RATIO]
     if dominant := [(layer, outlier) for layer, outlier in found if outlier.usual_ratio > DOMINANT_RATIO]:
         layer, outlier = dominant[0]
         message = (
-            f"In most rows of its input, channel {outlier.channel} is {outlier.usual_ratio:.1e} times the median "
+            f"In most rows of its input, channel {outlier.channel} is {outlier.usual_ratio:,.0f} times the median "
             f"value, so the norm all but erases the other {outlier.width - 1}.{first_of(len(dominant), 'norms')}"
         )
         source = _source_of(outlier, layer, examination)
         fix = f"Scale down output channel {outlier.channel} of {source!r}, or go back to a checkpoint before it grew."
-        yield Finding("outlier-channels", layer, "warning", message, fix if source else "Standardize each feature.")
-    elif rare := [(layer, outlier) for layer, outlier in found if outlier.peak_ratio > OUTLIER_RATIO]:
+        if source is None and all(depth.layer == layer for depth in examination.depths[:1]):
+            fix = "Standardize each feature."
+        elif source is None:
+            fix = f"Scale down what writes to channel {outlier.channel} before it, or standardize that input feature."
+        yield Finding("outlier-channels", layer, "warning", message, fix)
+    elif rare := massive or large:
         layer, outlier = rare[0]
         source = _source_of(outlier, layer, examination)
         message = (
@@ -88,17 +99,20 @@ def _source_of(outlier: Outlier, norm: str, examination: Examination) -> str | N
 def saturated_attention(examination: Examination) -> Iterator[Finding]:
     worst = {each.layer: each for each in sorted(examination.attentions, key=lambda each: each.widest_range)}
     for layer in dict.fromkeys(each.layer for each in examination.attentions):
-        _, share, usual, widest = worst[layer]
+        _, share, usual, widest, is_capped = worst[layer]
         if not ((share > SATURATED_SHARE and share * usual > SATURATED_RANGE) or widest > WIDEST_RANGE):
             continue
         message = (
             f"{share:.0%} of its queries give one key over {ONE_HOT:.0%} of their attention, and pass back hardly any "
             f"gradient. The median query's logits span {usual:,.0f}, and {widest:,.0f} in the worst head."
-        )
+        ) + " That is before the tanh that caps them, which saturates in its turn." * is_capped
         fix = (
             "Check that the logits are divided by √(head width). If they grew in training, normalize the queries and "
             "the keys, each with normkit.RMSNorm(head_width), or lower the learning rate."
         )
+        own = [visit.name for visit in examination.norms if visit.calls and visit.name.rpartition(".")[0] == layer]
+        if bounding := [repr(name) for name in own if _NAMES_QUERIES_OR_KEYS.search(name.rpartition(".")[2])]:
+            fix = f"Check the factor on the logits, and scale down the gains of {' and '.join(bounding)}."
         yield Finding("saturated-attention", layer, "warning", message, fix)
 
 

@@ -13,6 +13,7 @@ from normkit.diagnosis.rules.batches import (
     has_initial_statistics,
     has_learned_statistics,
     sees_padding,
+    swap,
 )
 from normkit.internals import NormBase
 from normkit.reference.moments import Moments
@@ -38,10 +39,12 @@ def is_updating(visit: NormVisit) -> bool:
 
 
 def recalibration(visit: NormVisit) -> str:
-    """`recalibrate` passes over a layer that is frozen, or in eval mode inside a training model."""
+    """`recalibrate` passes over a layer that is frozen, unknown, or in eval mode inside a training model."""
     module, fix = visit.found.module, RECALIBRATE
     if not tracks_statistics(visit.found):
         return "Its statistics are constants: load them again, and prepare the input as it was when they were measured."
+    if visit.shape and visit.found.norm is None and not visit.called:
+        return "Reset its statistics, and run training batches through it in training mode."
     if visit.is_model_training and not getattr(module, "training_when_unfrozen", module.training):
         fix = f"{path(visit.name)}.train(); {fix}; {path(visit.name)}.eval()"
     if isinstance(module, Frozen):
@@ -84,7 +87,12 @@ def frozen_but_updating(visit: NormVisit) -> Verdict:
     message = (
         f"Its {len(parameters)} parameters are frozen, but in training mode each batch still moves its statistics."
     )
-    return "warning", message, f"normkit.freeze(model, {only(visit)})"
+    # Initial statistics are not worth keeping.
+    return (
+        "warning",
+        message,
+        f"{RECALIBRATE}; " * has_initial_statistics(visit) + f"normkit.freeze(model, {only(visit)})",
+    )
 
 
 @for_each_norm
@@ -97,19 +105,22 @@ def updated_twice(visit: NormVisit) -> Verdict:
     message = f"One forward pass calls it {visit.calls} times, so its statistics blend {visit.calls} distributions."
     if has_learned_statistics(visit) or visit.method is None:
         return "warning", message, f"normkit.freeze(model, {only(visit)})  # or give each call a norm of its own"
-    return "warning", message, f'normkit.swap(model, "{visit.method}", "group", {only(visit)})'
+    return "warning", message, swap(visit, "group", f", {only(visit)}")
 
 
 @for_each_norm
 def momentum_as_decay(visit: NormVisit) -> Verdict:
     """A momentum of 1 is no decay, since that would never update. Meta-learning sets it on purpose."""
     momentum = getattr(visit.found.module, "momentum", None)
-    has_torchs_meaning = isinstance(visit.found.module, NormBase) and tracks_statistics(visit.found)
-    if not has_torchs_meaning or momentum is None or not HIGHEST_MOMENTUM < float(momentum) < 1:
+    if momentum is None or not tracks_statistics(visit.found):
+        return None
+    has_torchs_meaning = isinstance(visit.found.module, NormBase) or visit.called.get("momentum") == momentum
+    if not has_torchs_meaning or not HIGHEST_MOMENTUM < float(momentum) < 1:
         return None
     message = (
-        f"Its momentum is {float(momentum):g}, so the last batch alone makes up {float(momentum):.1%} of its running "
-        "statistics. In torch the momentum is the weight of the new batch; in Keras and Flax, that of the old value."
+        f"Its momentum is {float(momentum):g}, so the last batch alone makes up {100 * float(momentum):g}% of its "
+        "running statistics. In torch the momentum is the weight of the new batch; in Keras and Flax, that of the old "
+        "value."
     )
     return (
         "warning" if is_updating(visit) else "note",
@@ -165,8 +176,14 @@ def never_updated(examination: Examination) -> Iterator[Finding]:
     is_trained = any(map(has_moved, gains))
     for visit in examination.norms:
         module, fix = visit.found.module, recalibration(visit)
-        if not (visit.calls and tracks_statistics(visit.found) and has_initial_statistics(visit)) or is_updating(visit):
+        if not (tracks_statistics(visit.found) and has_initial_statistics(visit)):
             continue
+        # Its gain was trained elsewhere, if it does not run here or takes no gradient.
+        is_copy = has_moved(visit.gain) and not (visit.calls and getattr(visit.gain, "requires_grad", True))
+        if not is_copy and (is_updating(visit) or not visit.calls):
+            continue
+        if not visit.calls:
+            fix = "Copy the buffers to it too, or call normkit.recalibrate on the copy that holds it."
         if getattr(module, "momentum", None) == 0:
             fix = f"{path(visit.name)}.momentum = 0.1; {fix}"
         if not getattr(module, "track_running_stats", True):
@@ -201,7 +218,7 @@ def stale_statistics(examination: Examination) -> Iterator[Finding]:
                 continue
         message, fix = str(off), recalibration(visit)
         is_catching_up = has_initial_statistics(visit) or (is_updating(visit) and not has_learned_statistics(visit))
-        if is_first and examination.has_float_input and not is_catching_up:
+        if is_first and not examination.reads_only_tokens and not is_catching_up:
             message += (
                 " No norm comes before this one, so the likely cause is the preprocessing: the input's range, mean, "
                 "standard deviation or order of channels."

@@ -3,9 +3,9 @@
 import math
 from collections.abc import Iterator
 
-from normkit.diagnosis.findings import Finding, Verdict, for_each_norm, only, path
+from normkit.diagnosis.findings import Finding, Verdict, for_each_norm, named, only, path
 from normkit.diagnosis.observation.records import Examination, NormVisit
-from normkit.diagnosis.rules.batches import ranks_of, uses_the_batch
+from normkit.diagnosis.rules.batches import has_learned_statistics, ranks_of, uses_the_batch
 from normkit.diagnosis.rules.statistics import is_updating, recalibration
 from normkit.internals import InstanceNormBase, unbatched_rank
 from normkit.registry import names_with_weight_along
@@ -38,6 +38,7 @@ def degenerate(visit: NormVisit) -> Verdict:
         values, fix = positions, f'normkit.swap(model, "instance", "layer", {only(visit)})'
     elif norm.method == "batch" and uses_the_batch(visit) and not ranks_of(visit.found.module)[1]:
         values, fix = shape[0] * positions, f'normkit.swap(model, "batch", "layer", {only(visit)})'
+        fix = f"normkit.freeze(model, {only(visit)})" if has_learned_statistics(visit) else fix
     else:
         values = shape[1] if norm.method == "channel" and len(shape) > 1 else 0
     message = f"On input of shape {visit.shape} each group is one value, so the output does not depend on its size."
@@ -61,7 +62,8 @@ def _wrong_axis(visit: NormVisit, has_failed: bool) -> Verdict:
         or visit.method not in names_with_weight_along("channels")
     ):
         return None
-    is_last, transposed = seen.shape[-1] == channels, "norm(x.movedim(-1, 1)).movedim(1, -1)"
+    axis = next((axis for axis in (-1, *range(2, len(seen.shape))) if seen.shape[axis] == channels), None)
+    transposed = f"norm(x.movedim({axis or -1}, 1)).movedim(1, {axis or -1})"
     fix = f"Move the channels to axis 1 for the call: {transposed}."
     if _is_unbatched(visit) and visit.shape[1] == channels:
         if len(visit.shape) == 2:
@@ -74,30 +76,27 @@ def _wrong_axis(visit: NormVisit, has_failed: bool) -> Verdict:
             )
             return "error" if has_failed else "warning", message, fix
     elif seen.shape[1] != channels:
-        is_harmless = not (has_failed or is_last)
-        if is_last or (is_harmless and visit.method == "instance"):
+        if axis or (not has_failed and visit.method == "instance"):
             message = f"It has {channels} channels, but axis 1 of its input of shape {seen.shape} has {seen.shape[1]}."
-            fix = fix if is_last else f"{path(visit.name)}.num_features = {seen.shape[1]}  # if axis 1 is the channels"
+            fix = fix if axis else f"{path(visit.name)}.num_features = {seen.shape[1]}  # if axis 1 is the channels"
             return "error" if has_failed else "warning", message, fix
     elif len(seen.shape) > 2 and seen.shape[-1] > 1 and (source := seen.lineage.features_from) is not None:
         message = f"It takes axis 1 of {seen.shape} for the channels, but {source!r} put its features on the last axis."
-        if is_last:
+        if axis == -1:
             return "warning", message, fix
         # A mixer's linear layers run along time on purpose.
-        return (
-            "note",
-            message,
-            f"If axis 1 holds positions, give the norm {seen.shape[-1]} channels and call {transposed}.",
-        )
+        return "note", message, f"If axis 1 holds positions, move the last axis there, for {seen.shape[-1]} channels."
     return None
 
 
 def dropout_before_norm(examination: Examination) -> Iterator[Finding]:
     """The variance shift of Li et al., 2019. It is measured, since a wide layer in between can average it away."""
     for visit in examination.norms:
-        seen, dropout = visit.input, visit.input.lineage.dropout if visit.input else None
-        if seen is None or seen.moments is None or dropout is None or not tracks_statistics(visit.found):
+        seen = visit.input
+        if seen is None or seen.moments is None or not seen.lineage.dropouts or not tracks_statistics(visit.found):
             continue
+        dropouts = seen.lineage.dropouts
+        dropout = max(reversed(dropouts), key=lambda each: each.rate)
         if dropout.is_active != is_updating(visit):  # then the norm sees in training what it sees in eval
             continue
         if (flipped := examination.moments_with("dropout flipped").get(visit.name)) is None:
@@ -106,13 +105,15 @@ def dropout_before_norm(examination: Examination) -> Iterator[Finding]:
         ratio = float((noisy.variance / clean.variance).nanmedian())
         if not ratio > (DROPOUT_VARIANCE if dropout.rate > LIGHT_DROPOUT else LIGHT_DROPOUT_VARIANCE):
             continue
+        others = f", with {len(dropouts) - 1} more," * (len(dropouts) > 1)
         message = (
-            f"Dropout of {dropout.rate:g} in {dropout.layer or 'the model'!r} makes the variance here {ratio:.2f} "
-            "times what it is in eval mode, and the running variance learns the former."
+            f"Dropout of {dropout.rate:g} in {named(dropout.layer)}{others} makes the variance here "
+            f"{ratio:.2f} times what it is in eval mode, and the running variance learns the former."
         )
         if dropout.is_active:
-            others = f"move it behind the last Batch Norm, or end training with {recalibration(visit)}"
-            fix = f"{path(dropout.layer)}.p = 0.0\n# Or {others}" if dropout.is_module else f"Remove it, {others}."
+            ways = f"move it behind the last Batch Norm, or end training with {recalibration(visit)}"
+            fix = "".join(f"{path(each.layer)}.p = 0.0\n" for each in dropouts) + f"# Or {ways}"
+            fix = fix if all(each.is_module for each in dropouts) else f"Remove it, {ways}."
         else:
             learned = float((visit.statistics[1].cpu().flatten() / clean.variance).nanmedian())
             if not (examination.has_real_data and learned > ratio**0.5):  # nearer to the clean variance

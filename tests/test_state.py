@@ -53,3 +53,15 @@ def test_a_change_to_a_tensor_too_large_to_copy_is_reported(monkeypatch):
     model = Restless()
     with pytest.raises(normkit.ArgumentError, match=r"shape \(3, 3\) in place"), state.untouched(model):
         model(torch.ones(3))
+
+
+def test_an_example_may_hold_a_cache_with_a_history():
+    class Appending(nn.LayerNorm):
+        def forward(self, x, cache):
+            cache.layers[0].keys = cache.layers[0].keys.add_(1) * 2
+            return super().forward(x) + cache.layers[0].keys
+
+    cache, source = Cache(), torch.ones(1, requires_grad=True)
+    keys = cache.layers[0].keys = source * 3
+    state.Example.of((torch.zeros(3), cache)).run(Appending(3)).sum().backward()
+    assert cache.layers[0].keys is keys and keys.item() == 3 and source.grad is None

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
 from normkit.errors import ArgumentError
 from normkit.internals import ConvolutionBase, is_dynamo_imported, tree_leaves, tree_map
@@ -51,7 +52,17 @@ def _copied(argument: Any) -> Any:
     if isinstance(argument, Tensor):
         leaf = argument.detach().clone()
         return leaf.requires_grad_().clone() if argument.requires_grad else leaf
-    return argument if callable(argument) else copy.deepcopy(argument)
+    with _CopyingValues():
+        return argument if callable(argument) else copy.deepcopy(argument)
+
+
+class _CopyingValues(TorchFunctionMode):
+    """torch refuses a deep copy of a tensor with a history, such as those in a model's cache of keys and values."""
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if function is Tensor.__deepcopy__ and not args[0].is_leaf:
+            return _copied(args[0])
+        return function(*args, **kwargs or {})
 
 
 def with_gradients_if_needed(run: Callable[[], Result]) -> Result:

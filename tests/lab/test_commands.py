@@ -166,7 +166,7 @@ def test_doctor_judges_every_copy_in_a_checkpoint_without_a_model(run):
         ("spectral-vectors", "ema.4"),
     ]
     status, output, _ = run("doctor last.ckpt --weights-key model")
-    assert status == 0 and "Examined 1 norms: no findings" in output
+    assert status == 0 and "Examined 1 norm: no findings" in output
     assert "choose from 'model', 'ema'" in run("doctor last.ckpt --weights-key swa")[2]
 
 

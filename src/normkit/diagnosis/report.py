@@ -86,7 +86,7 @@ class Diagnosis(Tabular):
         found = (
             ", ".join(f"{count} {severity}{'s' * (count > 1)}" for severity, count in counts.items()) or "no findings"
         )
-        footer = f"Examined {self.norms} norms: {found}."
+        footer = f"Examined {self.norms} norm{'s' * (self.norms != 1)}: {found}."
         if self.shifts:
             most = max(self.shifts, key=lambda shift: abs(shift.median) + abs(shift.range - 1))
             footer += (

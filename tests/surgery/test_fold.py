@@ -90,6 +90,13 @@ def test_fold_an_untraceable_model_that_runs_the_pair_twice():
     torch.testing.assert_close(model(x), expected)
 
 
+def test_a_norm_that_gets_its_input_by_keyword():
+    model, x = folding_block(lambda m, x: m.norm(input=m.conv(x))), torch.randn(2, 4, 4)
+    expected = model(x)
+    assert normkit.fold(model, (x,)).changed == ["norm"]
+    torch.testing.assert_close(model(x), expected)
+
+
 def test_fold_leaves_an_earlier_state_dict_alone():
     model = network().eval()
     state = model.state_dict()

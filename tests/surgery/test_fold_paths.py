@@ -100,6 +100,34 @@ def through_a_filled_list(m, x, other=False):
     return functools.reduce(lambda y, layer: layer(y), layers, x)
 
 
+def by_class(m, x, other=False):
+    for layer in m.stack:
+        x = layer(x)
+        if other and isinstance(layer, nn.BatchNorm1d):
+            return x
+    return x
+
+
+def through_a_default(m, x, other=False):
+    steps = [lambda y, layer=layer: layer(y) for layer in m.stack]
+    return steps[0](x) if other else m.stack(x)
+
+
+def by_the_batch(m, x, other=False):
+    m.norm.train(other)
+    y = m.norm(m.conv(x))
+    m.norm.eval()
+    return y
+
+
+def hooked(m, x, other=False):
+    taken = []
+    if other:
+        with m.conv.register_forward_hook(lambda layer, args, y: taken.append(y)):
+            m(x)
+    return sum(taken, m.norm(m.conv(x)))
+
+
 def apply_if(condition, layer, x):
     return layer(x) if condition else x
 
@@ -125,10 +153,19 @@ PARTING = {
     "another axis": lambda m, x, other=False: m.norm(m.conv(x[..., :2].repeat(1, 1, 2)).transpose(1, 1 + other)),
     "or a default": lambda m, x, other=False: m.stack[: other or 3](x),
     "its parameters": lambda m, x, other=False: F.conv1d(x, *m.conv.parameters()) if other else m.norm(m.conv(x)),
+    "its state": lambda m, x, other=False: m.norm(m.conv(x)) * (m.conv.state_dict()["bias"][0] if other else 1),
+    "a named tensor": lambda m, x, other=False: (
+        m.norm(m.conv(x)) * (m.get_buffer("norm.running_var")[0] if other else 1)
+    ),
+    "if it has one": lambda m, x, other=False: m.norm(m.conv(x)) * (getattr(m.norm, "bias", X)[0] if other else 1),
+    "the norm's parameters": lambda m, x, other=False: (
+        m.norm(m.conv(x)) * (sum(m.norm.parameters())[0] if other else 1)
+    ),
     "a dict": lambda m, x, other=False: {False: m.norm, True: abs}[other](m.conv(x)),
 }
 FUNCTIONS = early_return, collected, broken_off, in_place, after_an_error, carried_over, through_a_closure
-PARTING |= {function.__name__: function for function in (*FUNCTIONS, through_a_filled_list)}
+FUNCTIONS += through_a_filled_list, by_class, through_a_default, hooked
+PARTING |= {function.__name__: function for function in FUNCTIONS}
 
 
 def assert_stays_apart(model, call):
@@ -141,6 +178,10 @@ def assert_stays_apart(model, call):
 @pytest.mark.parametrize("forward", PARTING.values(), ids=PARTING)
 def test_an_argument_that_parts_the_pair(forward):
     assert_stays_apart(built(forward), lambda model: model(X, True))
+
+
+def test_an_argument_that_sets_the_norms_mode():
+    assert "changes its mode" in str(normkit.fold(built(by_the_batch), (X,)))
 
 
 def test_an_attribute_that_parts_the_pair():
@@ -161,6 +202,22 @@ def replaces_an_item(m, x):
     m._modules["norm"] = m.norms[len(x) % 2]
 
 
+def sets_the_data(m, x):
+    m.conv.weight.data = x
+
+
+def sets_the_eps(m, x):
+    m.norm.eps = x
+
+
+def builds_a_layer(m, x):
+    m.conv = nn.Conv1d(4, 4, 1)
+
+
+def deletes_the_norm(m, x):
+    del m.norm
+
+
 METHODS = {
     "the output": lambda m, x: m.conv(x),
     "the norm": lambda m, x: m.norm(x),
@@ -175,6 +232,15 @@ METHODS = {
     "the weight with no required argument": lambda m, x=X: x.mT @ m.conv.weight[..., 0],
     "the weight itself": lambda m, x=None: m.conv.weight,
     "a partial method": functools.partialmethod(early_return, other=True),
+    "a function for later": lambda m, x: lambda y: m.conv(y),
+    "a value to store": lambda m, x=None: setattr(m, "size", m.conv.weight.norm()),
+    "fusing": lambda m, x=None: m.conv.weight * m.norm.running_var.rsqrt().view(-1, 1, 1),
+    "initializing": lambda m, x=None: nn.init.zeros_(m.conv.weight),
+    "copying a weight in": lambda m, x: m.conv.weight.data.copy_(x),
+    "other data": sets_the_data,
+    "another eps": sets_the_eps,
+    "another layer": builds_a_layer,
+    "no norm": deletes_the_norm,
 }
 
 
@@ -238,7 +304,7 @@ def test_a_second_method_that_cannot_be_closed():
 
 ON_THE_CLASS = {
     "static": staticmethod(lambda owner, x: owner.conv(x)),
-    "static with the norm": staticmethod(lambda model, x: model.norm(x)),
+    "static with the norm": staticmethod(lambda owner, x: owner.norm(x)),
     "class": classmethod(lambda cls, owner, x: owner.conv(x)),
 }
 
@@ -263,13 +329,9 @@ def test_a_property_that_reads_the_weight():
 
 
 def test_methods_that_are_no_paths_stay_open():
-    def reset(m, scale=1.0):
-        m.conv.weight.data.copy_(scale * m.conv.weight.sign())
-        return m
-
     model = built(
-        reset=reset,
-        fused=lambda m: m.conv.weight * m.norm.running_var.rsqrt().view(-1, 1, 1),
+        hold=lambda m: [parameter.requires_grad_(False).numel() for parameter in m.conv.parameters()],
+        zero_last=lambda m: nn.init.zeros_(m.norm.weight) if hasattr(m.norm, "weight") else None,
         dtype=property(lambda m: m.conv.weight.dtype),
         unit=staticmethod(lambda x, dim: x / x.norm(dim=dim)),
     )
@@ -312,12 +374,66 @@ def test_a_method_that_puts_another_norm_in_its_place():
     def use_second(m):
         m.norm = m.norm_1
 
-    def second(model):
-        model = copy.deepcopy(model)
+    model = built(use_second=use_second)
+    assert normkit.fold(model, (X,)).changed == ["norm"]
+    with pytest.raises(normkit.ArgumentError, match="cannot be called"):
         model.use_second()
+
+
+def test_a_method_that_adds_a_domain():
+    def add(m):
+        m.norms.append(nn.BatchNorm1d(4))
+
+    model = built(lambda m, x, domain=0: m.norms[domain](m.conv(x)), add=add)
+    del model.norms[1]
+    assert normkit.fold(model, (X,)).changed == ["norms.0"]
+    with pytest.raises(normkit.ArgumentError, match="cannot be called"):
+        model.add()
+
+
+def test_a_method_that_puts_a_step_between_the_two():
+    def activate(m):
+        m.between = nn.ReLU()
+
+    def activated(model):
+        model = copy.deepcopy(model)
+        model.activate()
         return model(X)
 
-    assert_stays_apart(built(use_second=use_second), second)
+    model = built(lambda m, x: m.norm(m.between(m.conv(x))), activate=activate)
+    model.between = nn.Identity()
+    assert_stays_apart(model, activated)
+
+
+def test_a_method_that_replaces_both():
+    def prune(m):
+        m.conv = nn.Identity()
+        m.norm = nn.Identity()
+
+    model = built(prune=prune)
+    assert normkit.fold(model, (X,)).changed == ["norm"]
+    model.prune()
+    assert model(X) is X
+
+
+def test_a_second_head_that_the_forward_never_calls():
+    model = built()
+    model.head = nn.Sequential(model.conv, model.norm_0)
+    assert_stays_apart(model, lambda model: model.head(X))
+
+
+def test_a_container_that_holds_the_layer_and_is_only_indexed():
+    model = built(lambda m, x: m.norm(m.stem[0](x)))
+    model.stem = nn.Sequential(nn.Conv1d(4, 4, 1))
+    assert normkit.fold(model, (X,)).changed == ["norm"]
+
+
+def test_a_method_of_a_mixin_from_another_file():
+    def first(m, x):
+        return next(m.children())(x)
+
+    first.__module__ = "mixins"
+    assert "Net.first" in str(normkit.fold(built(first=first), (X,)))
 
 
 def test_a_method_that_builds_another_norm():
@@ -367,6 +483,15 @@ def test_a_linear_layer_at_another_rank(norm):
     assert all(str(node.target).startswith("aten.") for node in exported.graph.nodes if node.op == "call_function")
     for form in (exported.module(), compiled, torch.fx.symbolic_trace(model), torch.jit.trace(model, rows)):
         torch.testing.assert_close(form(rows), expected)
+    with pytest.raises(RuntimeError, match="number of dimensions"):
+        torch.jit.trace(model, rows)(X)
+
+
+def test_a_convolution_without_a_batch_axis():
+    model, x = built(), torch.randn(2, 4, 4)
+    assert model(x[0]).shape == (4, 4) and normkit.fold(model, (x,)).changed == ["norm"]
+    with pytest.raises(normkit.ArgumentError, match="rank 3; at rank 2"):
+        model(x[0])
 
 
 def test_a_trusted_example_leaves_no_guard():

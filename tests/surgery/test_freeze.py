@@ -1,4 +1,5 @@
 import copy
+import io
 import itertools
 import pickle
 
@@ -31,6 +32,18 @@ def test_freeze_survives_train_and_copies(accelerated):
     assert normkit.unfreeze(model).changed == ["1"]
     model(torch.randn(2, 3, 4, 5))
     assert model[1].num_batches_tracked == 1 and model[1].weight.requires_grad
+
+
+@pytest.mark.filterwarnings("ignore::FutureWarning")
+def test_a_freeze_survives_scripting():
+    model, x = network(), torch.randn(2, 3, 4, 5)
+    normkit.freeze(model, "1")
+    scripted = torch.jit.script(model)
+    scripted.train()(x)
+    assert model[1].num_batches_tracked == 0 and model[5].num_batches_tracked == 1
+    torch.jit.save(scripted.eval(), file := io.BytesIO())
+    loaded = torch.jit.load(io.BytesIO(file.getvalue()))
+    torch.testing.assert_close(torch.jit.freeze(loaded.eval())(x), model.eval()(x))
 
 
 def lightnings_revert(model):
@@ -78,6 +91,9 @@ def test_a_freeze_that_could_not_hold_is_refused():
     block.dropout = nn.Dropout()
     first, second = normkit.freeze(nn.Sequential(AlwaysTraining(2), block))
     assert "in eval mode too" in first.detail and "its own mode" in second.detail and block.training
+    holder = nn.Module()  # as in an exported graph
+    holder.running_mean, holder.running_var = nn.Buffer(torch.zeros(2)), nn.Buffer(torch.ones(2))
+    assert "only holds the tensors" in str(normkit.freeze(holder))
 
 
 @pytest.mark.parametrize("targets", [["group"], ["switchable"], ["group", "batch"]])

@@ -1,4 +1,5 @@
 import copy
+from collections import namedtuple
 
 import pytest
 import torch
@@ -76,6 +77,11 @@ CLEAR = {
     "required": (lambda m, x, mask: m.norm(x[mask]), [X, MASK, CLASSES], 1),
     "a tuple of arguments": (masking, (X, MASK), 1),
     "a dict": (masking, {"x": X, "mask": MASK, "label": CLASSES, "file": "a.png"}, 1),
+    "a named tuple": (
+        lambda m, x, scale=None, mask=None: masking(m, x, mask),
+        namedtuple("Batch", "x mask")(X, MASK),
+        1,
+    ),
     "the dict itself": (lambda m, batch, **options: m.norm(batch["image"]), {"image": X}, 3),
     "all of *args": (lambda m, *parts: m.norm(torch.cat(parts)), [X, X + 2], 4),
 }
@@ -88,6 +94,8 @@ AMBIGUOUS = {
     "**kwargs": (lambda m, x, **kwargs: m.norm(x), [X, MASK]),
     "a mask where labels go": (lambda m, x, labels=None, mask=None: m.norm(x), [X, MASK]),
     "another key": (masking, {"x": X, "padding": MASK}),
+    "numbers under another key": (masking, {"x": X, "lengths": [2, 2]}),
+    "labels for a conditional model": (lambda m, x, y=None: m.norm(x), {"x": X, "label": CLASSES}),
     "no key fits": (lambda m, x: m.norm(x), {"image": X}),
     "the list itself": (lambda m, batch: m.norm(batch[0]), [X, MASK]),
 }
@@ -113,6 +121,22 @@ def test_inputs_says_how_to_read_a_batch(inputs):
     model = module_with(masking, norm=nn.BatchNorm1d(2))
     normkit.recalibrate(model, [[X, MASK, CLASSES]], inputs=inputs)
     assert model.norm.running_mean.tolist() == [1, 2]
+
+
+def test_a_stream_of_unknown_length():
+    class Stream(torch.utils.data.IterableDataset):
+        def __iter__(self):
+            return iter(X)
+
+    normkit.recalibrate(norm := nn.BatchNorm1d(2), torch.utils.data.DataLoader(Stream(), 2))
+    assert norm.running_mean.tolist() == [3, 4]
+
+
+@pytest.mark.parametrize("wrap", WRAPPERS)
+def test_eval_mode_holds_a_layer_only_inside_a_training_model(wrap):
+    model = nn.Sequential(nn.BatchNorm1d(2).eval(), nn.BatchNorm1d(2))
+    assert [entry.changed for entry in normkit.recalibrate(wrap(model), [X])] == [False, True]
+    assert [entry.changed for entry in normkit.recalibrate(wrap(model.eval()), [X])] == [True, True]
 
 
 def test_the_buffers_keep_their_memory():

@@ -126,6 +126,38 @@ def test_instance_norm_after_global_pooling_or_of_an_unknown_rank():
     torch.testing.assert_close(norm(x), nn.functional.instance_norm(x))
 
 
+@pytest.mark.parametrize(
+    "forward",
+    [
+        lambda m, x: m.norm(nn.functional.avg_pool2d(x, x.shape[2:])),
+        lambda m, x: m.norm(x.mean((2, 3)).view(-1, 4, 1, 1)),
+    ],
+)
+def test_instance_norm_after_pooling_by_hand(forward):
+    assert "pooled" in str(normkit.swap(module_with(forward, norm=nn.BatchNorm2d(4)), "batch", "instance"))
+
+
+def test_filter_response_norm_gets_the_bias_that_it_needs():
+    norm, x = nn.BatchNorm1d(4), torch.randn(2, 4, 3)
+    norm.bias = None
+    normkit.swap(norm, "batch", "filter-response")
+    with normkit.backend("reference"):
+        torch.testing.assert_close(norm(x), (x / (x.square().mean(2, keepdim=True) + 1e-5).sqrt()).relu())
+
+
+WITHOUT_INPUT = {
+    "a property": (property(lambda m: m[0].running_mean), False),
+    "a penalty": (lambda m: m[0].running_var.log().sum(), False),
+    "fusing": (lambda m: m[0].bias - m[0].running_mean * m[0].running_var.rsqrt(), True),
+}
+
+
+@pytest.mark.parametrize("member, swaps", WITHOUT_INPUT.values(), ids=WITHOUT_INPUT)
+def test_a_parent_that_reads_the_statistics_without_input(member, swaps):
+    model = type("Parent", (nn.Sequential,), {"member": member})(nn.BatchNorm1d(4))
+    assert bool(normkit.swap(model, "batch", "group").changed) == swaps
+
+
 def one_sample_uses_the_statistics(m, x):
     return m.norm(x) if len(x) > 1 else nn.functional.batch_norm(x, m.norm.running_mean, m.norm.running_var)
 

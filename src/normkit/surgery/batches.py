@@ -1,6 +1,7 @@
 """Turning a loader's batch into a model's arguments, without dropping anything that the forward could use."""
 
 import inspect
+import re
 from collections.abc import Callable, Iterator, Mapping
 from inspect import Parameter
 from typing import Any, NoReturn
@@ -9,8 +10,8 @@ import torch
 from torch import Tensor, nn
 
 from normkit.errors import ArgumentError
-from normkit.internals import tree_map_only
-from normkit.state import Example, Snapshot, tensors_in
+from normkit.internals import tree_leaves, tree_map_only
+from normkit.state import Example, Snapshot
 
 _LABELS = {"label", "labels", "target", "targets", "y"}
 _ADVICE = "Pass inputs=, a function from a batch to the model's arguments, such as inputs=lambda batch: batch[0]"
@@ -30,6 +31,8 @@ class Feeder:
         if self._inputs is None:
             if self._parameters is None:
                 self._parameters = _parameters_of(_receiver(self._model, example))
+            if {*getattr(batch, "_fields", [None])} <= {parameter.name for parameter in self._parameters}:
+                batch = batch._asdict()  # a named tuple whose names fit
             example = (_by_name if isinstance(batch, Mapping) else _by_position)(self._parameters, batch)
         return Example(*tree_map_only(Tensor, lambda tensor: tensor.to(self._device), tuple(example)))
 
@@ -118,7 +121,9 @@ def _by_position(parameters: list[Parameter], batch: Any) -> Example:
     if not rest or _has(parameters, Parameter.VAR_POSITIONAL):
         return Example(items, {})
     first = positional[0] if positional else None
-    wants_several = first and (first.name == "batch" or str(first.annotation).lower().count("list["))
+    wants_several = first and (
+        first.name == "batch" or re.search(r"(?i)(list|tuple|sequence)\[", str(first.annotation))
+    )
     if required == 1 and first is not None and wants_several and isinstance(items[0], Tensor):
         _refuse("all of it, or its first item,", [first])
 
@@ -146,7 +151,10 @@ def _by_name(parameters: list[Parameter], batch: Mapping[str, Any]) -> Example:
     if takes_any:
         return Example((), dict(batch))
     for key, item in batch.items():
-        takers = [p for p in named if p.name not in accepted and p.name not in _LABELS and _could_take(p, item)]
-        if key not in accepted and key not in _LABELS and tensors_in(item) and takers:
+        takers = [p for p in named if p.name not in accepted and _could_take(p, item)]
+        if key in _LABELS:  # a conditional model takes them under another name
+            takers = [p for p in takers if p.name in _LABELS or "label" in p.name or "class" in p.name]
+        is_data = not all(isinstance(leaf, str | None) for leaf in tree_leaves(item))
+        if key not in accepted and is_data and takers:
             _refuse(f"its {key!r}", takers)
     return Example((), accepted)

@@ -99,9 +99,9 @@ class Dataflow(TorchFunctionMode):
 
     def _enter_norm(self, norm: nn.Module, args: Any, kwargs: Any) -> None:
         self._running.append(norm)
-        if len(args) > 1 or kwargs:
+        if len(args) > 1 or kwargs.keys() - {"input"}:
             self.given_more.add(norm)
-        view = self._find(args[0]) if args else None
+        view = self._find(args[0] if args else kwargs.get("input"))
         self.sources[norm].append(view and Source(view.output, _channels(view), view.units.dim()))
         if view is not None:
             view.output.readers.append(norm)

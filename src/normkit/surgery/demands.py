@@ -11,6 +11,7 @@ from normkit.internals import ConvolutionBase
 from normkit.layers.base import ChannelwiseLayer
 from normkit.state import Example, untouched, with_gradients_if_needed
 from normkit.surgery.dependencies import names_in_methods
+from normkit.surgery.paths.attributes import Place
 from normkit.surgery.paths.settings import is_structural, switches_of
 from normkit.surgery.paths.survey import Survey
 from normkit.surgery.paths.values import Data, shape_of
@@ -26,9 +27,15 @@ def rank_of_class(module: nn.Module) -> int | None:
     return next((int(kind.__name__[-2]) for kind in kinds if kind.__name__.endswith(_RANK_SUFFIXES)), None)
 
 
+def _is_fused_by_a_method(reads: dict[str, Place]) -> bool:
+    return all(name in reads and reads[name].side_method for name in ("running_mean", "running_var", "bias"))
+
+
 class Demands:
     def __init__(self, model: nn.Module, norms: Collection[nn.Module], example: Example | None = None) -> None:
         self._model, self._survey = model, Survey(model, (), norms)
+        if any(map(_is_fused_by_a_method, self._survey.reads.values())):  # which would rule out every swap of a RepVGG
+            self._survey = Survey(model, (), norms, only_with_input=True)
         self._shapes: dict[nn.Module, list[tuple[int, ...]]] = defaultdict(list)  # of the example's calls
         if example is not None:
             with_gradients_if_needed(functools.partial(self._watch, norms, example))
@@ -91,8 +98,8 @@ class Demands:
             stays = name in vars(module) or name in module._modules or hasattr(template, name)
             if hasattr(module, name) and not stays:
                 return f"other code uses its {name}, which {type(template).__name__} lacks ({place})"
-        for kinds, place in self._survey.class_tests[module].items():
-            if not isinstance(template, kinds):
+        for place, kinds in self._survey.class_tests[module]:
+            if place.side_method is None and not isinstance(template, kinds):
                 return f"other code asks for its class, and would treat {type(template).__name__} otherwise ({place})"
         if found.norm is not None and found.norm.method == "batch":
             for name in switches_of(module):

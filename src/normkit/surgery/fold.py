@@ -20,7 +20,7 @@ from normkit.surgery.dataflow import Dataflow
 from normkit.surgery.dependencies import names_in_methods
 from normkit.surgery.guards import hold_places, hold_ranks
 from normkit.surgery.pairing import Members, Pairs, check_other_paths
-from normkit.surgery.paths.closing import close, is_held
+from normkit.surgery.paths.closing import close, is_any_held
 from normkit.surgery.paths.settings import pin, switches_of
 from normkit.surgery.recognize import Found, Norm, instance_forward
 from normkit.surgery.rewrite import Only, Report, all_or_nothing, outputs_of, require_values, selected_norms, verify
@@ -120,7 +120,7 @@ def _observe(model: nn.Module, example: Example, norms: set[nn.Module]) -> Dataf
 
 def _guard(model: nn.Module, folded: Pairs, flow: Dataflow) -> None:
     for norm, layer in folded.items():
-        if isinstance(layer, nn.Linear):
+        if isinstance(layer, (nn.Linear, nn.Conv1d)):  # BatchNorm1d takes their output at two ranks
             hold_ranks(norm, {source.rank for source in flow.sources[norm] if source is not None})
     hold_places(model, folded)
 
@@ -145,7 +145,7 @@ def _listed(members: Members) -> str:
 
 def _can_do_without(model: nn.Module, example: Example, methods: Members) -> bool:
     """The source shows neither a method that the user holds, nor one that is called by a computed name."""
-    if any(is_held(*method) for method in methods):
+    if is_any_held(methods):
         return False
     with untouched(model):
         _close(methods)

@@ -6,6 +6,7 @@ import weakref
 from collections.abc import Iterator
 from typing import Any, Self
 
+import torch
 from torch import Tensor, nn
 
 from normkit.internals import BatchNormBase
@@ -24,8 +25,12 @@ class Frozen(Trait):
 
     training: bool
 
+    @torch.jit.ignore  # which also gives this method to the module that torch.jit.script makes
     def train(self, mode: bool = True) -> Self:
-        super().train(mode)  # type: ignore[misc]
+        if isinstance(self, Frozen):
+            super().train(mode)  # type: ignore[misc]
+        else:
+            nn.Module.train(self, mode)
         self.training, self.training_when_unfrozen = False, mode
         return self
 
@@ -135,6 +140,8 @@ def _obstacle(found: Found, borrowers: list[nn.Module], chosen: set[nn.Module]) 
         return "it updates no running statistics"
     if found.norm is not None and found.norm.ignores_mode:
         return "its forward updates them in eval mode too"
+    if type(found.module).forward is nn.Module.forward and not borrowers:
+        return "it only holds the tensors, and other code decides whether to update them"
     for parent in borrowers:
         # Holding the parent in eval mode must affect nothing else.
         if not all(each in chosen for each in parent.modules() if not each._modules):

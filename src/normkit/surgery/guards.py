@@ -3,17 +3,19 @@
 import functools
 from collections.abc import Mapping
 
+import torch
 from torch import Tensor, nn
 
 from normkit.errors import ArgumentError
 
-_MARK = "folded_into"  # it holds a plain string, so that a pickle needs nothing for it
+# Both hold the layer's name as a plain string, so that a pickle needs nothing for them.
+_NORM_MARK, _LAYER_MARK = "folded_into", "holds_folded_norm"
 
 
 class RankCheck(nn.Identity):
-    """Stands for a norm that was folded into a linear layer. At another rank the two would not share their axis.
+    """Stands for a norm that was folded into a linear layer or a Conv1d. At another rank the two would differ in axis.
 
-    Pickles name this class. Its forward can be scripted, and adds nothing to a traced or exported graph.
+    Pickles name this class. Its forward can be scripted, and adds nothing to an exported graph.
     """
 
     __constants__ = ("ranks",)
@@ -22,9 +24,11 @@ class RankCheck(nn.Identity):
     def forward(self, input: Tensor) -> Tensor:
         if isinstance(input, Tensor) and input.dim() not in list(self.ranks):  # torch.fx passes no tensor
             raise ArgumentError(
-                f"normkit.fold merged this norm into a linear layer for input of rank {self.ranks[0]}; at rank "
+                f"normkit.fold merged this norm into its layer for input of rank {self.ranks[0]}; at rank "
                 f"{input.dim()} it may normalize another axis, so leave it out with only="
             )
+        if torch.jit.is_tracing() and len(self.ranks) == 1:  # a trace keeps no branch, but this fails at another rank
+            return input.permute(list(range(self.ranks[0])))
         return input
 
 
@@ -43,7 +47,8 @@ def hold_places(model: nn.Module, layers: Mapping[nn.Module, nn.Module]) -> None
     for module in names:
         inside = dict.fromkeys(module.modules())
         for layer in (layers[each] for each in inside if each in layers and layers[each] not in inside):
-            vars(module).setdefault(_MARK, names[layer] or "the model")
+            vars(layer)[_LAYER_MARK] = names[layer] or "the model"
+            vars(module).setdefault(_NORM_MARK, vars(layer)[_LAYER_MARK])
             _watch_replacements()
 
 
@@ -54,10 +59,19 @@ def _watch_replacements() -> None:
 
 
 def _refuse_replacement(parent: nn.Module, name: str, new: nn.Module | None) -> None:
-    """A copy, or a wrapper around it, may take a folded norm's place."""
-    layer = getattr(parent._modules[name], _MARK, None) if name in parent._modules else None
-    if isinstance(layer, str) and (new is None or all(getattr(each, _MARK, None) != layer for each in new.modules())):
+    """A copy, or a wrapper around it, may take a folded norm's place. So may anything, once its layer has gone."""
+    old = parent._modules.get(name)
+    layer = getattr(old, _NORM_MARK, None)
+    if isinstance(layer, str) and not _holds(new, _NORM_MARK, layer):
         raise ArgumentError(
             f"{type(parent).__name__}.{name} cannot be replaced after normkit.fold, since its norm would go on working "
             f"inside {layer}; replace it before folding, or leave that norm out with only="
         )
+    if isinstance(layer := getattr(old, _LAYER_MARK, None), str) and not _holds(new, _LAYER_MARK, layer):
+        for module in parent.modules():
+            if vars(module).get(_NORM_MARK) == layer:
+                del vars(module)[_NORM_MARK]
+
+
+def _holds(module: nn.Module | None, mark: str, layer: str) -> bool:
+    return module is not None and any(getattr(each, mark, None) == layer for each in module.modules())

@@ -2,8 +2,9 @@
 
 import dataclasses
 import functools
+import operator
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping, Sized
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -61,8 +62,8 @@ def recalibrate(
         require_values(model)
         report.notes += [f"Refitted the stale vectors of {len(refitted)} spectral norms."] * bool(refitted)
         norms = list(selected_norms(model, only, report))
-        in_groups = offloaded_in_groups(model)
-        obstacles = {found.name: _obstacle(found, model, in_groups) for found in norms}
+        in_groups, is_training = offloaded_in_groups(model), _is_training(model)
+        obstacles = {found.name: _obstacle(found, is_training, in_groups) for found in norms}
         active = [found for found in norms if obstacles[found.name] is None]
         tally = _measure(model, active, batches, inputs, show_progress)
         if dist.is_available() and dist.is_initialized():
@@ -80,14 +81,21 @@ def recalibrate(
     return report
 
 
-def _obstacle(found: Found, model: nn.Module, in_groups: set[nn.Module]) -> str | None:
+def _is_training(model: nn.Module) -> bool:
+    """A new wrapper, such as `AveragedModel` or PEFT's, is in training mode whatever the model inside it is."""
+    children = list(model.children())
+    is_wrapper = len(children) == 1 and bool(children[0]._modules)
+    return model.training and (not is_wrapper or _is_training(children[0]))
+
+
+def _obstacle(found: Found, is_training: bool, in_groups: set[nn.Module]) -> str | None:
     if not tracks_statistics(found):
         return "it updates no running statistics"
     if found.module in in_groups or any(buffer.is_meta for buffer in found.module.buffers(recurse=False)):
         return "its statistics are offloaded; offload the model without its buffers, or afterwards"
     if isinstance(found.module, Frozen):
         return "it is frozen"
-    return "it is held in eval mode inside a training model" if model.training and not found.module.training else None
+    return "it is held in eval mode inside a training model" if is_training and not found.module.training else None
 
 
 class _Key(NamedTuple):
@@ -143,7 +151,7 @@ def _tally_of_one(model: nn.Module, active: list[Found], example: Example, is_fi
 
 def _measure(model: nn.Module, active: list[Found], batches: Iterable[Any], inputs: Any, show_progress: bool) -> _Tally:
     tally, inner = _Tally(), unwrapped(model)
-    feeder, total = Feeder(inner, inputs), len(batches) if isinstance(batches, Sized) else None
+    feeder, total = Feeder(inner, inputs), operator.length_hint(batches) or None
     with untouched(model), uncompiled(), progress("recalibrate", total, show_progress) as begin:
         decelerate(model)
         for module in model.modules():
@@ -183,7 +191,7 @@ def _new_values(found: Found, tally: _Tally) -> tuple[list[tuple[Tensor, Tensor]
     if not counts and not getattr(module, "track_running_stats", True):
         return [], "its track_running_stats is off"
     if not counts:
-        return [], "no batch reached it" if found.norm else "no batch reached it, or it calls none of torch's norms"
+        return [], "no batch reached it, or it passes its statistics to none of torch's norms"
     writes = []
     for key in keys:
         count, mean, _ = tally.moments[key]

@@ -222,7 +222,9 @@ class _Swapper:
         if norm.method == target and norm.is_ours:
             kept |= module.named_parameters(recurse=False)
         if norm.weight is not None:  # otherwise a method that always has parameters gets new ones
-            kept |= {"weight": self._weight(norm, template.weight.shape), "bias": None}
+            kept["weight"] = self._weight(norm, template.weight.shape)
+            if target != "filter-response":  # which cannot do without a bias
+                kept["bias"] = None
         if norm.bias is not None:
             kept["bias"] = _as_parameter(norm.bias, template.weight.shape)
         if {norm.method, target} <= _OVER_THE_BATCH and norm.running_mean is not None and norm.running_var is not None:

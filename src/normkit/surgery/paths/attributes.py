@@ -10,13 +10,11 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
-from normkit.surgery.paths.functions import (
-    METADATA,
-    Builtins,
-)
+from normkit.surgery.paths.functions import METADATA, REACHING_IN, Builtins
 from normkit.surgery.paths.interpreter import Arguments, matching
 from normkit.surgery.paths.sources import closure_of, package_of
 from normkit.surgery.paths.values import (
+    CONTAINERS,
     UNKNOWN,
     Bag,
     Bound,
@@ -36,6 +34,8 @@ from normkit.surgery.paths.values import (
     leaves,
     members,
     one,
+    outputs_in,
+    things_in,
     union,
 )
 
@@ -64,7 +64,9 @@ class Attributes(Builtins):
     ) -> None:
         self.other_uses: dict[nn.Module, dict[Place, None]] = defaultdict(dict)  # of each layer's output
         self.reads: dict[nn.Module, dict[str, Place]] = defaultdict(dict)  # of a norm's attributes, a layer's tensors
-        self.displaced: dict[nn.Module, Place] = {}  # where another of the model's modules takes one's place
+        self.displaced: dict[nn.Module, Place] = {}  # where one is taken out, moved, or exchanged for another
+        self.renewed: dict[nn.Module, dict[str, Place]] = defaultdict(dict)  # by each function that builds a new one
+        self.reset: dict[nn.Module, Place] = {}  # where a norm gets another mode or eps
         self.stored: set[str] = set()  # the names of attributes that some method sets
         self.relied_on: dict[tuple[nn.Module, str], None] = {}  # the fixed attributes that were read
 
@@ -75,10 +77,9 @@ class Attributes(Builtins):
         self._relevant |= {module for module in model.modules() if not holders.isdisjoint(module.modules())}
         self._aliases: dict[tuple[nn.Module, str], Value] = {}  # other modules that methods put into an attribute
         self._open: list[Any] = []
-        self._entry, self._takes_input, self._is_forward = model, True, True
+        self._entry, self._is_forward = model, True
         self._side_method: str | None = None
         self._is_called_by_torch = False  # as `train` is
-        self._idle_reads: dict[nn.Module, dict[str, Place]] = defaultdict(dict)  # by the open method without input
 
     @property
     def _here(self) -> Place:
@@ -131,13 +132,13 @@ class Attributes(Builtins):
 
     def _call_back(self, function: Any, *args: Value) -> None:
         """As code that is not read may do with a function that it is given."""
-        if self._takes_input and function not in self._open:
+        if function not in self._open:
             self._open.append(function)
             self.use(self.call(one(function), Arguments(args, has_more=True)))
             self._open.pop()
 
     def _read(self, module: nn.Module, name: str) -> None:
-        (self.reads if self._takes_input else self._idle_reads)[module].setdefault(name, self._here)
+        self.reads[module].setdefault(name, self._here)
 
     # Attributes
 
@@ -185,10 +186,16 @@ class Attributes(Builtins):
         must_exist = module in self._norms and (self._is_forward or self._is_called_by_torch)
         if module in self._followed and name in ("weight", "bias") and not must_exist:
             return one(Held(module, name))
+        if module in self._followed and name == "parameters":
+            return one(Method(Known(module), name))
         if module in self._norms:
             if hasattr(module, name):
                 self._read(module, name)
+            if name == "train" and not self._is_called_by_torch:
+                self.reset.setdefault(module, self._here)
             return UNKNOWN
+        if module in self._layers and name in REACHING_IN:
+            self._read(module, name)
         if name in module._modules:
             return known(module._modules[name])
         if name in vars(module):
@@ -217,25 +224,35 @@ class Attributes(Builtins):
 
     def store_attribute(self, owner: Value, name: str, value: Value) -> None:
         self.stored.add(name)
-        modules = frozenset(each for each in value if isinstance(each, Known) and isinstance(each.thing, nn.Module))
-        self.use(frozenset(each for each in leaves(value) if isinstance(each, Output)))
-        for each in owner:
-            if isinstance(each, Known) and isinstance(each.thing, nn.Module) and each.thing in self._norms:
-                if name in each.thing._buffers or name in each.thing._parameters:
-                    self.reads[each.thing].setdefault(name, self._here)
-            elif modules and isinstance(each, Known) and isinstance(each.thing, nn.Module):
-                self._aliases[each.thing, name] = self._aliases.get((each.thing, name), frozenset()) | modules
+        self.use(outputs_in(leaves(value)), owner if name == "data" else UNKNOWN)
+        self.store_item(owner, known(name), value)
+        for module in things_in(owner, nn.Module):
+            if module in self._followed and name in _tensors_of(module):
+                self._read(module, name)
+            elif module in self._norms and name in ("eps", "training") and not self._is_called_by_torch:
+                self.reset.setdefault(module, self._here)
+            old = module._modules.get(name, vars(module).get(name, False))
+            # Only these can stand between a layer and its norm, so nothing else is worth another reading.
+            is_passage = isinstance(old, (nn.Identity, FunctionType)) or (old is None and name in module._modules)
+            others = union(map(known, things_in(value, nn.Module))) | (UNKNOWN if is_passage else frozenset())
+            if others and module not in self._norms:
+                self._aliases[module, name] = self._aliases.get((module, name), frozenset()) | others
 
     def store_item(self, owner: Value, keys: Value, value: Value) -> None:
-        """Or a child by a computed name."""
-        modules = {each.thing for each in value if isinstance(each, Known) and isinstance(each.thing, nn.Module)}
-        for thing in (each.thing for each in owner if modules and isinstance(each, Known)):
-            table = thing._modules if isinstance(thing, nn.Module) else thing if isinstance(thing, dict) else {}
-            if isinstance(thing, (nn.Sequential, nn.ModuleList)):
-                table = dict(enumerate(thing, -len(thing))) | dict(enumerate(thing)) | table
+        """Or a child by its name."""
+        for thing in things_in(owner, nn.Module | dict):
+            table = thing._modules if isinstance(thing, nn.Module) else thing
             for old in map(table.get, matching(table, keys)):
-                if isinstance(old, nn.Module) and old in self._followed and modules != {old}:
-                    self.displaced.setdefault(old, self._here)
+                if isinstance(old, nn.Module) and old in self._followed and value != known(old):
+                    self.renewed[old].setdefault(self.frame.name, self._here)
+                    if things_in(value, nn.Module | None):
+                        self.displaced.setdefault(old, self._here)
+
+    def rearrange(self, owner: Value) -> None:
+        """What torch calls does so only to load an old checkpoint, which a rewritten model cannot anyway."""
+        for container in () if self._is_called_by_torch else things_in(owner, CONTAINERS):
+            for child in self._followed.intersection(container.children()):
+                self.displaced.setdefault(child, self._here)
 
     def _by_name(self, function: Any, owner: Value, keys: Value, *default: Value) -> Value:
         """`getattr` or `hasattr`. An attribute that is absent now may be set later."""
@@ -248,7 +265,7 @@ class Attributes(Builtins):
             elif function is hasattr:
                 results.append(known(True) if name in module._modules or name in dir(type(module)) else UNKNOWN)
             elif default and module in self._norms:
-                results.append(UNKNOWN)
+                results.append(UNKNOWN | one(Held(module, name)) if name in _tensors_of(module) else UNKNOWN)
             else:
                 names = [name] if isinstance(name, str) else matching(module._modules, keys)
                 results += [self._attribute(each, found) for found in names] or [UNKNOWN]
@@ -261,6 +278,10 @@ def _attributes_of(module: nn.Module) -> list[Any]:
     return [
         value for name, value in vars(module).items() if value is not None and name not in ("_parameters", "_buffers")
     ]
+
+
+def _tensors_of(module: nn.Module) -> set[str]:
+    return {*module._parameters, *module._buffers}
 
 
 def _are_classes(things: Any) -> bool:

@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import gc
 import inspect
+from collections.abc import Iterable
 from types import FunctionType, MethodType
 from typing import NoReturn
 
@@ -33,10 +34,11 @@ def can_be_closed(module: nn.Module, name: str) -> bool:
     return is_method and not name.startswith("__") and not hasattr(nn.Module, name)
 
 
-def is_held(module: nn.Module, name: str) -> bool:
-    """Whether anyone holds the bound method, which closing would not reach."""
-    holders = gc.get_referrers(function_of(inspect.getattr_static(type(module), name)))
-    return any(type(holder) is MethodType and holder.__self__ is module for holder in holders)
+def is_any_held(methods: Iterable[tuple[nn.Module, str]]) -> bool:
+    """Whether anyone holds one of the bound methods, which closing would not reach."""
+    bound = {(id(module), function_of(inspect.getattr_static(type(module), name))) for module, name in methods}
+    holders = gc.get_referrers(*{function for _, function in bound})
+    return any(type(each) is MethodType and (id(each.__self__), each.__func__) in bound for each in holders)
 
 
 def is_closed(module: nn.Module, name: str) -> bool:

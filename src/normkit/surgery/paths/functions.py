@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import nn
 
-from normkit.surgery.paths.interpreter import Arguments, Interpreter, joined, lookup
+from normkit.surgery.paths.interpreter import Arguments, Interpreter, joined, lookup, sliced
 from normkit.surgery.paths.values import (
     UNKNOWN,
     Bag,
@@ -16,6 +16,7 @@ from normkit.surgery.paths.values import (
     Known,
     Super,
     Value,
+    chained,
     combinations,
     constant,
     items,
@@ -23,11 +24,15 @@ from normkit.surgery.paths.values import (
     leaves,
     members,
     one,
+    things_in,
     union,
 )
 
 METADATA = {"shape", "size", "dim", "ndim", "ndimension", "numel", "nelement", "stride", "dtype", "device", "is_cuda"}
 METADATA |= {"is_contiguous", "is_floating_point", "requires_grad", "__len__"}
+# What a module has from torch to reach its tensors or its calls.
+REACHING_IN = {"named_parameters", "buffers", "named_buffers", "get_parameter", "get_buffer", "_parameters", "_buffers"}
+REACHING_IN |= {"state_dict", "load_state_dict", "register_forward_hook", "register_forward_pre_hook"}
 # They move values, and change none.
 RESHAPES = {"view", "view_as", "reshape", "reshape_as", "flatten", "unflatten", "squeeze", "unsqueeze", "contiguous"}
 RESHAPES |= {"permute", "transpose", "swapaxes", "swapdims", "movedim", "moveaxis", "t", "T", "mT"}
@@ -50,13 +55,12 @@ class Builtins(Interpreter):
         if function is functools.partial:
             return one(Bound(first, args[1:], arguments.keywords))
         if function is super:
-            kinds = [each.thing for each in (first if args else self.frame("__class__")) if isinstance(each, Known)]
+            kinds = things_in(first if args else self.frame("__class__"), type)
             return union(one(Super(kind, args[1] if args[1:] else self.frame.instance)) for kind in kinds) or UNKNOWN
         if function is itertools.chain or function is nn.Sequential:
             parts = [self.sequence_of(arg) for arg in args] if function is itertools.chain else [Items(args)]
-            if arguments.has_more or not all(isinstance(part, Items) and not part.may_end_early for part in parts):
-                return one(Bag(union(map(members, parts))))
-            return items(value for part in parts for value in part.values)  # type: ignore[union-attr]
+            values, has_more = chained(parts)
+            return one(Bag(union(values))) if has_more or arguments.has_more else items(values)
         name = str(getattr(function, "__name__", ""))
         if vars(builtins).get(name, ...) is not function or not args:
             return None
@@ -66,9 +70,7 @@ class Builtins(Interpreter):
             case "next", _:
                 return union([members(self.sequence_of(first)), *args[1:]])
             case "reversed", [_]:
-                sequence = self.sequence_of(first)
-                is_exact = isinstance(sequence, Items) and not sequence.may_end_early
-                return items(sequence.values[::-1]) if is_exact else one(Bag(members(sequence)))  # type: ignore[union-attr]
+                return sliced(self.sequence_of(first), None, None, -1)
             case "len", [_] if isinstance(sequence := self.sequence_of(_collections(first)), Items):
                 return UNKNOWN if sequence.may_end_early else known(len(sequence.values))
             case "range", _:
@@ -115,8 +117,7 @@ class Builtins(Interpreter):
         start, stop, step = [*[0] * (len(bounds) == 1), *bounds, 1][:3]
         is_open = stop is ...
         if is_open:
-            modules = [each.thing for each in self.frame.instance if isinstance(each, Known)]
-            tables = [each._modules for m in modules if isinstance(m, nn.Module) for each in (m, *m.children())]
+            tables = [each._modules for m in things_in(self.frame.instance, nn.Module) for each in (m, *m.children())]
             stop = 2 + max(map(len, tables), default=0)
         if not all(type(bound) is int for bound in (start, stop, step)) or step == 0 or (is_open and step < 0):
             return UNKNOWN

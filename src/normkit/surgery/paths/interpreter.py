@@ -15,6 +15,7 @@ from normkit.surgery.paths.values import (
     CONTAINERS,
     UNKNOWN,
     Bag,
+    Bound,
     Closure,
     Data,
     Items,
@@ -23,12 +24,15 @@ from normkit.surgery.paths.values import (
     Pattern,
     Value,
     as_sequence,
+    chained,
     combinations,
     constant,
+    is_exact,
     items,
     known,
     members,
     one,
+    outputs_in,
     shape_of,
     truths,
     union,
@@ -116,6 +120,10 @@ class Interpreter:
     def store_item(self, owner: Value, keys: Value, value: Value) -> None:
         raise NotImplementedError
 
+    def rearrange(self, owner: Value) -> None:
+        """It gains or loses members."""
+        raise NotImplementedError
+
     def use(self, *values: Value) -> Value:
         """They go into code that is not followed. Gives what may come out."""
         raise NotImplementedError
@@ -134,12 +142,11 @@ class Interpreter:
 
     def _bind(self, parameters: ast.arguments, arguments: Arguments) -> None:
         positional, keywords = [*parameters.posonlyargs, *parameters.args], dict(arguments.keywords)
-        defaults = [None] * (len(positional) - len(parameters.defaults)) + parameters.defaults + parameters.kw_defaults
-        for index, (parameter, default) in enumerate(zip((*positional, *parameters.kwonlyargs), defaults, strict=True)):
+        for index, (name, default) in enumerate(_defaults(parameters)):
             is_default = isinstance(default, ast.Constant) and not arguments.has_more
-            value = keywords.pop(parameter.arg, self.value_of(default) if is_default else UNKNOWN)
+            value = keywords.pop(name, self.value_of(default) if is_default else UNKNOWN)
             is_given = index < min(len(positional), len(arguments.args))
-            self.frame.variables[parameter.arg] = arguments.args[index] if is_given else value
+            self.frame.variables[name] = arguments.args[index] if is_given else value
         rest = arguments.args[len(positional) :]
         if parameters.vararg is not None:
             unknown_rest = one(Bag(union([*rest, UNKNOWN])))
@@ -199,7 +206,10 @@ class Interpreter:
             case ast.Try() | ast.TryStar():
                 self._try(statement)
             case ast.FunctionDef(name):
-                frame.variables[name] = one(Closure(statement, frame))
+                frame.variables[name] = self._closure(statement)
+            case ast.Delete(targets):
+                for target in targets:
+                    self._assign(target, known(None))
             case ast.Global(names) | ast.Nonlocal(names):
                 frame.shared.update(names)
             case ast.Import(aliases) | ast.ImportFrom(_, aliases):
@@ -207,7 +217,7 @@ class Interpreter:
 
     def _ways(self, test: ast.expr) -> set[bool]:
         value = self.value_of(test)
-        self.use(frozenset(each for each in value if isinstance(each, Output)))
+        self.use(outputs_in(value))
         return truths(value)
 
     def _either(self, blocks: Iterable[list[ast.stmt]]) -> None:
@@ -236,7 +246,7 @@ class Interpreter:
         return self.sequence_of(self.value_of(source))
 
     def sequence_of(self, value: Value) -> Items | Bag:
-        self.use(frozenset(each for each in value if isinstance(each, Output)))
+        self.use(outputs_in(value))
         return as_sequence(value)
 
     def _loop(self, target: Any, sequence: Items | Bag, body: Callable[[], None], orelse: Any = ()) -> None:
@@ -246,7 +256,7 @@ class Interpreter:
         jumps, repeats = frame.jumps, frame.repeats
         frame.repeats *= max(1, len(rounds))
         for value in rounds:
-            ends += frame.state() if isinstance(sequence, Bag) or sequence.may_end_early else []
+            ends += [] if is_exact(sequence) else frame.state()
             frame.jumps = {ast.Break: [], ast.Continue: []}
             if frame.is_live:
                 self._assign(target, value)
@@ -283,6 +293,7 @@ class Interpreter:
     def _change(self, collection: ast.expr, added: Value) -> Value:
         """A collection that changes may have other names, so what it holds is no longer followed."""
         before = self.value_of(collection)
+        self.rearrange(before)
         after = self.use(frozenset(each for each in before if not isinstance(each, Known)), added)
         if isinstance(collection, ast.Name) and not any(isinstance(each, Known) for each in before):
             self.frame.variables[collection.id] = after
@@ -331,19 +342,21 @@ class Interpreter:
             case ast.JoinedStr(parts):
                 return joined([self.value_of(getattr(p, "value") if _is_plain_field(p) else p) for p in parts])  # noqa: B009
             case ast.Lambda():
-                return one(Closure(node, self.frame))
+                return self._closure(node)
         return self.use(*[self.value_of(part) for part in ast.iter_child_nodes(node) if isinstance(part, ast.expr)])
 
+    def _closure(self, definition: Definition) -> Value:
+        """Its defaults are computed now, as in `lambda x, layer=layer: layer(x)`."""
+        computed = [
+            (name, node) for name, node in _defaults(definition.args) if not isinstance(node, ast.Constant | None)
+        ]
+        closure = one(Closure(definition, self.frame))
+        return one(Bound(closure, (), tuple((n, self.value_of(node)) for n, node in computed))) if computed else closure
+
     def _spread(self, nodes: list[ast.expr]) -> tuple[list[Value], bool]:
-        """The values, and whether their number is unknown."""
-        values: list[Value] = []
-        has_more = False
-        for node in nodes:
-            sequence = self._iterate(node.value) if isinstance(node, ast.Starred) else Items((self.value_of(node),))
-            is_exact = isinstance(sequence, Items) and not sequence.may_end_early
-            values += sequence.values if is_exact else [members(sequence)]  # type: ignore[union-attr]
-            has_more |= not is_exact
-        return values, has_more
+        return chained(
+            [self._iterate(n.value) if isinstance(n, ast.Starred) else Items((self.value_of(n),)) for n in nodes]
+        )
 
     def _arguments(self, call: ast.Call) -> Arguments:
         args, has_more = self._spread(call.args)
@@ -375,8 +388,8 @@ class Interpreter:
             return known(isinstance(sign, ast.IsNot)) if is_something and constants[1] is None else UNKNOWN
         if isinstance(sign, (ast.In, ast.NotIn)):
             sequence = as_sequence(operands[1])
-            options = [*map(constant, sequence.values)] if isinstance(sequence, Items) else [...]
-            is_certain = ... not in (constants[0], *options) and not getattr(sequence, "may_end_early", True)
+            options = [*map(constant, sequence.values)] if is_exact(sequence) else [...]
+            is_certain = ... not in (constants[0], *options)
             return known((constants[0] in options) == isinstance(sign, ast.In)) if is_certain else UNKNOWN
         if isinstance(sign, ast.Add) and any(isinstance(each, str) for each in constants):
             return joined(operands)
@@ -390,25 +403,25 @@ class Interpreter:
             bounds = [self.value_of(part) for part in (index.lower, index.upper, index.step)]
             ways = combinations(bounds) or [tuple(map(constant, bounds))]
             is_sequence = all(map(_is_collection, owner))
-            return union(_slice(as_sequence(owner), *way) for way in ways) if is_sequence else self.use(owner)
+            return union(sliced(as_sequence(owner), *way) for way in ways) if is_sequence else self.use(owner)
         keys = self.value_of(index)
         self.use(keys)
         return union(_item(each, keys) if _is_collection(each) else self.use(one(each)) for each in owner)
 
     def _comprehension(self, elements: list[ast.expr], loops: list[ast.comprehension]) -> Value:
         results: list[Value] = []
-        is_exact, before = True, self.frame.state()
+        is_whole, before = True, self.frame.state()
 
         def run(loop: ast.comprehension, *inner: ast.comprehension) -> None:
-            nonlocal is_exact
+            nonlocal is_whole
             sequence = self._iterate(loop.iter)
-            is_exact &= isinstance(sequence, Items) and not sequence.may_end_early
+            is_whole &= is_exact(sequence)
 
             def body() -> None:
-                nonlocal is_exact
+                nonlocal is_whole
                 ways = [self._ways(test) for test in loop.ifs]
                 if {False} not in ways:
-                    is_exact &= {False, True} not in ways
+                    is_whole &= {False, True} not in ways
                     run(*inner) if inner else results.extend(map(self.value_of, elements))
 
             self._loop(loop.target, sequence, body)
@@ -416,7 +429,14 @@ class Interpreter:
         run(*loops)
         own = {node.id for loop in loops for node in ast.walk(loop.target) if isinstance(node, ast.Name)}
         self.frame.variables |= {name: state[name] for state in before for name in own & state.keys()}
-        return items(results) if is_exact else one(Bag(union(results)))
+        return items(results) if is_whole else one(Bag(union(results)))
+
+
+def _defaults(parameters: ast.arguments) -> list[tuple[str, ast.expr | None]]:
+    """Of each named parameter."""
+    names = [each.arg for each in (*parameters.posonlyargs, *parameters.args, *parameters.kwonlyargs)]
+    given = [*parameters.defaults, *parameters.kw_defaults]
+    return list(zip(names, [None] * (len(names) - len(given)) + given, strict=True))
 
 
 def joined(parts: Iterable[Value]) -> Value:
@@ -441,7 +461,7 @@ def _is_collection(each: Any) -> bool:
     return isinstance(each, (Items, Bag)) or (isinstance(each, Known) and isinstance(each.thing, (*CONTAINERS, dict)))
 
 
-def _slice(sequence: Items | Bag, start: Any, stop: Any, step: Any) -> Value:
+def sliced(sequence: Items | Bag, start: Any, stop: Any, step: Any) -> Value:
     bounds = start, stop, step
     if isinstance(sequence, Items):
         if not sequence.may_end_early and all(bound is None or type(bound) is int for bound in bounds) and step != 0:

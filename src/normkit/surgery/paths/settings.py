@@ -2,6 +2,7 @@
 
 import ast
 import copy
+import functools
 import inspect
 from types import FunctionType
 from typing import Any
@@ -22,6 +23,7 @@ def _words_in(*nodes: ast.AST) -> set[str]:
     return {getattr(part, "id", None) or getattr(part, "attr", "self") for part in parts} - {"self"}
 
 
+@functools.lru_cache(maxsize=256)
 def _options_that_build(kind: type) -> set[str]:
     """The attributes on which, or on whose source, a constructor branches or loops, and those that a branch sets."""
     constructors = [each for base in kind.__mro__ if isinstance(each := vars(base).get("__init__"), FunctionType)]
@@ -41,11 +43,10 @@ def is_structural(module: nn.Module, name: str, stored: set[str]) -> bool:
     `stored` holds the names of the attributes that the model's methods set.
     """
     value = vars(module)[name]
+    kind: type = type(module)
     if isinstance(value, (list, tuple, set, dict)):  # such as the places at which features are taken
         return True
-    return name not in stored and (
-        value is None or value in module._modules or name in _options_that_build(type(module))
-    )
+    return name not in stored and (value is None or value in module._modules or name in _options_that_build(kind))
 
 
 def switches_of(norm: nn.Module) -> list[str]:

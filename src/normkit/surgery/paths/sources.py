@@ -12,6 +12,8 @@ from typing import Any
 
 Definition = ast.FunctionDef | ast.Lambda
 
+_INSTALLED = *site.getsitepackages(), site.getusersitepackages()
+
 
 @functools.lru_cache(maxsize=64)
 def _definitions_in(text: str) -> dict[tuple[str, int], list[Definition]]:
@@ -40,9 +42,9 @@ def package_of(function: FunctionType) -> str:
     return function.__globals__.get("__name__") or ""
 
 
-def is_library_function(function: FunctionType) -> bool:
-    """Whether an installed package defines it, outside any class."""
-    return "." not in function.__qualname__ and function.__code__.co_filename.startswith(tuple(site.getsitepackages()))
+def is_installed(function: FunctionType) -> bool:
+    """Whether an installed package defines it."""
+    return function.__code__.co_filename.startswith(_INSTALLED)
 
 
 def function_of(member: Any) -> Any:

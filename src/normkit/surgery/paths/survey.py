@@ -18,19 +18,13 @@ from normkit.layers.containers import Sequential
 from normkit.surgery.dependencies import names_in_methods
 from normkit.surgery.paths.attributes import Attributes, Place
 from normkit.surgery.paths.closing import can_be_closed, is_closed
-from normkit.surgery.paths.functions import (
-    LIKE_ANOTHER,
-    LINEAR_MAPS,
-    RESHAPES,
-    SAME_RANK,
-    SAME_RANK_FILES,
-)
+from normkit.surgery.paths.functions import LIKE_ANOTHER, LINEAR_MAPS, RESHAPES, SAME_RANK, SAME_RANK_FILES
 from normkit.surgery.paths.interpreter import Arguments, Frame
 from normkit.surgery.paths.sources import (
     closure_of,
     codes_in,
     definitions_of,
-    is_library_function,
+    is_installed,
     methods_of,
     package_of,
 )
@@ -56,6 +50,7 @@ from normkit.surgery.paths.values import (
     members,
     one,
     shape_of,
+    things_in,
     union,
 )
 
@@ -65,12 +60,14 @@ _ADAPTIVE_POOLS = tuple(getattr(nn, f"Adaptive{kind}Pool{rank}d") for kind in ("
 _NEVER_A_PATH = {"__init__", "__new__", "__setstate__", "__getattr__", "__setattr__", "__init_subclass__"}
 _CALLING = {"map", "starmap", "reduce", "functional_call", "vjp", "jvp", "jacobian", "hessian"}  # their first argument
 _SETTING_A_CHILD = {"add_module", "register_module", "__setattr__", "__setitem__"}
-_NAMES_FOR_A_MODULE = {"self", "model", "module", "net", "block", "m"}
 _DEEPEST_RECURSION = 3
 
 
 class Survey(Attributes):
-    """What the code of a model can do with some of its linear layers and norms, without the `closed` methods."""
+    """What the code of a model can do with some of its linear layers and norms, without the `closed` methods.
+
+    `only_with_input` also leaves out the methods that could be closed and take no input.
+    """
 
     def __init__(
         self,
@@ -79,15 +76,20 @@ class Survey(Attributes):
         norms: Collection[nn.Module],
         is_fixed: Callable[[nn.Module, str], bool] = lambda module, name: False,
         closed: Collection[tuple[nn.Module, str]] = (),
+        only_with_input: bool = False,
     ) -> None:
         super().__init__(model, layers, norms, is_fixed)
         self.keywords: dict[nn.Module, set[str]] = defaultdict(set)  # of the calls of each norm
         self.feeds: dict[nn.Module, dict[tuple[Place, Any], None]] = defaultdict(dict)  # what each norm may be given
-        self.class_tests: dict[nn.Module, dict[tuple[type, ...], Place]] = defaultdict(dict)  # that each norm passes
+        self.class_tests: dict[nn.Module, dict[tuple[Place, Any], None]] = defaultdict(dict)  # that each norm passes
+        self._called: set[nn.Module] = set()  # by the code of another module
+        self._places = Counter(module for _, module in model.named_modules(remove_duplicate=False))
         self.straight: set[nn.Module] = set()  # named by a forward without source that has a single path
         self.unread: dict[nn.Module, str] = {}  # why some code may do anything with the module
         self._model, self._counts, self._last_return = model, Counter(map(type, model.modules())), ("", 0)
-        self._closed, self._way_in, aliases = closed, UNKNOWN, None
+        self._definitions_of = functools.cache(definitions_of)
+        self._own_methods: Callable[..., list[tuple[str, FunctionType]]] = functools.cache(_own_methods)
+        self._closed, self._only_with_input, aliases = set(closed), only_with_input, None
         while aliases != self._aliases:
             aliases = dict(self._aliases)
             self._results: dict[Any, Value] = {}
@@ -96,8 +98,14 @@ class Survey(Attributes):
                 if module in self._relevant:
                     self._enter_from_outside(module)
 
+    def is_whole_path(self, entry: nn.Module, layer: nn.Module, norm: nn.Module) -> bool:
+        """A module that holds just one of them is used together with the other, unless it is a second, idle holder."""
+        is_shared = self._places[layer] > 1 or self._places[norm] > 1
+        is_idle = entry not in self._called and entry not in (layer, norm)
+        return (is_shared and is_idle) or {layer, norm} <= set(entry.modules())
+
     def _enter_from_outside(self, module: nn.Module) -> None:
-        self._entry, self._takes_input, self._is_forward, itself = module, True, True, known(module)
+        self._entry, self._is_forward, itself = module, True, known(module)
         self._side_method, self._is_called_by_torch = None, False
         for hook in (*module._forward_pre_hooks.values(), *module._forward_hooks.values()):
             self._call_from_outside(known(hook), itself)
@@ -108,7 +116,7 @@ class Survey(Attributes):
         for thing in vars(module).values():
             if isinstance(thing, (FunctionType, MethodType, functools.partial)):
                 self._call_from_outside(known(thing))
-        for name, function in sorted(_own_methods(module), key=lambda pair: pair[0].startswith("_")):
+        for name, function in self._own_methods(type(module), frozenset(module._modules)):
             if not ((module, name) in self._closed or is_closed(module, name)):
                 self._enter_method(module, name, function)
 
@@ -131,33 +139,24 @@ class Survey(Attributes):
             return
         self._side_method = name if not is_called and can_be_closed(module, name) else None
         self._is_called_by_torch = hasattr(nn.Module, name)
-        self._takes_input = self._is_called_by_torch or _requires_more_than(1 + len(kind), function)
-        for way in ways:
-            self._way_in = way
-            self._call_from_outside(way)
+        if not (self._only_with_input and can_be_closed(module, name)) or _takes_input(function):
+            for way in ways:
+                self._call_from_outside(way)
 
     def _call_from_outside(self, function: Value, *args: Value) -> None:
         self._open, self.frame = [], Frame(type(self._entry).__name__, lambda name: UNKNOWN)
-        self._idle_reads.clear()
         try:
             result = self.call(function, Arguments(args, has_more=True))
         except Exception as error:  # looking at a foreign object can raise anything
             result, below = UNKNOWN, self._followed.intersection(self._entry.modules())
             self.unread |= dict.fromkeys(below, f"{self.frame.name} could not be followed ({error!r})")
         self.frame.name, self.frame.line = self._last_return
-        for each in leaves(result):
-            if isinstance(each, Output) or (isinstance(each, Held) and each.module in self._layers):
-                self.use(one(each))
-        # Without input, a method that returns no data initializes, and one that reads a norm's statistics fuses.
-        returns_data = not all(isinstance(each, Known) for each in result)
-        if returns_data and not any("running_var" in names for names in self._idle_reads.values()):
-            for layer in self._layers.intersection(self._idle_reads):
-                self.reads[layer] = self._idle_reads[layer] | self.reads[layer]
+        self.use(result)
 
     @property
     def _context(self) -> tuple[Any, ...]:
         """What decides, beside its arguments, what a call adds to the record."""
-        return self._takes_input or self._way_in, self._is_forward, self._is_called_by_torch
+        return self._is_forward, self._is_called_by_torch
 
     def call(self, function: Value, arguments: Arguments, site: ast.AST | None = None) -> Value:
         return union(self._call(each, arguments, site) for each in function)
@@ -178,11 +177,17 @@ class Survey(Attributes):
                 found = one(Listed(union(map(known, module.modules()))))
                 member = found if name == "modules" else items([UNKNOWN, found])
                 return found if name == "get_submodule" else one(Bag(member))
-            case Method(Known(thing=nn.Module() as layer), "parameters") if layer in self._layers:
-                return one(Bag(one(Held(layer, "weight"))))
+            case Method(Known(thing=nn.Module() as module), "get_parameter" | "get_buffer"):
+                owner, _, name = str(constant(arguments.first)).rpartition(".")
+                holder = dict(module.named_modules(remove_duplicate=False)).get(owner)
+                return UNKNOWN if holder is None else self.attribute(known(holder), name)
+            case Method(Known(thing=nn.Module() as module), "parameters") if module in self._followed:
+                return one(Bag(one(Held(module, "weight"))))
             case Method(Known(thing=thing) as owner, name):
                 if name in _SETTING_A_CHILD and len(arguments.args) == 2:
                     self.store_item(one(owner), *arguments.args)
+                if name in (*_SETTING_A_CHILD, "update"):
+                    self.rearrange(one(owner))
                 result = self.call_method(thing, name, arguments)
                 return self.use(*arguments.values) if result is None else result
             case Method(receiver, name):
@@ -214,7 +219,7 @@ class Survey(Attributes):
             return self._by_name(thing, *arguments.args)
         if thing is setattr and len(arguments.args) == 3:
             self.store_item(*arguments.args)
-        if (thing is isinstance or thing is type) and self._is_forward:
+        if (thing is isinstance or thing is type) and not self._is_called_by_torch:
             self._note_class_test(arguments.first, *arguments.args[1:2])
         if (result := self.call_builtin(thing, arguments)) is not None:
             return result
@@ -225,7 +230,8 @@ class Survey(Attributes):
         name = str(getattr(thing, "__name__", ""))
         if isinstance(thing, FunctionType) and _is_read(thing) and not _is_checkpoint(name):
             given = [each for each in leaves(known(thing), *arguments.values) if self._matters(each)]
-            if not self._is_forward and is_library_function(thing):  # that is given modules to save, hook or patch
+            if not self._is_forward and is_installed(thing) and "." not in thing.__qualname__:
+                # A library's function is given modules to save, hook or patch.
                 given = [each for each in given if isinstance(each, (Output, Held))]
             if given or (name == "forward" and shape_of(union(arguments.args[1:2])) != UNKNOWN):
                 return self._call_function(thing, arguments)
@@ -233,17 +239,18 @@ class Survey(Attributes):
 
     def _note_class_test(self, tested: Value, classes: Value | None = None) -> None:
         """Without `classes` it is `type(tested)`, which counts if the code around it names that class."""
-        owners = [each.thing for each in self.frame.instance if isinstance(each, Known)]
-        for norm in (each.thing for each in tested if isinstance(each, Known)):
-            if isinstance(norm, nn.Module) and norm in self._norms:
-                if classes is None:
-                    kinds = [type(norm) for owner in owners if type(norm).__name__ in names_in_methods(type(owner))]
-                else:
-                    kinds = [each.thing for each in leaves(classes) if isinstance(getattr(each, "thing", None), type)]
-                if isinstance(norm, tuple(kinds)):
-                    self.class_tests[norm].setdefault(tuple(kinds), self._here)
+        owners = things_in(self.frame.instance, object)
+        for norm in self._norms.intersection(things_in(tested, nn.Module)):
+            if classes is None:
+                kinds = [type(norm) for owner in owners if type(norm).__name__ in names_in_methods(type(owner))]
+            else:
+                kinds = things_in(frozenset(leaves(classes)), type)
+            if isinstance(norm, tuple(kinds)):
+                self.class_tests[norm][self._here, tuple(kinds)] = None
 
     def _call_module(self, module: nn.Module, arguments: Arguments) -> Value:
+        if module is not self._entry:
+            self._called.add(module)
         if module in self._norms:
             self.feeds[module] |= {(self._here, each): None for each in arguments.first}
             self.keywords[module].update(name for name, _ in arguments.keywords)
@@ -268,8 +275,11 @@ class Survey(Attributes):
         if _is_checkpoint(name) and arguments.args:
             is_whole = name.endswith("sequential")  # whose second argument is the number of segments
             return self.call(first, Arguments(arguments.args[1 + is_whole :], has_more=arguments.has_more))
+        if name == "requires_grad_":
+            return first
         if name in LIKE_ANOTHER:
             rest, first = (), first if site is not None else UNKNOWN
+        shape = Data.POOLED if name in ("view", "reshape") and rest[-2:] == (known(1), known(1)) else Data.ANYTHING
         if isinstance(site, ast.Call) and (name in RESHAPES or name == "rearrange"):
             self.use(*rest, frozenset(each for each in first if not isinstance(each, Output)))
             is_by_size = name.startswith(("view", "reshape", "unflatten", "rearrange"))
@@ -277,17 +287,19 @@ class Survey(Attributes):
                 self.use(first)
             written = site.args[len(arguments.args) == len(site.args) :]  # without the tensor
             step = name, rest, *map(ast.unparse, () if name in LIKE_ANOTHER else written)
-            return frozenset(each.reshaped(step) if isinstance(each, Output) else Data.ANYTHING for each in first)
-        if name.endswith("_") and not self._is_forward:  # an initializer
-            first = frozenset(each for each in first if not isinstance(each, Held))
+            return frozenset(each.reshaped(step) if isinstance(each, Output) else shape for each in first)
+        if name.endswith("_") and not self._is_forward:  # an initializer finds a folded norm gone, and does no harm
+            first = frozenset(each for each in first if not (isinstance(each, Held) and each.module in self._norms))
         if name in LINEAR_MAPS and (layer := self._layer_of(arguments)) is not None:
             self.use(first)
             shapes = UNKNOWN if name == "linear" else _shape_after_convolution(first)
             return frozenset(Output(layer, shape) for shape in shapes)
         result = self.use(first, *rest)
         if rest and (self._is_forward or name in _CALLING):
-            for each in (each for each in first if isinstance(each, (Known, Closure)) and self._matters(each)):
+            for each in (each for each in first if isinstance(each, (Known, Closure, Bound)) and self._matters(each)):
                 self._call_back(each, *[self.use(*rest)] * len(rest))
+        if shape is Data.POOLED or _pools_by_a_size(name, site):
+            return one(Data.POOLED)
         if name.removesuffix("_") in SAME_RANK and site is not None:
             return shape_of(first)
         if name == "cat" and shape_of(members(as_sequence(first))) == one(Data.SPATIAL):
@@ -304,7 +316,7 @@ class Survey(Attributes):
 
     def _call_function(self, function: FunctionType, arguments: Arguments) -> Value:
         self._entered.add((function, arguments.first))
-        definitions = definitions_of(function)
+        definitions = self._definitions_of(function)
         if not definitions:
             return self._call_without_source(function, arguments)
         key = function, arguments, self._context
@@ -339,9 +351,9 @@ class Survey(Attributes):
         picks |= not names.isdisjoint({"getattr", "get_submodule", "children"})
         branches = any("JUMP" in step.opname for step in steps)
         is_straight = function.__name__ in ("forward", "<lambda>") and not (picks or branches)
-        given, reason = list(leaves(*arguments.values)), f"the source of {function.__qualname__} is not available"
+        given, reason = frozenset(leaves(*arguments.values)), f"the source of {function.__qualname__} is not available"
         self.unread |= {each.layer: reason for each in given if isinstance(each, Output)}
-        roots = [each.thing for each in given if isinstance(each, Known) and isinstance(each.thing, nn.Module)]
+        roots = things_in(given, nn.Module)
         for module in self._followed.intersection(each for root in roots for each in _named_by(root, names, picks)):
             if is_straight:
                 self.straight.add(module)
@@ -363,32 +375,45 @@ def _named_by(root: nn.Module, names: set[str], picks: bool) -> Iterator[nn.Modu
             yield module
 
 
-def _own_methods(module: nn.Module) -> Iterator[tuple[str, FunctionType]]:
-    """Without those that a library's base class has for saving, loading and the like, and that name no child."""
-    forward = inspect.unwrap(type(module).forward)
-    homes = {type(module).__module__, getattr(forward, "__module__", None)}
-    for name, function in methods_of(type(module)):
-        is_own = function.__module__ in homes or _children_named(module, function)
-        is_torchs = package_of(function).startswith(("torch.", "normkit."))
-        if is_own and not is_torchs and name not in _NEVER_A_PATH and function is not forward:
-            yield name, function
+def _own_methods(kind: Any, children: Collection[str]) -> list[tuple[str, FunctionType]]:
+    """The public ones first. Without those of a library's base class that name no child, as for saving and loading."""
+    forward, own = inspect.unwrap(kind.forward), []
+    homes = {kind.__module__, getattr(forward, "__module__", None)}
+    for name, function in methods_of(kind):
+        if package_of(function).startswith(("torch.", "normkit.")) or name in _NEVER_A_PATH or function is forward:
+            continue
+        if function.__module__ in homes or not is_installed(function) or _names_among(children, function):
+            own.append((name, function))
+    return sorted(own, key=lambda pair: pair[0].startswith("_"))
 
 
-def _children_named(module: nn.Module, function: FunctionType) -> set[str]:
-    return {name for code in codes_in(function.__code__) for name in code.co_names if name in module._modules}
+def _names_among(names: Collection[str], function: FunctionType) -> set[str]:
+    return {name for code in codes_in(function.__code__) for name in code.co_names if name in names}
 
 
 def _parameters_that_may_be(module: nn.Module, function: FunctionType, skipped: int) -> list[str]:
-    """Of a static or class method. `x.norm()` alone is no sign that `x` is a module with a child of that name."""
-    code, children = function.__code__, _children_named(module, function)
+    """Of a static or class method."""
+    code, children = function.__code__, _names_among(module._modules, function)
+    nodes = [node for tree in definitions_of(function) for node in ast.walk(tree)]
+    tensor_methods = {node.func for node in nodes if _calls_a_tensors_method(node)}  # type: ignore[attr-defined]
+    named = {node.attr for node in nodes if isinstance(node, ast.Attribute) and node not in tensor_methods}
     parameters = code.co_varnames[skipped : code.co_argcount + code.co_kwonlyargcount]
-    is_plain = any(not hasattr(Tensor, name) for name in children)
-    return [name for name in parameters if is_plain or (children and name in _NAMES_FOR_A_MODULE)]
+    return list(parameters) if children & (named if nodes else children) else []
 
 
-def _requires_more_than(count: int, function: FunctionType) -> bool:
-    code, defaults = function.__code__, (*(function.__defaults__ or ()), *(function.__kwdefaults__ or ()))
-    return code.co_argcount + code.co_kwonlyargcount - len(defaults) > count or bool(code.co_flags & inspect.CO_VARARGS)
+def _calls_a_tensors_method(node: ast.AST) -> bool:
+    """As `x.norm(dim=1)` does. A child of the same name would be given just its input."""
+    match node:
+        case ast.Call(ast.Attribute(_, name), [argument], []):
+            return hasattr(Tensor, name) and isinstance(argument, ast.Constant)
+        case ast.Call(ast.Attribute(_, name)):
+            return hasattr(Tensor, name)
+    return False
+
+
+def _takes_input(method: FunctionType) -> bool:
+    code, defaults = method.__code__, (*(method.__defaults__ or ()), *(method.__kwdefaults__ or ()))
+    return code.co_argcount + code.co_kwonlyargcount - len(defaults) > 1 or bool(code.co_flags & inspect.CO_VARARGS)
 
 
 def _is_read(function: FunctionType) -> bool:
@@ -406,6 +431,12 @@ def _is_checkpoint(name: str) -> bool:
 
 def _is_decided(value: Value) -> bool:
     return len(value) == 1 and all(isinstance(each, Known) for each in leaves(value))
+
+
+def _pools_by_a_size(name: str, site: ast.AST | None) -> bool:
+    """As `avg_pool2d(x, x.shape[2:])` does."""
+    is_pool = name.startswith(("avg_pool", "max_pool")) and site is not None
+    return is_pool and bool(re.search(r"\.(size|shape)\b", ast.unparse(site)))  # type: ignore[arg-type]
 
 
 def _shape_after_convolution(value: Value) -> Value:

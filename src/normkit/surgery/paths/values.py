@@ -4,8 +4,8 @@ import dataclasses
 import enum
 import itertools
 import math
-from collections.abc import Iterable, Iterator
-from typing import Any
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, TypeGuard
 
 from torch import nn
 
@@ -152,6 +152,15 @@ def constant(value: Value, default: Any = ...) -> Any:
     return only.thing if isinstance(only, Known) and is_constant(only.thing) else default
 
 
+def things_in(value: Value, kind: Any) -> list[Any]:
+    """The real objects of that class which it may be."""
+    return [each.thing for each in value if isinstance(each, Known) and isinstance(each.thing, kind)]
+
+
+def outputs_in(value: Iterable[Any]) -> Value:
+    return frozenset(each for each in value if isinstance(each, Output))
+
+
 def combinations(values: Iterable[Value]) -> list[tuple[Any, ...]] | None:
     """Each way to pick a constant from each. None if one may be something else, or if there are too many ways."""
     choices = [[constant(one(each)) for each in value] for value in values]
@@ -180,6 +189,16 @@ def _sequence(each: Any) -> Items | Bag:
 
 def members(sequence: Items | Bag) -> Value:
     return union(sequence.values) if isinstance(sequence, Items) else sequence.member
+
+
+def is_exact(sequence: Items | Bag) -> TypeGuard[Items]:
+    return isinstance(sequence, Items) and not sequence.may_end_early
+
+
+def chained(sequences: Sequence[Items | Bag]) -> tuple[list[Value], bool]:
+    """The values of all of them, and whether their number is unknown."""
+    values = [value for each in sequences for value in (each.values if is_exact(each) else [members(each)])]
+    return values, not all(map(is_exact, sequences))
 
 
 def as_sequence(value: Value) -> Items | Bag:

@@ -374,10 +374,12 @@ def test_a_method_that_puts_another_norm_in_its_place():
     def use_second(m):
         m.norm = m.norm_1
 
-    model = built(use_second=use_second)
-    assert normkit.fold(model, (X,)).changed == ["norm"]
-    with pytest.raises(normkit.ArgumentError, match="cannot be called"):
+    def second(model):
+        model = copy.deepcopy(model)
         model.use_second()
+        return model(X)
+
+    assert_stays_apart(built(use_second=use_second), second)
 
 
 def test_a_method_that_adds_a_domain():

@@ -11,13 +11,14 @@ from normkit.internals import ConvolutionBase
 from normkit.layers.base import ChannelwiseLayer
 from normkit.state import Example, untouched, with_gradients_if_needed
 from normkit.surgery.dependencies import names_in_methods
-from normkit.surgery.paths.attributes import Place
+from normkit.surgery.paths.events import Event
 from normkit.surgery.paths.settings import is_structural, switches_of
 from normkit.surgery.paths.survey import Survey
 from normkit.surgery.paths.values import Data, shape_of
 from normkit.surgery.recognize import Found
 
 _RANK_SUFFIXES = ("1d", "2d", "3d")
+_FUSED = {"running_mean", "running_var", "bias"}
 _FLATTENING = {"flatten", "view", "reshape", "squeeze", "mean", "sum", "amax"}
 
 
@@ -27,15 +28,19 @@ def rank_of_class(module: nn.Module) -> int | None:
     return next((int(kind.__name__[-2]) for kind in kinds if kind.__name__.endswith(_RANK_SUFFIXES)), None)
 
 
-def _is_fused_by_a_method(reads: dict[str, Place]) -> bool:
-    return all(name in reads and reads[name].side_method for name in ("running_mean", "running_var", "bias"))
+def _fusing_methods(survey: Survey, norm: nn.Module) -> set[tuple[nn.Module, str]]:
+    reads = defaultdict(set)
+    for name, place in survey.events(Event.READ, norm):
+        reads[place.entry, place.side_method].add(name)
+    return {(entry, method) for (entry, method), names in reads.items() if method and names >= _FUSED}
 
 
 class Demands:
     def __init__(self, model: nn.Module, norms: Collection[nn.Module], example: Example | None = None) -> None:
         self._model, self._survey = model, Survey(model, (), norms)
-        if any(map(_is_fused_by_a_method, self._survey.reads.values())):  # which would rule out every swap of a RepVGG
-            self._survey = Survey(model, (), norms, only_with_input=True)
+        fusing: set[tuple[nn.Module, str]] = set()  # these would rule out every swap in a RepVGG
+        while more := {method for norm in norms for method in _fusing_methods(self._survey, norm)}:
+            self._survey.leave_out(fusing := fusing | more)
         self._shapes: dict[nn.Module, list[tuple[int, ...]]] = defaultdict(list)  # of the example's calls
         if example is not None:
             with_gradients_if_needed(functools.partial(self._watch, norms, example))
@@ -75,9 +80,8 @@ class Demands:
         if self._shapes[norm]:
             flat = [shape for shape in self._shapes[norm] if set(shape[2:]) <= {1}]
             return f"its input has shape {flat[0]}, with one position in each channel" if flat else None
-        feeds = self._survey.feeds[norm]
-        outermost = next(iter(feeds))[0].entry if feeds else None
-        shapes = shape_of(frozenset(given for place, given in feeds if place.entry is outermost))
+        feeds = self._survey.events(Event.FEED, norm)
+        shapes = shape_of(frozenset(given for given, place in feeds if place.entry is feeds[0][1].entry))
         if Data.POOLED in shapes:
             return "its input may be pooled to one position in each channel; example_inputs= would tell"
         if shapes != {Data.SPATIAL} and self._may_be_flat(norm):
@@ -93,23 +97,23 @@ class Demands:
 
     def unmet_by(self, found: Found, template: nn.Module) -> str | None:
         """Why the model would raise, or go another way, if the norm had the class and the tensors of `template`."""
-        module = found.module
-        for name, place in self._survey.reads[module].items():
+        module, events = found.module, self._survey.events
+        for name, place in events(Event.READ, module):
             stays = name in vars(module) or name in module._modules or hasattr(template, name)
             if hasattr(module, name) and not stays:
                 return f"other code uses its {name}, which {type(template).__name__} lacks ({place})"
-        for place, kinds in self._survey.class_tests[module]:
+        for kinds, place in events(Event.CLASS_TEST, module):
             if place.side_method is None and not isinstance(template, kinds):
                 return f"other code asks for its class, and would treat {type(template).__name__} otherwise ({place})"
         if found.norm is not None and found.norm.method == "batch":
             for name in switches_of(module):
                 if name not in vars(module) or not is_structural(module, name, set()):
                     return f"its forward depends on its {name}, which {type(template).__name__} would ignore"
-        if (use := self._survey.reads[module].get("weight")) and not self._survey.feeds[module]:
+        if (use := dict(events(Event.READ, module)).get("weight")) and not events(Event.FEED, module):
             return f"other code computes with its weight, and never calls it ({use})"
         # normkit's layers share their keywords, but for the mask.
         is_ours = found.norm is not None and found.norm.is_ours
-        refused = self._survey.keywords[module] - {"input"}
+        refused = {name for name, _ in events(Event.KEYWORD, module)}
         if is_ours:
             refused &= set() if isinstance(template, ChannelwiseLayer) else {"mask"}
         return f"it is called with {min(refused)}=, which {type(template).__name__} does not take" if refused else None

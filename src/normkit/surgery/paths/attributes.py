@@ -3,13 +3,13 @@
 import enum
 import functools
 import inspect
-from collections import defaultdict
 from collections.abc import Callable, Collection
 from types import FunctionType, MethodType, ModuleType, SimpleNamespace
-from typing import Any, NamedTuple
+from typing import Any
 
 from torch import Tensor, nn
 
+from normkit.surgery.paths.events import Event, Place, Record
 from normkit.surgery.paths.functions import METADATA, REACHING_IN, Builtins
 from normkit.surgery.paths.interpreter import Arguments, matching
 from normkit.surgery.paths.sources import closure_of, package_of
@@ -40,18 +40,6 @@ from normkit.surgery.paths.values import (
 )
 
 
-class Place(NamedTuple):
-    """Where something happens, when a method of `entry` is called from outside."""
-
-    entry: nn.Module
-    side_method: str | None  # the name of that method, if the model can do without it
-    function: str
-    line: int
-
-    def __str__(self) -> str:
-        return f"{self.function}, line {self.line}"
-
-
 class Attributes(Builtins):
     """An attribute that holds a constant may be changed later, so it is unknown unless `is_fixed(module, name)`."""
 
@@ -62,11 +50,7 @@ class Attributes(Builtins):
         norms: Collection[nn.Module],
         is_fixed: Callable[[nn.Module, str], bool],
     ) -> None:
-        self.other_uses: dict[nn.Module, dict[Place, None]] = defaultdict(dict)  # of each layer's output
-        self.reads: dict[nn.Module, dict[str, Place]] = defaultdict(dict)  # of a norm's attributes, a layer's tensors
-        self.displaced: dict[nn.Module, Place] = {}  # where one is taken out, moved, or exchanged for another
-        self.renewed: dict[nn.Module, dict[str, Place]] = defaultdict(dict)  # by each function that builds a new one
-        self.reset: dict[nn.Module, Place] = {}  # where a norm gets another mode or eps
+        self._record = Record()
         self.stored: set[str] = set()  # the names of attributes that some method sets
         self.relied_on: dict[tuple[nn.Module, str], None] = {}  # the fixed attributes that were read
 
@@ -81,9 +65,9 @@ class Attributes(Builtins):
         self._side_method: str | None = None
         self._is_called_by_torch = False  # as `train` is
 
-    @property
-    def _here(self) -> Place:
-        return Place(self._entry, self._side_method, self.frame.name, self.frame.line)
+    def _note(self, event: Event, module: nn.Module, detail: Any = None) -> None:
+        here = Place(self._entry, self._side_method, self.frame.name, self.frame.line)
+        self._record.events[event, module, detail, here] = None
 
     # Values
 
@@ -117,9 +101,9 @@ class Attributes(Builtins):
         passed_on = []
         for each in leaves(*values):
             if isinstance(each, Output):
-                self.other_uses[each.layer][self._here] = None
+                self._note(Event.USE, each.layer)
             elif isinstance(each, Held):
-                self._read(each.module, each.name)
+                self._note(Event.READ, each.module, each.name)
             elif isinstance(each, Known) and isinstance(each.thing, dict):
                 passed_on.append(self.use(*map(self._value, each.thing.values())))
             elif isinstance(each, (Closure, Bound)):
@@ -137,9 +121,6 @@ class Attributes(Builtins):
             self.use(self.call(one(function), Arguments(args, has_more=True)))
             self._open.pop()
 
-    def _read(self, module: nn.Module, name: str) -> None:
-        self.reads[module].setdefault(name, self._here)
-
     # Attributes
 
     def attribute(self, owner: Value, name: str) -> Value:
@@ -148,7 +129,7 @@ class Attributes(Builtins):
     def _attribute(self, each: Any, name: str) -> Value:
         if isinstance(each, (Output, Held)) and name in METADATA:
             if isinstance(each, Held) and each.module in self._norms:
-                self._read(each.module, each.name)
+                self._note(Event.READ, each.module, each.name)
             return UNKNOWN
         if isinstance(each, Held) and name in ("data", "grad"):
             return one(each)
@@ -190,12 +171,12 @@ class Attributes(Builtins):
             return one(Method(Known(module), name))
         if module in self._norms:
             if hasattr(module, name):
-                self._read(module, name)
+                self._note(Event.READ, module, name)
             if name == "train" and not self._is_called_by_torch:
-                self.reset.setdefault(module, self._here)
+                self._note(Event.RESET, module)
             return UNKNOWN
         if module in self._layers and name in REACHING_IN:
-            self._read(module, name)
+            self._note(Event.READ, module, name)
         if name in module._modules:
             return known(module._modules[name])
         if name in vars(module):
@@ -228,9 +209,9 @@ class Attributes(Builtins):
         self.store_item(owner, known(name), value)
         for module in things_in(owner, nn.Module):
             if module in self._followed and name in _tensors_of(module):
-                self._read(module, name)
+                self._note(Event.READ, module, name)
             elif module in self._norms and name in ("eps", "training") and not self._is_called_by_torch:
-                self.reset.setdefault(module, self._here)
+                self._note(Event.RESET, module)
             old = module._modules.get(name, vars(module).get(name, False))
             # Only these can stand between a layer and its norm, so nothing else is worth another reading.
             is_passage = isinstance(old, (nn.Identity, FunctionType)) or (old is None and name in module._modules)
@@ -244,15 +225,15 @@ class Attributes(Builtins):
             table = thing._modules if isinstance(thing, nn.Module) else thing
             for old in map(table.get, matching(table, keys)):
                 if isinstance(old, nn.Module) and old in self._followed and value != known(old):
-                    self.renewed[old].setdefault(self.frame.name, self._here)
+                    self._note(Event.RENEWAL, old, self.frame.name)
                     if things_in(value, nn.Module | None):
-                        self.displaced.setdefault(old, self._here)
+                        self._note(Event.DISPLACEMENT, old)
 
     def rearrange(self, owner: Value) -> None:
         """What torch calls does so only to load an old checkpoint, which a rewritten model cannot anyway."""
         for container in () if self._is_called_by_torch else things_in(owner, CONTAINERS):
             for child in self._followed.intersection(container.children()):
-                self.displaced.setdefault(child, self._here)
+                self._note(Event.DISPLACEMENT, child)
 
     def _by_name(self, function: Any, owner: Value, keys: Value, *default: Value) -> Value:
         """`getattr` or `hasattr`. An attribute that is absent now may be set later."""

@@ -16,6 +16,7 @@ from normkit.surgery.paths.values import is_setting
 from normkit.surgery.traits import Trait, add_trait, original_class, original_forward
 
 _FIELDS = *nn.BatchNorm2d.__constants__, "weight", "bias", "running_mean", "running_var", "num_batches_tracked"
+_TORCHS_NAMES = {*dir(nn.BatchNorm2d), *_FIELDS, *vars(nn.Module())}
 
 
 def _words_in(*nodes: ast.AST) -> set[str]:
@@ -53,7 +54,7 @@ def switches_of(norm: nn.Module) -> list[str]:
     """The attributes by which a foreign Batch Norm's forward may do something else than it does now."""
     if original_forward(norm).__module__.startswith("normkit."):
         return []
-    names = names_in_methods(original_class(norm)) - {*dir(nn.BatchNorm2d), *_FIELDS, *vars(nn.Module())}
+    names = names_in_methods(original_class(norm)) - _TORCHS_NAMES
     values = {name: inspect.getattr_static(norm, name, 0.0) for name in sorted(names)}
     steady = float, Tensor, property, staticmethod, classmethod
     return [name for name, value in values.items() if not (callable(value) or isinstance(value, steady))]

@@ -16,8 +16,9 @@ from torch import Tensor, nn
 
 from normkit.layers.containers import Sequential
 from normkit.surgery.dependencies import names_in_methods
-from normkit.surgery.paths.attributes import Attributes, Place
+from normkit.surgery.paths.attributes import Attributes
 from normkit.surgery.paths.closing import can_be_closed, is_closed
+from normkit.surgery.paths.events import Event, Place, Record
 from normkit.surgery.paths.functions import LIKE_ANOTHER, LINEAR_MAPS, RESHAPES, SAME_RANK, SAME_RANK_FILES
 from normkit.surgery.paths.interpreter import Arguments, Frame
 from normkit.surgery.paths.sources import (
@@ -49,6 +50,7 @@ from normkit.surgery.paths.values import (
     leaves,
     members,
     one,
+    outputs_in,
     shape_of,
     things_in,
     union,
@@ -64,10 +66,7 @@ _DEEPEST_RECURSION = 3
 
 
 class Survey(Attributes):
-    """What the code of a model can do with some of its linear layers and norms, without the `closed` methods.
-
-    `only_with_input` also leaves out the methods that could be closed and take no input.
-    """
+    """What the code of a model can do with some of its linear layers and norms, without the `closed` methods."""
 
     def __init__(
         self,
@@ -76,27 +75,33 @@ class Survey(Attributes):
         norms: Collection[nn.Module],
         is_fixed: Callable[[nn.Module, str], bool] = lambda module, name: False,
         closed: Collection[tuple[nn.Module, str]] = (),
-        only_with_input: bool = False,
     ) -> None:
         super().__init__(model, layers, norms, is_fixed)
-        self.keywords: dict[nn.Module, set[str]] = defaultdict(set)  # of the calls of each norm
-        self.feeds: dict[nn.Module, dict[tuple[Place, Any], None]] = defaultdict(dict)  # what each norm may be given
-        self.class_tests: dict[nn.Module, dict[tuple[Place, Any], None]] = defaultdict(dict)  # that each norm passes
         self._called: set[nn.Module] = set()  # by the code of another module
         self._places = Counter(module for _, module in model.named_modules(remove_duplicate=False))
-        self.straight: set[nn.Module] = set()  # named by a forward without source that has a single path
-        self.unread: dict[nn.Module, str] = {}  # why some code may do anything with the module
         self._model, self._counts, self._last_return = model, Counter(map(type, model.modules())), ("", 0)
         self._definitions_of = functools.cache(definitions_of)
         self._own_methods: Callable[..., list[tuple[str, FunctionType]]] = functools.cache(_own_methods)
-        self._closed, self._only_with_input, aliases = set(closed), only_with_input, None
+        # A side method has a record of its own, so that leaving it out takes no second reading of the rest.
+        self._common = Record()
+        self._records: dict[tuple[nn.Module, str], Record] = {}
+        self.leave_out(closed)
+
+    def leave_out(self, closed: Collection[tuple[nn.Module, str]]) -> None:
+        """From now on these are the closed methods."""
+        aliases = dict(self._aliases)
+        records = self._enter_all(set(closed))
         while aliases != self._aliases:
-            aliases = dict(self._aliases)
-            self._results: dict[Any, Value] = {}
-            self._entered: set[tuple[FunctionType, Value]] = set()
-            for module in model.modules():
-                if module in self._relevant:
-                    self._enter_from_outside(module)
+            aliases, self._common, self._records = dict(self._aliases), Record(), {}
+            records = self._enter_all(set(closed))
+        self._events: dict[tuple[Event, nn.Module], list[tuple[Any, Place]]] = defaultdict(list)
+        for record in (self._common, *records):
+            for event, module, detail, place in record.events:
+                self._events[event, module].append((detail, place))
+
+    def events(self, event: Event, *modules: nn.Module) -> list[tuple[Any, Place]]:
+        """The detail and the place of each. Those of side methods come last."""
+        return [each for module in modules for each in self._events[event, module]]
 
     def is_whole_path(self, entry: nn.Module, layer: nn.Module, norm: nn.Module) -> bool:
         """A module that holds just one of them is used together with the other, unless it is a second, idle holder."""
@@ -104,59 +109,80 @@ class Survey(Attributes):
         is_idle = entry not in self._called and entry not in (layer, norm)
         return (is_shared and is_idle) or {layer, norm} <= set(entry.modules())
 
-    def _enter_from_outside(self, module: nn.Module) -> None:
+    def _enter_all(self, closed: set[tuple[nn.Module, str]]) -> list[Record]:
+        """Gives the records of the side methods that are ways into the model."""
+        records: list[Record] = []
+        entered_by_them: set[tuple[FunctionType, Value]] = set()
+        for module in filter(self._relevant.__contains__, self._model.modules()):
+            if (module, "forward") not in self._records:
+                self._enter_forward(module)
+            methods = [] if module in self._norms else self._own_methods(type(module), frozenset(module._modules))
+            for name, function in methods:
+                if (module, name) not in closed and not is_closed(module, name):
+                    record = self._enter_method(module, name, function, entered_by_them)
+                    if record is not self._common:
+                        records.append(record)
+                        entered_by_them |= record.entered
+        return records
+
+    def _enter_forward(self, module: nn.Module) -> None:
+        """And the hooks and functions that the module holds."""
         self._entry, self._is_forward, itself = module, True, known(module)
         self._side_method, self._is_called_by_torch = None, False
+        self._record = self._records[module, "forward"] = self._common
         for hook in (*module._forward_pre_hooks.values(), *module._forward_hooks.values()):
             self._call_from_outside(known(hook), itself)
-        if module in self._norms:
-            return
-        self._call_from_outside(itself)
-        self._is_forward = False
-        for thing in vars(module).values():
-            if isinstance(thing, (FunctionType, MethodType, functools.partial)):
-                self._call_from_outside(known(thing))
-        for name, function in self._own_methods(type(module), frozenset(module._modules)):
-            if not ((module, name) in self._closed or is_closed(module, name)):
-                self._enter_method(module, name, function)
+        if module not in self._norms:
+            self._call_from_outside(itself)
+            self._is_forward = False
+            for thing in vars(module).values():
+                if isinstance(thing, (FunctionType, MethodType, functools.partial)):
+                    self._call_from_outside(known(thing))
 
-    def _enter_method(self, module: nn.Module, name: str, function: FunctionType) -> None:
-        member = inspect.getattr_static(type(module), name)
-        kind = (known(type(module)),) * isinstance(member, classmethod)
+    def _enter_method(self, module: nn.Module, name: str, function: FunctionType, entered: Collection[Any]) -> Record:
+        """`entered` holds the calls that side methods make."""
+        member, call = inspect.getattr_static(type(module), name), (function, known(module))
         if isinstance(member, (staticmethod, classmethod)):
+            kind = (known(type(module)),) * isinstance(member, classmethod)
             parameters = _parameters_that_may_be(module, function, len(kind))
             ways = [one(Bound(known(function), kind, ((each, known(module)),))) for each in parameters]
-            is_called = bool(ways) and any(entered is function for entered, _ in self._entered)
+            is_called = bool(ways) and any(each is function for each, _ in (*self._common.entered, *entered))
         elif isinstance(member, functools.partialmethod):
             ways, is_called = [self._partial(member, known(module))], False
         else:
-            ways, is_called = (
-                [one(Bound(known(function), (known(module),)))],
-                (function, known(module)) in self._entered,
-            )
+            ways = [one(Bound(known(function), (known(module),)))]
+            is_called = call in self._common.entered or call in entered
         # A private method, or that of a block which the model repeats, is a way in only if no other calls it.
         if is_called and (name.startswith("_") or (self._counts[type(module)] > 1 and module is not self._model)):
-            return
-        self._side_method = name if not is_called and can_be_closed(module, name) else None
-        self._is_called_by_torch = hasattr(nn.Module, name)
-        if not (self._only_with_input and can_be_closed(module, name)) or _takes_input(function):
+            return self._common
+        if (module, name) not in self._records:
+            is_needed = call in self._common.entered and not isinstance(member, functools.partialmethod)
+            self._side_method = name if can_be_closed(module, name) and not is_needed else None
+            self._entry, self._is_forward, self._is_called_by_torch = module, False, hasattr(nn.Module, name)
+            self._record = self._records[module, name] = Record() if self._side_method else self._common
             for way in ways:
                 self._call_from_outside(way)
+        return self._records[module, name]
 
     def _call_from_outside(self, function: Value, *args: Value) -> None:
         self._open, self.frame = [], Frame(type(self._entry).__name__, lambda name: UNKNOWN)
         try:
             result = self.call(function, Arguments(args, has_more=True))
         except Exception as error:  # looking at a foreign object can raise anything
-            result, below = UNKNOWN, self._followed.intersection(self._entry.modules())
-            self.unread |= dict.fromkeys(below, f"{self.frame.name} could not be followed ({error!r})")
+            result = UNKNOWN
+            for module in self._followed.intersection(self._entry.modules()):
+                self._note(Event.UNREAD, module, f"{self.frame.name} could not be followed ({error!r})")
         self.frame.name, self.frame.line = self._last_return
         self.use(result)
 
-    @property
-    def _context(self) -> tuple[Any, ...]:
-        """What decides, beside its arguments, what a call adds to the record."""
-        return self._is_forward, self._is_called_by_torch
+    def _once(self, call: Any, read: Callable[[], Value]) -> Value:
+        """What a forward has called needs no second reading, since that is read in the strictest way."""
+        key = call, self._is_forward, self._is_called_by_torch
+        for record, each in ((self._common, (call, True, False)), (self._common, key), (self._record, key)):
+            if (result := record.results.get(each)) is not None:
+                return result
+        result = self._record.results[key] = read()
+        return result
 
     def call(self, function: Value, arguments: Arguments, site: ast.AST | None = None) -> Value:
         return union(self._call(each, arguments, site) for each in function)
@@ -167,10 +193,8 @@ class Survey(Attributes):
                 given = tuple((dict(keywords) | dict(arguments.keywords)).items())
                 return self.call(function, Arguments((*args, *arguments.args), given, arguments.has_more), site)
             case Closure(definition, outer):
-                key = each, *outer.variables.items(), arguments, self._context
-                if key not in self._results:
-                    self._results[key] = self._run(definition, Frame(outer.name, outer), arguments)
-                return self._results[key]
+                call = each, *outer.variables.items(), arguments
+                return self._once(call, lambda: self._run(definition, Frame(outer.name, outer), arguments))
             case Listed(modules):
                 return self.call(modules, arguments)
             case Method(Known(thing=nn.Module() as module), name) if self._is_housekeeping(name, arguments):
@@ -246,14 +270,18 @@ class Survey(Attributes):
             else:
                 kinds = things_in(frozenset(leaves(classes)), type)
             if isinstance(norm, tuple(kinds)):
-                self.class_tests[norm][self._here, tuple(kinds)] = None
+                self._note(Event.CLASS_TEST, norm, tuple(kinds))
 
     def _call_module(self, module: nn.Module, arguments: Arguments) -> Value:
         if module is not self._entry:
             self._called.add(module)
         if module in self._norms:
-            self.feeds[module] |= {(self._here, each): None for each in arguments.first}
-            self.keywords[module].update(name for name, _ in arguments.keywords)
+            for each in arguments.first:
+                self._note(Event.FEED, module, each)
+                if isinstance(each, Output):
+                    self._note(Event.USE, each.layer, module)
+            for name in dict(arguments.keywords).keys() - {"input"}:
+                self._note(Event.KEYWORD, module, name)
             self.use(*arguments.values[1:])
             return shape_of(arguments.first)
         forward = type(module).forward
@@ -315,23 +343,20 @@ class Survey(Attributes):
         return layer if is_whole else None
 
     def _call_function(self, function: FunctionType, arguments: Arguments) -> Value:
-        self._entered.add((function, arguments.first))
+        self._record.entered.add((function, arguments.first))
         definitions = self._definitions_of(function)
         if not definitions:
             return self._call_without_source(function, arguments)
-        key = function, arguments, self._context
-        if key not in self._results:
-            cells = closure_of(function)
 
-            def outer(name: str) -> Value:
-                for table in (cells, function.__globals__, vars(builtins)):
-                    if name in table:
-                        return self._value(table[name])
-                return UNKNOWN
+        def outer(name: str) -> Value:
+            for table in (cells, function.__globals__, vars(builtins)):
+                if name in table:
+                    return self._value(table[name])
+            return UNKNOWN
 
-            name = function.__qualname__.rpartition("<locals>.")[2]
-            self._results[key] = union(self._run(each, Frame(name, outer), arguments) for each in definitions)
-        return self._results[key]
+        cells, name = closure_of(function), function.__qualname__.rpartition("<locals>.")[2]
+        runs = (self._run(each, Frame(name, outer), arguments) for each in definitions)
+        return self._once((function, arguments), lambda: union(runs))
 
     def _run(self, definition: Any, frame: Frame, arguments: Arguments) -> Value:
         call = definition, arguments.first
@@ -352,16 +377,14 @@ class Survey(Attributes):
         branches = any("JUMP" in step.opname for step in steps)
         is_straight = function.__name__ in ("forward", "<lambda>") and not (picks or branches)
         given, reason = frozenset(leaves(*arguments.values)), f"the source of {function.__qualname__} is not available"
-        self.unread |= {each.layer: reason for each in given if isinstance(each, Output)}
+        for output in outputs_in(given):
+            self._note(Event.UNREAD, output.layer, reason)
         roots = things_in(given, nn.Module)
         for module in self._followed.intersection(each for root in roots for each in _named_by(root, names, picks)):
-            if is_straight:
-                self.straight.add(module)
-            else:
-                self.unread[module] = reason
+            self._note(Event.STRAIGHT if is_straight else Event.UNREAD, module, reason)
             for name in names - {"weight", "bias"} if module in self._norms else ():
                 if name in module._buffers:
-                    self._read(module, name)
+                    self._note(Event.READ, module, name)
         return UNKNOWN
 
 
@@ -409,11 +432,6 @@ def _calls_a_tensors_method(node: ast.AST) -> bool:
         case ast.Call(ast.Attribute(_, name)):
             return hasattr(Tensor, name)
     return False
-
-
-def _takes_input(method: FunctionType) -> bool:
-    code, defaults = method.__code__, (*(method.__defaults__ or ()), *(method.__kwdefaults__ or ()))
-    return code.co_argcount + code.co_kwonlyargcount - len(defaults) > 1 or bool(code.co_flags & inspect.CO_VARARGS)
 
 
 def _is_read(function: FunctionType) -> bool:

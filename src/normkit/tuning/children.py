@@ -40,7 +40,7 @@ class Child:
         settings = {
             "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path)),  # so that it runs the same normkit and torch
             "TRITON_INTERPRET": "1" if device.type == "cpu" else "0",
-            "TRITON_STORE_BINARY_ONLY": "1",  # the stages of thousands of variants would take most of a gigabyte
+            "TRITON_STORE_BINARY_ONLY": "1",  # the other stages would double the cache of thousands of variants
         }
         self._errors = tempfile.TemporaryFile()  # noqa: SIM115 (`close` closes it)
         self._process: Any = subprocess.Popen(

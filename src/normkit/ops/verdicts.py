@@ -131,7 +131,7 @@ def is_faster(family: Family, options: Options, operands: Operands) -> bool:
         return False
     is_training = torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in operands.values())
     width, size = width_of(family, options, x), x.numel()
-    for least_width, most_width, least_size, most_size in _boxes(x.device, kind.key(), MODES[is_training]):
+    for least_width, most_width, least_size, most_size in _boxes(x.device, kind.key(), MODES[int(is_training)]):
         if least_width <= width <= most_width and least_size <= size <= most_size:
             return True
     return False

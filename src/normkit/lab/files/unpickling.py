@@ -52,6 +52,13 @@ class _Table:
         return OrderedDict()
 
 
+class _Sequence:
+    """Likewise for a deque or a subclass of list, in torch 2.11."""
+
+    def __new__(cls, *arguments: Any) -> Any:
+        return []
+
+
 def unpickle(path: Path) -> Any:
     is_zip = zipfile.is_zipfile(path)
     names = torch.serialization.get_unsafe_globals_in_checkpoint(path) if is_zip else _USUAL_CLASSES
@@ -62,10 +69,10 @@ def unpickle(path: Path) -> Any:
             with torch.serialization.safe_globals(allowed), warnings.catch_warnings(action="ignore"):
                 return torch.load(path, map_location="cpu", weights_only=True, mmap=is_zip)
         except pickle.UnpicklingError as error:
-            # That a class is a table shows only when torch refuses to store items in its stand-in.
-            tables = [name for name, kind in stand_ins.items() if kind is not _Table and repr(kind) in str(error)]
-            if tables:
-                stand_ins |= dict.fromkeys(tables, _Table)
+            # That a class is a collection shows only when torch refuses to store items in its stand-in.
+            refused = [name for name, kind in stand_ins.items() if repr(kind) in str(error) and kind.__name__ == name]
+            if refused:
+                stand_ins |= dict.fromkeys(refused, _Sequence if "to lists" in str(error) else _Table)
             elif "GLOBAL" in str(error) or "unrecognized function" in str(error):
                 raise ArgumentError(
                     f"{path} holds Python objects, which are unsafe to load; save the state dict alone"

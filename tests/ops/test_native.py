@@ -12,6 +12,8 @@ from torch.nn.utils import parametrizations
 from torch.utils.checkpoint import checkpoint
 
 import normkit
+from normkit.internals import has_autocast_rule
+from normkit.ops.backend import with_torchs_derivatives
 from normkit.surgery.sites import has_rules_at_stake
 from tests import formulas
 from tests.ops.costs import Launches, cost_of
@@ -64,6 +66,11 @@ def built_in(precision):
         torch.set_default_dtype(torch.float32)
 
 
+def skip_where_torch_unfuses(name, where, precision):
+    if (name, where, precision) == ("rms", "cuda", "autocast") and not has_autocast_rule("rms_norm", "cuda"):
+        pytest.skip("this torch leaves its fused operator for mixed dtypes, and normkit does not")
+
+
 def costs(build, where, precision, layout):
     with built_in(precision):
         layers = build(normkit), build(nn)
@@ -74,6 +81,7 @@ def costs(build, where, precision, layout):
 @each_precision
 @pytest.mark.parametrize("name", SAME)
 def test_the_same_operators_and_memory(where, name, precision, layout):
+    skip_where_torch_unfuses(name, where, precision)
     ours, theirs = costs(SAME[name], where, precision, layout)
     if (name, where, layout) == ("group", "cpu", torch.channels_last):  # torch's operator is wrong there
         assert ours.forward == ["clone", *theirs.forward, "clone"] and ours[2:] == theirs[2:]
@@ -126,6 +134,7 @@ def test_other_updates(where, build, most):
     ],
 )
 def test_fused_keywords_cost_what_their_parts_do(where, name, fused, apart, precision):
+    skip_where_torch_unfuses(name, where, precision)
     ours, theirs = (cost(SAME[name](lib), where, precision, call=call) for lib, call in ((normkit, fused), (nn, apart)))
     assert sorted(ours.forward) == sorted(theirs.forward) and ours[2:] == theirs[2:]
 
@@ -243,3 +252,11 @@ def test_tracked_instance_norm_averages_the_samples():
         norm(x)
     assert_near(norm.running_var, 0.5 + 0.5 * x.double().var(2).mean(0))
     assert "_local_scalar_dense" not in launches.names, "the host must not wait for the device"
+
+
+def test_as_tune_times_it_the_node_is_torchs_own():
+    norm, x = normkit.LayerNorm(4), torch.randn(2, 4)
+    with normkit.backend("native"):
+        with with_torchs_derivatives():
+            assert norm(x).grad_fn.name() == nn.LayerNorm(4)(x).grad_fn.name()
+        assert norm(x).grad_fn.name() != nn.LayerNorm(4)(x).grad_fn.name()

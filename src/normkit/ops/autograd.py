@@ -8,7 +8,7 @@ from torch.compiler import is_dynamo_compiling
 
 from normkit import internals
 from normkit.internals import is_graph_retained, is_watched
-from normkit.ops.backend import BACKWARD, are_plain, obstacle_to_kernels
+from normkit.ops.backend import BACKWARD, are_plain, chosen, obstacle_to_kernels
 from normkit.ops.formulas import formula_gradients
 from normkit.ops.launch import backward_operator, launch
 from normkit.ops.saving import Saving
@@ -141,6 +141,6 @@ def with_exact_derivatives(family: Family, options: Options, y: Tensor, x: Tenso
     An ordinary backward goes through torch's operator. One that is itself differentiated goes round it, by the formula.
     Give it the very tensors that the operator took, so that no more memory is kept.
     """
-    if not y.requires_grad or not are_plain({"x": x, "weight": weight, "bias": bias}):
+    if not (y.requires_grad and chosen.mends_derivatives and are_plain({"x": x, "weight": weight, "bias": bias})):
         return y
     return witnessed(_attach_formula, (family, options), y, x, weight, bias)

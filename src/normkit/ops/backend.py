@@ -53,6 +53,7 @@ class _Choice(threading.local):
     def __init__(self) -> None:
         self.name = "auto"
         self.needs_triton = False  # see `only_where_faster`
+        self.mends_derivatives = True  # see `with_torchs_derivatives`
 
 
 chosen = _Choice()
@@ -115,6 +116,16 @@ def only_where_faster(x: Tensor, function: Callable[..., Any], *arguments: Any) 
         return function(*arguments)
     finally:
         chosen.needs_triton = previous
+
+
+@contextlib.contextmanager
+def with_torchs_derivatives() -> Iterator[None]:
+    """For timing. `native` then adds no autograd node, and costs what the layers do that `accelerate` would replace."""
+    previous, chosen.mends_derivatives = chosen.mends_derivatives, False
+    try:
+        yield
+    finally:
+        chosen.mends_derivatives = previous
 
 
 def has_own_dispatch(tensor: Tensor) -> bool:

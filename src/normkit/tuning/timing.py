@@ -7,7 +7,7 @@ from time import perf_counter
 
 import torch
 
-from normkit.ops.backend import backend
+from normkit.ops.backend import backend, with_torchs_derivatives
 from normkit.ops.verdicts import Box
 from normkit.tuning.samples import Sample
 
@@ -41,7 +41,7 @@ def speedup(sample: Sample, mode: str) -> float:
     synchronize = torch.get_device_module(device).synchronize
 
     def seconds(name: str, repeats: int) -> float:
-        with backend(name), torch.set_grad_enabled(mode == "training"):
+        with backend(name), with_torchs_derivatives(), torch.set_grad_enabled(mode == "training"):
             synchronize(device)
             start = perf_counter()
             for _ in range(repeats):

@@ -65,3 +65,13 @@ def test_an_example_may_hold_a_cache_with_a_history():
     keys = cache.layers[0].keys = source * 3
     state.Example.of((torch.zeros(3), cache)).run(Appending(3)).sum().backward()
     assert cache.layers[0].keys is keys and keys.item() == 3 and source.grad is None
+
+
+@pytest.mark.filterwarnings("ignore::FutureWarning")
+def test_a_scripted_part_is_untouched_too():
+    model = nn.Sequential(torch.jit.script(nn.BatchNorm1d(3)))
+    mean = model[0].running_mean
+    with state.untouched(model):
+        model(torch.randn(4, 3) + 1)
+        model.eval()
+    assert model[0].training and model[0].running_mean is mean and not mean.any()

@@ -157,11 +157,19 @@ class Snapshot:
         tables = [vars(module) for module, _ in self._classes]
         attributes = [value for table in tables for value in table.values() if isinstance(value, _CONTAINERS)]
         self._containers = _Containers([*tables, *attributes])
+        self._scripted = [  # TorchScript keeps these outside Python
+            (module, {"training": module.training, **dict(module.named_buffers(recurse=False))})
+            for module, kind in self._classes
+            if issubclass(kind, torch.jit.ScriptModule) and hasattr(module, "training")
+        ]
 
     def restore(self) -> None:
         for module, kind in self._classes:
             module.__class__ = kind
         self._containers.restore()
+        for module, attributes in self._scripted:
+            for name, value in attributes.items():
+                setattr(module, name, value)
 
 
 @contextlib.contextmanager

@@ -104,6 +104,10 @@ class Transposing(nn.BatchNorm1d):
         return super().forward(x.mT).mT
 
 
+def conv_of(model):
+    return model.conv
+
+
 class Slimmable(nn.BatchNorm1d):
     """As in a supernet, it uses as many channels as its input has."""
 

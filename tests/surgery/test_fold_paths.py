@@ -1,5 +1,6 @@
 """After `fold`, the paths that the example did not take give what they gave."""
 
+import contextlib
 import copy
 import functools
 import pickle
@@ -128,6 +129,19 @@ def hooked(m, x, other=False):
     return sum(taken, m.norm(m.conv(x)))
 
 
+def suppressed(m, x, other=False):
+    x = m.conv(x)
+    with contextlib.suppress(ZeroDivisionError):
+        x = 1 / (not other) * m.norm(x)
+    return x
+
+
+def imported_inside(m, x, other=False):
+    from tests.surgery.models import conv_of
+
+    return conv_of(m)(x) if other else m.norm(m.conv(x))
+
+
 def apply_if(condition, layer, x):
     return layer(x) if condition else x
 
@@ -164,7 +178,7 @@ PARTING = {
     "a dict": lambda m, x, other=False: {False: m.norm, True: abs}[other](m.conv(x)),
 }
 FUNCTIONS = early_return, collected, broken_off, in_place, after_an_error, carried_over, through_a_closure
-FUNCTIONS += through_a_filled_list, by_class, through_a_default, hooked
+FUNCTIONS += through_a_filled_list, by_class, through_a_default, hooked, suppressed, imported_inside
 PARTING |= {function.__name__: function for function in FUNCTIONS}
 
 

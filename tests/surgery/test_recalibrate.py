@@ -202,3 +202,23 @@ def test_padding_stays_out_inside_a_masked_block(kind):
     assert normkit.recalibrate(model, [(x * valid[:, None], valid)]).changed == ["0"]
     variance, mean = torch.var_mean(x.mT[valid].double(), 0, correction=0)
     torch.testing.assert_close((model[0].running_mean, model[0].running_var), (mean.float(), variance.float()))
+
+
+def test_a_norm_that_splits_its_buffers():
+    class Halves(nn.BatchNorm1d):
+        def forward(self, x):
+            halves = zip(x.chunk(2, 1), self.running_mean.chunk(2), self.running_var.split(2), strict=True)
+            return torch.cat([nn.functional.batch_norm(*half, training=self.training) for half in halves], 1)
+
+    norm, x = Halves(4), torch.randn(9, 4) * 2 + torch.arange(4)
+    assert normkit.recalibrate(norm, [x[:4], x[4:]]).changed == [""]
+    assert_near(norm.running_mean, x.double().mean(0))
+    assert_near(norm.running_var, x.double().var(0, correction=0))
+
+
+@pytest.mark.filterwarnings("ignore::FutureWarning")
+def test_a_scripted_norm_is_reported_and_left_as_it_was():
+    model = nn.Sequential(torch.jit.script(nn.BatchNorm1d(4)), nn.BatchNorm1d(4))
+    scripted, plain = normkit.recalibrate(model, [torch.randn(9, 4) + 1])
+    assert plain.changed and not scripted.changed and "scripted" in scripted.detail
+    assert model[0].training and not model[0].running_mean.any()

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.weak import WeakTensorKeyDictionary
 
-from normkit.internals import InstanceNormBase, tree_map_only, unbatched_rank
+from normkit.internals import InstanceNormBase, tree_leaves, tree_map_only, unbatched_rank
 from normkit.ops.pooled import plane_moments
 from normkit.reference.moments import Moments
 from normkit.surgery.masked import CallWatcher, mask_in_force
@@ -67,13 +67,15 @@ class _Calls(CallWatcher):
         args, kwargs = self.before_norm(function, args, kwargs or {}, None)
         result = function(*args, **kwargs)
         part = self._parts.get(args[0]) if args and isinstance(args[0], Tensor) else None
-        if part is not None and isinstance(result, Tensor):
+        if part is not None and isinstance(result, (Tensor, tuple)):
             name = function_name(function).strip("_")
             if name in COPIES:
                 self._parts[result] = part
             elif name in SELECTIONS:
                 rest, keywords = tree_map_only(Tensor, Tensor.cpu, (args[1:], kwargs))
-                self._parts[result] = part._replace(positions=function(part.positions, *rest, **keywords))
+                selected = function(part.positions, *rest, **keywords)
+                for piece, positions in zip(tree_leaves(result), tree_leaves(selected), strict=True):
+                    self._parts[piece] = part._replace(positions=positions)
         return result
 
     def before_norm(self, function: Any, args: Any, kwargs: Any, mask: Tensor | None) -> tuple[Any, Any]:

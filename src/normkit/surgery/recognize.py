@@ -34,6 +34,7 @@ _WIDEST = 2**16  # a larger number among the attributes is no width
 # What a forward may do to its running statistics before it passes them to torch's function.
 COPIES = CASTS | {"clone", "detach", "data", "cpu", "cuda"}
 SELECTIONS = {"getitem", "narrow", "select", "index_select", "view", "reshape", "flatten", "squeeze"}
+SELECTIONS |= {"split", "split_with_sizes", "tensor_split", "chunk", "unbind"}
 _DEVICE_HOOKS = "_hf_hook", "_diffusers_hook"
 _FIELDS = ("weight", "bias", "running_mean", "running_var", "eps", "num_groups", "normalized_shape")
 

@@ -131,6 +131,9 @@ def selected_norms(model: nn.Module, only: Only, report: Report, more: Iterable[
     if isinstance(only, nn.Module):  # it would be taken for a function of the name
         raise ArgumentError("only takes names, not modules; pass the module's name in model.named_modules()")
     norms = [*find_norms(model), *more]
+    for name, module in model.named_modules():
+        if isinstance(module, torch.jit.ScriptModule) and "norm" in (kind := module.original_name).lower():
+            report.add(Found(name, kind, module, None, ""), False, "it is scripted; rewrite the model before scripting")
     if only is None or callable(only):
         chosen = {found.name for found in norms if only is None or only(found.name)}
     else:

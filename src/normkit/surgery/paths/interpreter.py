@@ -4,7 +4,9 @@ import ast
 import dataclasses
 import fnmatch
 import operator
+import sys
 from collections.abc import Callable, Iterable, Mapping
+from importlib.util import resolve_name
 from typing import Any, NamedTuple
 
 from torch import nn
@@ -202,7 +204,10 @@ class Interpreter:
             case ast.With(contexts, body):
                 for context in contexts:
                     self._assign(context.optional_vars, self.use(self.value_of(context.context_expr)))
-                self._block(body)
+                if any("suppress(" in ast.unparse(context.context_expr) for context in contexts):
+                    self._try(ast.Try(body, [ast.ExceptHandler(None, None, [])], [], []))
+                else:
+                    self._block(body)
             case ast.Try() | ast.TryStar():
                 self._try(statement)
             case ast.FunctionDef(name):
@@ -212,8 +217,13 @@ class Interpreter:
                     self._assign(target, known(None))
             case ast.Global(names) | ast.Nonlocal(names):
                 frame.shared.update(names)
-            case ast.Import(aliases) | ast.ImportFrom(_, aliases):
-                frame.variables |= {alias.asname or alias.name: UNKNOWN for alias in aliases}
+            case ast.ImportFrom(source, aliases, level):
+                home = _imported(resolve_name("." * level + (source or ""), constant(frame("__package__"))))
+                frame.variables |= {alias.asname or alias.name: self.attribute(home, alias.name) for alias in aliases}
+            case ast.Import(aliases):
+                for alias in aliases:
+                    name = alias.name if alias.asname else alias.name.partition(".")[0]
+                    frame.variables[alias.asname or name] = _imported(name)
 
     def _ways(self, test: ast.expr) -> set[bool]:
         value = self.value_of(test)
@@ -430,6 +440,11 @@ class Interpreter:
         own = {node.id for loop in loops for node in ast.walk(loop.target) if isinstance(node, ast.Name)}
         self.frame.variables |= {name: state[name] for state in before for name in own & state.keys()}
         return items(results) if is_whole else one(Bag(union(results)))
+
+
+def _imported(name: str) -> Value:
+    """Reading a model imports nothing."""
+    return known(sys.modules[name]) if name in sys.modules else UNKNOWN
 
 
 def _defaults(parameters: ast.arguments) -> list[tuple[str, ast.expr | None]]:

@@ -53,7 +53,7 @@ def growth(case, dtype, channels_last):
         bigger = dataclasses.replace(case, shape=(case.shape[0] * factor, *case.shape[1:]))
         entrants = contestants(bigger, dtype, channels_last, True, CPU)[0]
         calls |= {(name, factor): entrants[name] for name in names}
-    times = median_times(calls, CPU, 0)
+    times = median_times(calls, CPU, 10)
     return [times[name, 40] / times[name, 4] for name in names]
 
 

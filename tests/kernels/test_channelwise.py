@@ -179,3 +179,18 @@ def test_many_samples_of_small_planes(threads, count):
     threads(count)
     with normkit.backend("cpu"):
         check("batch", (1091, 5, 3, 3), "cpu", act="relu", skip=torch.float32, mask=count == 3)
+
+
+@pytest.mark.parametrize(
+    "method, shape, layout, count",
+    [
+        ("batch", (130, 3, 8101), "planar", 2),
+        ("batch", (2, 4, 524309), "planar", 4),
+        ("group", (1, 6, 524309), "planar", 2),
+        ("instance", (2, 18, 58271), "interleaved", 2),
+    ],
+)
+def test_units_so_large_that_workers_share_them(threads, method, shape, layout, count):
+    threads(count)
+    with normkit.backend("cpu"):
+        check(method, shape, "cpu", layout=layout, act="relu", skip=torch.float32)

@@ -14,7 +14,6 @@ from normkit.kernels.cpu.simd.functions import each_vector, helper
 from normkit.kernels.cpu.simd.memory import Pointer, advance, prefetch, prefetch_far, prefetch_result, valid_lanes
 from normkit.kernels.cpu.simd.vector import narrow
 from normkit.kernels.cpu.sums import SHORT_RUN, Sums, count_valid, flush_if_due, flushed, measure
-from normkit.kernels.cpu.tuning import PREFETCH_AHEAD
 
 SIGNATURE = schedule.SIGNATURE
 
@@ -39,7 +38,7 @@ def moments(tile: Tile, args: Arguments) -> None:
         runs, stride, mask_stride = size, args.positions, 0
         if length == args.positions and not args.has_mask:
             runs, length = 1, length * size
-    pattern = length, runs, stride, mask_stride, PREFETCH_AHEAD
+    pattern = length, runs, stride, mask_stride, args.near
     for group in range(tile.channels // size):
         plane = tile.first_sample * args.features + tile.first_channel + group * size
         x = advance(args.x, plane * args.positions + tile.first_position)
@@ -52,8 +51,8 @@ def apply_to_plane(
 ) -> None:
     index = start + position
     prefetch_far(args.x, index + args.ahead)
-    prefetch(args.skip, index + PREFETCH_AHEAD)
-    prefetch_result(args.y, index + PREFETCH_AHEAD, args.streams)
+    prefetch(args.skip, index + args.near)
+    prefetch_result(args.y, index + args.near, args.streams)
     write_output(args, index, lanes, valid_lanes(mask, position, lanes), coefficients)
 
 
@@ -71,10 +70,10 @@ def add_plane(
     position: int, lanes: int, sums: Sums, args: Arguments, start: int, mask: Pointer, coefficients: Coefficients
 ) -> Sums:
     index = start + position
-    prefetch(args.x, index + PREFETCH_AHEAD)
-    prefetch(args.dy, index + PREFETCH_AHEAD)
-    prefetch(args.skip, index + PREFETCH_AHEAD)
-    prefetch(args.dz, index + PREFETCH_AHEAD)
+    prefetch(args.x, index + args.near)
+    prefetch(args.dy, index + args.near)
+    prefetch(args.skip, index + args.near)
+    prefetch(args.dz, index + args.near)
     return add_gradient(sums, args, index, lanes, valid_lanes(mask, position, lanes), coefficients)
 
 
@@ -98,7 +97,7 @@ def differentiate_plane(
 ) -> None:
     prefetch_far(args.x, start + position + args.ahead)
     prefetch_far(args.dy, start + position + args.ahead)
-    prefetch_result(args.dx, start + position + PREFETCH_AHEAD, args.streams)
+    prefetch_result(args.dx, start + position + args.near, args.streams)
     write_input_gradient(args, start + position, lanes, valid_lanes(mask, position, lanes), coefficients, terms)
 
 

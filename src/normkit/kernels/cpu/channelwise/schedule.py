@@ -3,6 +3,7 @@
 A *set* is the samples that share statistics: all of them for Batch Norm, otherwise one. A *unit* is one set and a
 range of whole groups. With enough units to go round, one launch takes each through all its steps while it is in the
 cache. With too few, each is split into *parts* along its samples or positions, and every step is a launch of its own.
+Units too large for the cache are split too, and go in *waves* of as few as keep all workers busy.
 
 A step is a kernel `step(tile, args)`. Steps are compiled separately, so each has few variants: the moments do not
 depend on the activation, nor the pooling on the layout.
@@ -36,6 +37,8 @@ from normkit.kernels.cpu.tuning import (
     PIECEWISE_TAIL_COST,
     PREFETCH_AHEAD,
     PREFETCHED_TILE_ELEMENTS,
+    SHARED_PART_ELEMENTS,
+    SHORT_PLANE_ELEMENTS,
     TILE_ELEMENTS,
     TOLERATED_WASTE,
 )
@@ -58,9 +61,10 @@ _TILE = RecordType(
 _new_tile = on_stack(_TILE, len(_TILE.fields))
 _PITCHES = 2 + (len(_TABLES) + 1) // 2  # float64 tables in one part's scratch
 
-_SCHEDULE = (
-    "ahead group_size fold pitch tile_channels tiles parts splits_samples first_step end_step leads_only launched"
-)
+_SCHEDULE = """
+    near ahead group_size fold pitch tile_channels tiles parts splits_samples wave
+    first_unit end_unit first_step end_step leads_only launched
+"""
 SIGNATURE = Signature(dict.fromkeys(_SCHEDULE.split(), WORD) | {"scratch": DOUBLES, "totals": DOUBLES}, _TILE)
 
 _TAIL_COST = MASKED_TAIL_COST if HAS_AVX512 else PIECEWISE_TAIL_COST
@@ -102,8 +106,8 @@ def give_tables(tile: Tile, args: Arguments, owner: int, part: int) -> None:
 def run_steps(worker: int, args: Arguments) -> None:
     tile, parts = _new_tile(), args.parts
     tile.worker = worker
-    first, end = share_of(worker, args.launched, args.sets * args.tiles * parts)
-    for task in range(first, end):
+    first, end = share_of(worker, args.launched, (args.end_unit - args.first_unit) * parts)
+    for task in range(args.first_unit * parts + first, args.first_unit * parts + end):
         if task % parts == 0 or not args.leads_only:
             place(tile, args, task // parts, task % parts)
             give_tables(tile, args, worker if parts == 1 else task, task % parts)
@@ -135,16 +139,42 @@ def choose_tiles(args: Arguments) -> None:
         args.tile_channels = tile_groups * args.group_size
     args.fold, args.pitch = fold, padded(args.tile_channels * fold)
     args.tiles = (channels + args.tile_channels - 1) // args.tile_channels
+    choose_parts(args, least_parts)
+    choose_prefetches(args)
 
-    units, samples, parts = sets * args.tiles, args.samples // sets, least_parts
+
+@helper
+def goes_round(items: int, takers: int) -> bool:
+    """Whether few of the takers are idle in the last round."""
+    return (items + takers - 1) // takers * takers <= items * (1 + TOLERATED_WASTE)
+
+
+@helper
+def choose_parts(args: Arguments, parts: int) -> None:
+    units, samples, workers = args.sets * args.tiles, args.samples // args.sets, args.workers
     args.splits_samples = samples >= max(workers, 2) and samples * LANES >= args.positions // LANES
-    if parts > 1 or (units + workers - 1) // workers * workers > units * (1 + TOLERATED_WASTE):
+    most_parts = samples if args.splits_samples else args.positions
+    sharers = min(workers, most_parts, args.elements // units // SHARED_PART_ELEMENTS) if parts == 1 else 1
+    while sharers > 1 and not (workers % sharers == 0 and goes_round(units, workers // sharers)):
+        sharers -= 1
+    if sharers > 1:
+        args.parts, args.wave = sharers, workers // sharers
+        return
+    if parts > 1 or not goes_round(units, workers):
         while units * parts % workers != 0:
             parts += 1
-    args.parts = min(parts, samples if args.splits_samples else args.positions)
-    # While a tile is written its input is in the cache, which leaves memory free to fetch the next one.
-    fetches_next = args.parts == 1 and args.elements <= units * PREFETCHED_TILE_ELEMENTS
-    args.ahead = args.tile_channels * args.positions if fetches_next else PREFETCH_AHEAD
+    args.parts, args.wave = min(parts, most_parts), units
+
+
+@helper
+def choose_prefetches(args: Arguments) -> None:
+    """How far the planar steps look: `near` while they wait for memory, and `ahead` while they write a tile."""
+    run = args.tile_channels * args.positions
+    args.near = args.ahead = PREFETCH_AHEAD
+    if args.parts == 1 and args.elements <= args.sets * args.tiles * PREFETCHED_TILE_ELEMENTS:
+        args.ahead = run  # the tile's input is in the cache, which leaves memory free to fetch the next one
+    elif args.sets == 1 and args.tiles > 1 and run <= SHORT_PLANE_ELEMENTS:
+        args.near = args.ahead = args.features * args.positions  # the next channel would be evicted before its turn
 
 
 def run(args: Arguments) -> int:
@@ -153,7 +183,8 @@ def run(args: Arguments) -> int:
         return REFUSED
     choose_tiles(args)
     # The tiles' tables, each worker's sums of dweight and dbias, and the statistics if nobody else wants them.
-    tables = (args.workers if args.parts == 1 else args.sets * args.tiles * args.parts) * part_size(args)
+    units = args.sets * args.tiles
+    tables = (args.workers if args.parts == 1 else units * args.parts) * part_size(args)
     totals = args.workers * 2 * padded(args.features) if args.dy_data else 0
     statistics = 0 if args.statistics_data else 3 * args.sets * args.groups
     memory = allocate_zeros(8 * (tables + totals + statistics) + SLACK, 1)
@@ -163,11 +194,13 @@ def run(args: Arguments) -> int:
     args.totals = advance(args.scratch, tables)
     args.statistics_data = args.statistics_data or address_of(advance(args.totals, totals))
 
-    while args.end_step < plan.step_count:
-        args.first_step, args.end_step = args.end_step, plan.step_count if args.parts == 1 else args.end_step + 1
-        args.leads_only = args.parts > 1 and not plan.sweeping_steps >> args.first_step & 1
-        args.launched = 1 if args.leads_only else args.workers
-        run_steps(args.launched, args)
+    while args.end_unit < units:
+        args.first_unit, args.end_unit, args.end_step = args.end_unit, min(units, args.end_unit + args.wave), 0
+        while args.end_step < plan.step_count:
+            args.first_step, args.end_step = args.end_step, plan.step_count if args.parts == 1 else args.end_step + 1
+            args.leads_only = args.parts > 1 and not plan.sweeping_steps >> args.first_step & 1
+            args.launched = 1 if args.leads_only else args.workers
+            run_steps(args.launched, args)
     if plan.last_step:
         call_at(plan.last_step, _new_tile(), args)
     free(memory)

@@ -32,7 +32,7 @@ LANES = 32 if HAS_AVX512 else 16
 
 Vector = Any  # for annotations in kernels, which Numba ignores
 
-F32, F64, I1, I32, I64 = ir.FloatType(), ir.DoubleType(), ir.IntType(1), ir.IntType(32), ir.IntType(64)
+F32, I1, I32, I64 = ir.FloatType(), ir.IntType(1), ir.IntType(32), ir.IntType(64)
 _ALL, _AS_SET = ir.IntType(16)(-1), I32(4)  # for AVX-512 intrinsics: every lane, and the current rounding mode
 
 

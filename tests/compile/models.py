@@ -12,8 +12,9 @@ def resnet():
         shortcut = nn.Sequential(nn.Conv2d(inputs, outputs, 1, 2, bias=False), nn.BatchNorm2d(outputs))
         return BasicBlock(inputs, outputs) if inputs == outputs else BasicBlock(inputs, outputs, 2, shortcut)
 
-    stem = nn.Conv2d(3, 4, 3, padding=1, bias=False), nn.BatchNorm2d(4), nn.ReLU(inplace=True)
-    return nn.Sequential(*stem, block(4, 4), block(4, 8), block(8, 12), block(12, 16)), (torch.randn(4, 3, 16, 16),)
+    # With under 8 channels last, torch's backward of a strided 1×1 convolution crashes on AVX2.
+    stem = nn.Conv2d(3, 8, 3, padding=1, bias=False), nn.BatchNorm2d(8), nn.ReLU(inplace=True)
+    return nn.Sequential(*stem, block(8, 8), block(8, 12), block(12, 16), block(16, 20)), (torch.randn(4, 3, 16, 16),)
 
 
 class Conv(nn.Module):

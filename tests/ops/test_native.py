@@ -260,3 +260,10 @@ def test_as_tune_times_it_the_node_is_torchs_own():
         with with_torchs_derivatives():
             assert norm(x).grad_fn.name() == nn.LayerNorm(4)(x).grad_fn.name()
         assert norm(x).grad_fn.name() != nn.LayerNorm(4)(x).grad_fn.name()
+
+
+def test_instance_norm_gives_no_view_for_an_activation_to_overwrite():
+    x = torch.randn(2, 3, 4, 5, requires_grad=True)
+    with normkit.backend("native"):
+        y = normkit.InstanceNorm2d(3)(x).relu_()
+    assert y.grad_fn.name() == "ReluBackward0"

@@ -128,7 +128,7 @@ class _FormulaBeyondFirstOrder(torch.autograd.Function):
         bias = None if ctx.bias_shape is None else widened(x.new_zeros(ctx.bias_shape))
         operands = {"x": x, "weight": weight, "bias": bias}
         wanted = tuple(name for name, need in zip(operands, ctx.needs_input_grad[2:], strict=True) if need)
-        found = formula_gradients(family, options, operands, wanted, dy)
+        found = formula_gradients(family, options, operands, wanted, dy.reshape(x.shape))
         return None, None, *[found.get(f"d{name}") for name in operands]
 
 

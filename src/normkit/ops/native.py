@@ -174,14 +174,13 @@ def _planes(
     if options.fixed:
         return _from_fixed(options.eps, x, weight, bias, operands["mean"], operands["variance"]), None
     if not options.per_sample:
-        return _from_batch(options.eps, x, weight, bias, running, 1)
+        return _from_batch(options.eps, x, weight, bias, running)
 
     # Each plane becomes a channel. With more than three dimensions, torch's CPU backward misreads dy's layout.
     samples = x.shape[0]
     weight, bias = [None if parameter is None else parameter.repeat(samples) for parameter in (weight, bias)]
     planes = x.contiguous().view(1, samples * x.shape[1], -1)
-    y, moved = _from_batch(options.eps, planes, weight, bias, running, samples)
-    return y.view(x.shape), moved
+    return _from_batch(options.eps, planes, weight, bias, running, x.shape)
 
 
 def _for_batch_norm(x: Tensor, *tensors: Tensor | None) -> Any:
@@ -206,16 +205,19 @@ def after_torch(running: Running, moved: Tensor) -> Tensor:
     return moved_towards(running, moved) if running.momentum is None else moved
 
 
-def _from_batch(eps: float, x: Tensor, weight: Any, bias: Any, running: Running | None, sets: int) -> Any:
-    """x has `sets` channels for each of the running statistics."""
+def _from_batch(eps: float, x: Tensor, weight: Any, bias: Any, running: Running | None, shape: Any = None) -> Any:
+    """With a `shape`, x holds the planes of such a tensor as its channels."""
 
     def batch_norm(mean: Any, variance: Any, momentum: float, weight: Any, bias: Any) -> Tensor:
         y = F.batch_norm(x, mean, variance, weight, bias, True, momentum, eps)
+        # Before the next step, so that the result is no view: overwriting one costs backward three more tensors.
+        y = y if shape is None else y.view(shape)
         return with_exact_derivatives(CHANNELWISE, Channelwise(False, eps=eps), y, x, weight, bias)
 
     def averaged(statistics: Tensor) -> Tensor:
         return statistics if is_single else statistics.view(2, sets, -1).mean(1)
 
+    sets = 1 if shape is None else shape[0]
     is_single = type(sets) is int and sets == 1
     if running is None:
         return batch_norm(None, None, 0.0, *_for_batch_norm(x, weight, bias)), None

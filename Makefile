@@ -1,6 +1,9 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
+# Packages are installed without bytecode, so the first import must be allowed to store it.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: run test test-heavy lint docs gpu-check gpu-bench gpu-tests
 
 run: .venv/lab

@@ -36,7 +36,7 @@ def assert_same_training(model, other, sizes=(3,)):
 
 @pytest.mark.parametrize(
     "compiler, dynamic",
-    [("inductor", False), ("aot_eager", True), pytest.param("inductor", True, marks=pytest.mark.heavy)],
+    [("aot_eager", True), *[pytest.param("inductor", dynamic, marks=pytest.mark.heavy) for dynamic in (False, True)]],
 )
 def test_full_graph(compiler, dynamic):
     model = EveryLayer()

@@ -46,8 +46,50 @@ class Network(nn.Module):
         return self.rms(self.stream(F.relu(self.bn(self.conv(x)) + x)))
 
 
-def rewritten(*rewrites):
-    model = Network()
+class OffsetRMSNorm(HandWrittenRMSNorm):
+    """As Gemma's."""
+
+    def forward(self, x):
+        return x * torch.rsqrt(x.pow(2).mean(-1, keepdim=True) + 1e-6) * (1 + self.weight)
+
+
+class RMSNormInWeightDtype(HandWrittenRMSNorm):
+    """As T5's."""
+
+    def forward(self, x):
+        x = x * torch.rsqrt(x.float().pow(2).mean(-1, keepdim=True) + 1e-6)
+        return self.weight * (x.to(self.weight.dtype) if self.weight.dtype is torch.bfloat16 else x)
+
+
+class Forecaster(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.revin, self.linear = normkit.RevIN(6), nn.Linear(6, 6)
+
+    def forward(self, x):
+        z, statistics = self.revin(x)
+        return self.revin.invert(self.linear(z), statistics)
+
+
+class Head(nn.Module):
+    """Its fold relies on a setting, on the input's rank, and on a method that is never called."""
+
+    def __init__(self, has_norm=True):
+        super().__init__()
+        self.linear, self.has_norm = nn.Linear(6, 4), has_norm
+        if has_norm:
+            self.norm = nn.BatchNorm1d(4)
+
+    def forward(self, x):
+        x = self.linear(x)
+        return self.norm(x) if self.has_norm else x
+
+    def features(self, x):
+        return self.linear(x)
+
+
+def rewritten(*rewrites, model=None):
+    model = Network() if model is None else model
     for rewrite in rewrites:
         rewrite(model)
     return model
@@ -84,7 +126,42 @@ def build():
         "sync": rewritten(normkit.sync, normkit.accelerate),
         "fold": rewritten(lambda model: normkit.fold(model.eval(), (torch.randn(image),))),
     }
-    return models | {name: (module, [image]) for name, module in on_images.items()}
+    return models | {name: (module, [image]) for name, module in on_images.items()} | since_format_2(image)
+
+
+def since_format_2(image):
+    def swapped(source, target, model=None, **options):
+        return rewritten(lambda model: normkit.swap(model, source, target, **options), model=model)
+
+    def fold(shape):
+        return lambda model: normkit.fold(model.eval(), (torch.randn(shape),))
+
+    on_images = {
+        "BatchRenorm": normkit.BatchRenorm(4, 2, 3),
+        "GhostBatchNorm": normkit.GhostBatchNorm(4, 2),
+        "FilterResponseNorm": normkit.FilterResponseNorm(4),
+        "GlobalResponseNorm": normkit.GlobalResponseNorm(6, channels_last=True),
+        "DynamicTanh": normkit.DynamicTanh(6),
+        "L2Norm": normkit.L2Norm(4, dim=1, affine=True),
+        "RMSNorm with options": normkit.RMSNorm(6, bias=True, unit_offset=True, groups=2),
+        "ChannelNorm without centring": normkit.ChannelNorm(4, centred=False),
+        "save_memory": rewritten(normkit.save_memory),
+        "accelerate and save_memory": rewritten(normkit.accelerate, normkit.save_memory),
+        "recalibrate": rewritten(lambda model: normkit.recalibrate(model, [torch.randn(image)], show_progress=False)),
+        "swap to instance": swapped("batch", "instance", example_inputs=(torch.randn(image),)),
+        "swap to batch-renorm": swapped("batch", "batch-renorm"),
+        "swap to ghost-batch": swapped("batch", "ghost-batch", ghost_size=2),
+        "swap to filter-response": swapped("batch", "filter-response"),
+        "swap to dynamic-tanh": swapped("layer", "dynamic-tanh"),
+        "swap of 1 + weight": swapped("rms", "layer", nn.Sequential(OffsetRMSNorm(6))),
+        "swap in the weight's dtype": swapped("rms", "layer", nn.Sequential(RMSNormInWeightDtype(6))),
+        "fold and accelerate": rewritten(fold(image), normkit.accelerate),
+    }
+    others = {
+        "RevIN": (Forecaster(), [(3, 5, 6)]),
+        "fold with guards": (rewritten(fold((5, 6)), model=Head()), [(5, 6)]),
+    }
+    return {name: (module, [image]) for name, module in on_images.items()} | others
 
 
 def exercise(model, inputs):

@@ -1,6 +1,6 @@
-"""Writes the files of one format version. Run it with the release that defines the version:
+"""Writes the files of one format version. Run it with the release that defines the version, before any class moves:
 
-PYTHONPATH=<that release>/src python -m tests.stored.write tests/stored/format_1
+PYTHONPATH=<that release>/src python -m tests.stored.write tests/stored/format_2
 """
 
 import copy
@@ -37,6 +37,7 @@ def main(folder):
     torch.save(states, folder / "states.pt")
     torch.save(pickles, folder / "modules.pt")
     compare(folder / "results.json")
+    (folder / "results.json.lock").unlink(missing_ok=True)
 
 
 if __name__ == "__main__":

@@ -4,7 +4,7 @@ BIN := .venv/bin
 # Packages are installed without bytecode, so the first import must be allowed to store it.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: run test test-heavy lint docs gpu-check gpu-bench gpu-tests
+.PHONY: run test test-heavy test-platforms smoke-platforms lint docs gpu-check gpu-bench gpu-tests
 
 run: .venv/lab
 	$(BIN)/python examples/train_digits.py
@@ -16,6 +16,18 @@ test: .venv/dev
 # The slowest tests, pretrained models, tensors of more than 2^31 elements, and installing from a wheel and from git.
 test-heavy: .venv/dev
 	$(BIN)/pytest -q -m heavy
+
+# Other Pythons, torch's oldest release, and emulated systems. They need micromamba, x86 Debian or Ubuntu, and 25 GB.
+test-platforms: smoke-platforms
+	platforms/python.sh 3.12
+	TORCH=2.11.0 platforms/python.sh 3.13 --wide
+	platforms/python.sh 3.14
+	platforms/arm.sh linux --wide
+	platforms/arm.sh apple --wide
+
+smoke-platforms: .venv/dev
+	platforms/python.sh 3.14t --threads
+	platforms/windows.sh
 
 lint: .venv/dev
 	$(BIN)/ruff check .

@@ -6,7 +6,8 @@ import pytest
 import torch
 
 import normkit
-from normkit.ops import backend, engine
+from normkit import fallback
+from normkit.backends.cache import cache
 
 HAS_GPU = torch.cuda.is_available()
 if not HAS_GPU:
@@ -15,6 +16,7 @@ if "PYTEST_XDIST_WORKER" in os.environ:
     os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")
 # Processes that tests start must find the same source tree.
 os.environ["PYTHONPATH"] = os.pathsep.join([str(Path(normkit.__file__).parents[1]), str(Path(__file__).parents[1])])
+os.environ["PYTHONWARNINGS"] = "error:normkit falls back"  # as here, so that no fallback hides a broken kernel
 
 needs_triton = pytest.mark.skipif(importlib.util.find_spec("triton") is None, reason="Triton is not installed")
 CPU = pytest.param(("cpu", "cpu"), id="cpu")
@@ -75,6 +77,8 @@ def either_backend(request):
 
 @pytest.fixture
 def like_a_gpu(monkeypatch):
-    """Without kernels of its own, the CPU goes by verdicts: those for Triton's interpreter."""
-    monkeypatch.setattr(backend, "IS_JIT_DISABLED", True)
-    monkeypatch.setattr(engine, "_ON_CPU", ())
+    """Without kernels of its own, the CPU goes by tuning results: those for Triton's interpreter."""
+    monkeypatch.setitem(fallback.causes, "cpu", "as on a GPU")
+    cache.clear()
+    yield
+    cache.clear()

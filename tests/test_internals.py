@@ -16,7 +16,7 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
 import normkit
-from normkit import internals
+from normkit import internals, private
 from tests.support import run_python
 
 PACKAGE = Path(normkit.__file__).parent
@@ -51,7 +51,7 @@ def test_importing_needs_none_of_the_checkpoints_state():
 
 def test_the_parts_of_torchs_weight_norms():
     layer = nn.utils.parametrizations.spectral_norm(nn.utils.parametrizations.weight_norm(nn.Linear(2, 2)))
-    assert tuple(map(type, layer.parametrizations.weight)) == internals.PARAMETRIZED_NORMS
+    assert tuple(map(type, layer.parametrizations.weight)) == internals.parametrized_norms()
     assert [each.hook.__name__ for each in layer._load_state_dict_pre_hooks.values()] == [internals.WEIGHT_NORM_LOADER]
 
 
@@ -133,7 +133,7 @@ def test_watchers():
         look(x)
     assert seen == [(0, 0, 0), (1, 1, 0), (1, 0, 1), (1, 1, 0), (1, 0, 0)]
     with torch._subclasses.FakeTensorMode():
-        assert isinstance(torch.ones(1), internals.STAND_INS)
+        assert isinstance(torch.ones(1), internals.FAKE_TYPES)
         with internals.unwatched():
             assert type(torch.ones(1)) is torch.Tensor
 
@@ -148,7 +148,7 @@ def test_the_parts_of_a_modules_call():
 
 
 def test_a_function_that_dynamo_leaves_to_python():
-    probe = internals.dynamo_probe()
+    probe = internals.dynamo_callback
     look = internals.never_compile_alone(lambda: (torch.compiler.is_dynamo_compiling(), probe() is not None))
     assert look() == (False, False) and torch.compile(look, backend="eager")() == (False, True)
 
@@ -222,7 +222,7 @@ def test_autocast():
 
 
 def test_constants_and_regions_under_dynamo():
-    is_in_region = internals.constant_when_compiled(lambda: internals.is_tracing_a_region())
+    is_in_region = private.constant_when_compiled(lambda: internals.is_tracing_a_region())
 
     def add(x):
         return x + is_in_region() + 10 * internals.is_recorded()
@@ -234,9 +234,9 @@ def test_constants_and_regions_under_dynamo():
 def test_operators():
     v, g = torch.tensor([[3.0, 4.0]]), torch.tensor([[10.0]])
     assert internals.has_kernel("native_batch_norm", v) and not internals.has_kernel("batch_norm_stats", v)
-    weight, lengths = internals.fused_weight_norm(v, g, 0)
+    weight, lengths = internals.fused_weight_norm()[0](v, g, 0)
     assert weight.tolist() == [[6, 8]] and lengths.tolist() == [[5]]
-    assert internals.fused_weight_norm_backward(v, v, g, lengths, 0)[1].tolist() == [[5]]
+    assert internals.fused_weight_norm()[1](v, v, g, lengths, 0)[1].tolist() == [[5]]
 
 
 def test_autograd():
@@ -389,7 +389,7 @@ def test_circumstances_change_with_each_watcher():
 def test_compiling_is_not_exporting():
     class Model(nn.Module):
         def forward(self, x):
-            return x + internals.is_exporting()
+            return x + internals.is_exported()
 
     x = torch.zeros(1)
     assert torch.compile(Model(), fullgraph=True, backend="eager")(x) == 0

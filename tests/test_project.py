@@ -20,9 +20,40 @@ PAGES = [
 ]
 
 # A package may import only those before it.
-ORDER = ["errors", "docstrings", "release", "internals", "extras", "table", "state", "spec", "reference", "kernels"]
-ORDER += ["ops", "functional", "layers", "extend", "methods", "registry", "weights", "memory", "surgery", "compile"]
-ORDER += ["diagnosis", "lab", "tuning", "reports", "cli", "__main__", "__init__"]
+ORDER = [
+    "errors",
+    "docstrings",
+    "release",
+    "private",
+    "stand_ins",
+    "internals",
+    "fallback",
+    "recomputation",
+    "extras",
+    "table",
+    "state",
+    "spec",
+    "reference",
+    "backends",
+    "ops",
+    "functional",
+    "layers",
+    "extend",
+    "methods",
+    "registry",
+    "weights",
+    "memory",
+    "surgery",
+    "compile",
+    "diagnosis",
+    "lab",
+    "tuning",
+    "info",
+    "reports",
+    "cli",
+    "__main__",
+    "__init__",
+]
 PACKAGE = ROOT / "src/normkit"
 
 
@@ -79,6 +110,16 @@ def test_imports_point_one_way():
         parts = path.relative_to(PACKAGE).with_suffix("").parts
         for imported in imported_parts(path.read_text(), ".".join(["normkit", *parts[:-1]])):
             assert ORDER.index(imported) <= ORDER.index(parts[0]), f"{path} imports {imported}"
+
+
+def test_what_is_printed_survives_a_pipe_on_windows():
+    """There a redirected stdout is cp1252."""
+    for path in PACKAGE.rglob("*.py"):
+        nodes = list(ast.walk(ast.parse(path.read_text())))
+        docstrings = {node.value for node in nodes if isinstance(node, ast.Expr)}
+        texts = [node.value for node in nodes if isinstance(node, ast.Constant) and node not in docstrings]
+        for text in (text for text in texts if isinstance(text, str)):
+            assert text.encode("cp1252", "replace").decode("cp1252") == text, path
 
 
 def test_the_added_methods_use_the_public_interface_alone():

@@ -17,7 +17,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from normkit import extend, functional
-from normkit.errors import ArgumentError, BackendError
+from normkit.errors import ArgumentError, BackendError, FallbackWarning
 from normkit.layers.across import ChannelNorm, LocalResponseNorm
 from normkit.layers.batch_instance_norm import BatchInstanceNorm1d, BatchInstanceNorm2d, BatchInstanceNorm3d
 from normkit.layers.batch_norm import BatchNorm1d, BatchNorm2d, BatchNorm3d, SyncBatchNorm
@@ -32,7 +32,7 @@ from normkit.methods.filter_response_norm import FilterResponseNorm
 from normkit.methods.ghost_batch_norm import GhostBatchNorm
 from normkit.methods.global_response_norm import GlobalResponseNorm
 from normkit.methods.revin import RevIN
-from normkit.ops.backend import backend
+from normkit.ops.select import backend
 from normkit.release import VERSION
 from normkit.weights.normalizer_free import NFBlock, clip_grad_adaptive_
 from normkit.weights.spectral_norm import spectral_norm
@@ -88,6 +88,7 @@ __all__ = [
     "BatchRenorm",
     "ChannelNorm",
     "DynamicTanh",
+    "FallbackWarning",
     "FilterResponseNorm",
     "GhostBatchNorm",
     "GlobalResponseNorm",

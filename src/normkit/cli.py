@@ -18,6 +18,7 @@ import torch
 import normkit
 from normkit.errors import ArgumentError
 from normkit.extras import require
+from normkit.info import info
 from normkit.lab import limits
 from normkit.lab.bench.cases import SETS, Case
 from normkit.lab.bench.layers import bench_layers
@@ -203,6 +204,11 @@ def _tune(options: argparse.Namespace) -> int:
     return 0
 
 
+def _info(options: argparse.Namespace) -> int:
+    _show(info(), options.json)
+    return 0
+
+
 def _parser() -> argparse.ArgumentParser:
     parser = _Parser(prog="normkit", description="Benchmark, compare, diagnose, explain and tune normalization.")
     commands = parser.add_subparsers(dest="command", required=True)
@@ -290,6 +296,8 @@ def _parser() -> argparse.ArgumentParser:
     )
     tune.add_argument("--again", action="store_true", help="also judge the kinds that have a verdict")
     _add_json(tune)
+
+    _add_json(command(_info, "show the versions, the processor, and each backend with the reason if it is off"))
     return parser
 
 

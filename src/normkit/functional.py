@@ -31,7 +31,6 @@ from normkit.docstrings import with_common_arguments
 from normkit.errors import ArgumentError
 from normkit.internals import is_any_autocast_enabled
 from normkit.ops import autocast, calls
-from normkit.ops.backend import KERNEL_BACKENDS, choose
 from normkit.ops.engine import run
 from normkit.ops.keywords import (
     ChannelwiseKeywords,
@@ -43,6 +42,7 @@ from normkit.ops.pooled import checked_call, pool_and_apply, with_arguments
 from normkit.ops.privacy import refuse_mixing
 from normkit.ops.ranks import pool_over_ranks
 from normkit.ops.running import has_buffers, momentum_of
+from normkit.ops.select import select
 from normkit.ops.style import per_plane, style_affine
 from normkit.ops.synchronized import fused_batch_norm, has_fused_operators
 from normkit.ops.tracing import traceable
@@ -503,11 +503,11 @@ def adaptive_instance_norm(
         tables = per_plane("scale", scale, input), per_plane("shift", shift, input)
     keywords = {"act": act, "skip": skip, "mask": mask}
     options, operands = checked_call(input, keywords)
-    if strength != 1 or choose(CHANNELWISE, options, operands) not in KERNEL_BACKENDS or input.shape[1] == 0:
-        return pool_and_apply(with_arguments(rules.adaptive_instance, tables, (strength, eps)), input, keywords)
-
     # Group Norm with a group for each channel, which finishes each plane in the cache and allows a single position.
-    options = options._replace(eps=eps, groups=input.shape[1], out_dtype=output_dtype(CHANNELWISE, options, operands))
+    options = options._replace(eps=eps, groups=max(1, input.shape[1]))
+    if strength != 1 or select(CHANNELWISE, options, operands).backend.implementation != "kernel":
+        return pool_and_apply(with_arguments(rules.adaptive_instance, tables, (strength, eps)), input, keywords)
+    options = options._replace(out_dtype=output_dtype(CHANNELWISE, options, operands))
     operands["scale"], operands["shift"] = (per_channel(table.float(), input) for table in tables)
     return run(CHANNELWISE, options, operands)["y"]
 

@@ -1,37 +1,57 @@
 """Every private name of torch that normkit uses. Each has a test, which shows when a release of torch changes it.
 
-What only a rare feature needs is looked up inside a function, so that its loss cannot break `import normkit`.
+A name that any call of a norm may need is bound once, through `find`, with a stand-in. Any other is looked up inside a
+function, and the part of normkit that calls that function first asks `fallback.why_off` whether it may.
 """
 
 import contextlib
 import ctypes
+import functools
 import inspect
 import sys
 import weakref
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from types import SimpleNamespace
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch._C import _are_functorch_transforms_active, _is_tracing, _len_torch_dispatch_stack
-from torch._subclasses.fake_tensor import FakeTensor
-from torch._subclasses.functional_tensor import FunctionalTensor
-from torch.autograd import forward_ad
 from torch.compiler import is_dynamo_compiling
-from torch.nn.modules import module as every_module
-from torch.utils import _python_dispatch, _pytree
+
+from normkit import stand_ins
+from normkit.private import find
 
 # Layers
 
-BatchNormBase = nn.modules.batchnorm._BatchNorm
-ConvolutionBase = nn.modules.conv._ConvNd
-InstanceNormBase = nn.modules.instancenorm._InstanceNorm
-NormBase = nn.modules.batchnorm._NormBase
-TransposedConvolutionBase = nn.modules.conv._ConvTransposeNd
-PARAMETRIZED_NORMS = nn.utils.parametrizations._WeightNorm, nn.utils.parametrizations._SpectralNorm
+if TYPE_CHECKING:
+    BatchNormBase = nn.modules.batchnorm._BatchNorm
+    ConvolutionBase = nn.modules.conv._ConvNd
+    InstanceNormBase = nn.modules.instancenorm._InstanceNorm
+    NormBase = nn.modules.batchnorm._NormBase
+    TransposedConvolutionBase = nn.modules.conv._ConvTransposeNd
+else:  # whatever they are called
+    BatchNormBase, InstanceNormBase = nn.BatchNorm2d.__base__, nn.InstanceNorm2d.__base__
+    ConvolutionBase, TransposedConvolutionBase = nn.Conv2d.__base__, nn.ConvTranspose2d.__base__
+    NormBase = BatchNormBase.__base__
+
 WEIGHT_NORM_LOADER = "_weight_norm_compat_hook"  # the name of the hook by which it reads older state dicts
 
-tree_leaves, tree_map, tree_map_only = _pytree.tree_leaves, _pytree.tree_map, _pytree.tree_map_only
+
+def parametrized_norms() -> tuple[Any, ...]:
+    """The classes of torch's weight norm and spectral norm."""
+    return tuple(find(f"torch.nn.utils.parametrizations:{name}", ()) for name in ("_WeightNorm", "_SpectralNorm"))
+
+
+tree_leaves = find("torch.utils._pytree:tree_leaves", stand_ins.tree_leaves)
+tree_map = find("torch.utils._pytree:tree_map", stand_ins.tree_map)
+tree_map_only = find("torch.utils._pytree:tree_map_only", stand_ins.tree_map_only)
+
+# A table that cannot be found counts as holding a hook.
+_HOOK_KINDS = "forward_hooks", "forward_pre_hooks", "backward_hooks", "backward_pre_hooks"
+_GLOBAL_HOOKS = _GLOBAL_FORWARD, _GLOBAL_FORWARD_PRE, _GLOBAL_BACKWARD, _GLOBAL_BACKWARD_PRE = [
+    find(f"torch.nn.modules.module:_global_{kind}", {0: None}) for kind in _HOOK_KINDS
+]
+_GLOBAL_WITH_KWARGS = find("torch.nn.modules.module:_global_forward_hooks_with_kwargs", {})
 
 
 def has_hooks(module: nn.Module) -> bool:
@@ -41,28 +61,31 @@ def has_hooks(module: nn.Module) -> bool:
         or module._forward_pre_hooks
         or module._backward_hooks
         or module._backward_pre_hooks
-        or every_module._global_forward_hooks
-        or every_module._global_forward_pre_hooks
-        or every_module._global_backward_hooks
-        or every_module._global_backward_pre_hooks
+        or _GLOBAL_FORWARD
+        or _GLOBAL_FORWARD_PRE
+        or _GLOBAL_BACKWARD
+        or _GLOBAL_BACKWARD_PRE
     )
 
 
 def hook_tables(module: nn.Module) -> list[dict[int, Any]]:
     """The dicts that `has_hooks` looks at."""
-    kinds = "forward_hooks", "forward_pre_hooks", "backward_hooks", "backward_pre_hooks"
-    return [
-        getattr(owner, prefix + kind) for owner, prefix in ((module, "_"), (every_module, "_global_")) for kind in kinds
-    ]
+    return [*[getattr(module, f"_{kind}") for kind in _HOOK_KINDS], *_GLOBAL_HOOKS]
 
 
-_MODULE_CALL = nn.Module._wrapped_call_impl, nn.Module._call_impl
+# `nn.Module` looks these two methods up on the instance. The first runs the hooks and the forward.
+CALL, REPLICATE = "_call_impl", "_replicate_for_data_parallel"
+COMPILED_CALL = "_compiled_call_impl"  # if it is set, a call goes there instead, past all hooks
+
+_MODULE_CALL = find("torch.nn:Module._wrapped_call_impl", None), find(f"torch.nn:Module.{CALL}", None)
+_KNOWS_CALLS = all(_MODULE_CALL) and find(f"torch.nn:Module.{COMPILED_CALL}", True) is None
 
 
 def only_runs_forward(module: nn.Module, call: Any) -> bool:
     """Whether `call`, a bound `__call__`, would do nothing but run the module's `forward`."""
     return (
         not is_dynamo_compiling()
+        and _KNOWS_CALLS
         and (call.__func__, type(module)._call_impl) == _MODULE_CALL  # tracers and profilers patch these
         and module._compiled_call_impl is None
         and not has_hooks(module)
@@ -72,9 +95,8 @@ def only_runs_forward(module: nn.Module, call: Any) -> bool:
 
 def hides_keywords_from_a_hook(module: nn.Module) -> bool:
     """Whether one of the forward hooks is given only the positional arguments."""
-    return len(module._forward_hooks) > len(module._forward_hooks_with_kwargs) or len(
-        every_module._global_forward_hooks
-    ) > len(every_module._global_forward_hooks_with_kwargs)
+    has_own = len(module._forward_hooks) > len(module._forward_hooks_with_kwargs)
+    return has_own or len(_GLOBAL_FORWARD) > len(_GLOBAL_WITH_KWARGS)
 
 
 def unbatched_rank(instance_norm: Any) -> int:
@@ -83,12 +105,8 @@ def unbatched_rank(instance_norm: Any) -> int:
 
 
 def is_compiled_in_place(module: nn.Module) -> bool:
-    return module._compiled_call_impl is not None
-
-
-# `nn.Module` looks these two methods up on the instance. The first runs the hooks and the forward.
-CALL, REPLICATE = "_call_impl", "_replicate_for_data_parallel"
-COMPILED_CALL = "_compiled_call_impl"  # if it is set, a call goes there instead, past all hooks
+    """True, too, where that cannot be told."""
+    return getattr(module, COMPILED_CALL, True) is not None
 
 
 def calls_forward_alone(module: Any) -> bool:
@@ -123,17 +141,35 @@ def buffer(module: nn.Module, name: str) -> Any:
 
 # Who is watching
 
-tracing_state = torch._C._get_tracing_state  # None unless `torch.jit.is_tracing`, and cheaper
+tracing_state = find("torch._C:_get_tracing_state", lambda: torch.jit.is_tracing() or None)  # that, and cheaper
+count_function_modes = find("torch._C:_len_torch_function_stack", lambda: 1)
+function_modes = find("torch.overrides:_get_current_function_mode_stack", list)  # from the outside in
+_is_tracing = find("torch._C:_is_tracing", torch.jit.is_tracing)
+_count_dispatch_modes = find("torch._C:_len_torch_dispatch_stack", lambda: 1)
+_is_in_functorch = find("torch._C:_are_functorch_transforms_active", stand_ins.is_in_functorch)
 
 
-def is_exporting() -> bool:
-    """`torch.compiler.is_exporting`, which in torch 2.11 is also true under `torch.compile`."""
-    return torch.compiler._is_exporting_flag
+def _holder(module: str, variable: str, stand_in: Any) -> Any:
+    """The module, for a variable of it that must be read anew each time."""
+    return stand_in if find(f"{module}:{variable}", None) is None else sys.modules[module]
+
+
+_compiler = _holder("torch.compiler", "_is_exporting_flag", None)
+_forward_ad = _holder("torch.autograd.forward_ad", "_current_level", stand_ins.ForwardLevel())
+_dispatch = _holder(
+    "torch.utils._python_dispatch", "_is_in_torch_dispatch_mode", SimpleNamespace(_is_in_torch_dispatch_mode=True)
+)
+
+
+def is_exported() -> bool:
+    """Recording a graph that has to run without normkit. In torch 2.11, the public test is true when compiling too."""
+    is_exporting = torch.compiler.is_exporting() if _compiler is None else _compiler._is_exporting_flag
+    return is_exporting or torch.jit.is_tracing()
 
 
 def is_transformed() -> bool:
     """Inside torch.func or forward-mode AD, where a custom autograd function gives wrong nested derivatives."""
-    return bool(_are_functorch_transforms_active()) or forward_ad._current_level >= 0
+    return bool(_is_in_functorch()) or _forward_ad._current_level >= 0
 
 
 def is_recorded() -> bool:
@@ -145,11 +181,11 @@ def is_watched() -> bool:
     """Whether anything records or transforms operators. It would not see a kernel write through a pointer."""
     return (
         is_dynamo_compiling()
-        or _len_torch_dispatch_stack() > 0
-        or _python_dispatch._is_in_torch_dispatch_mode
+        or _count_dispatch_modes() > 0
+        or _dispatch._is_in_torch_dispatch_mode
         or _is_tracing()
-        or _are_functorch_transforms_active()
-        or forward_ad._current_level >= 0
+        or _is_in_functorch()
+        or _forward_ad._current_level >= 0
     )
 
 
@@ -159,11 +195,11 @@ def circumstances() -> list[tuple[Any, ...]]:
         (torch.is_grad_enabled,),
         (is_any_autocast_enabled,),
         (count_function_modes,),
-        (_len_torch_dispatch_stack,),
+        (_count_dispatch_modes,),
         (_is_tracing,),
-        (_are_functorch_transforms_active,),
-        (vars(_python_dispatch).get, "_is_in_torch_dispatch_mode"),
-        (vars(forward_ad).get, "_current_level"),
+        (_is_in_functorch,),
+        (vars(_dispatch).get, "_is_in_torch_dispatch_mode"),
+        (vars(_forward_ad).get, "_current_level"),
     ]
 
 
@@ -172,7 +208,7 @@ def unwatched() -> Iterator[None]:
     """Suspends dispatch modes and torch function modes."""
     modes = [torch._C._pop_torch_function_stack() for _ in range(count_function_modes())]
     try:
-        with _python_dispatch._disable_current_modes():
+        with torch.utils._python_dispatch._disable_current_modes():
             yield
     finally:
         for mode in reversed(modes):
@@ -189,17 +225,15 @@ def unprofiled() -> Iterator[None]:
         torch._C._autograd._enable_record_function(True)
 
 
-count_function_modes = torch._C._len_torch_function_stack
-function_modes = torch.overrides._get_current_function_mode_stack  # from the outside in
-without_torch_function = torch._C.DisableTorchFunction
+without_torch_function = find("torch._C:DisableTorchFunction", None)
 
 
 def remove_function_mode(mode: Any) -> None:
     """Wherever it is on the stack."""
-    modes = [torch.overrides._pop_mode() for _ in range(count_function_modes())]
+    modes = [torch._C._pop_torch_function_stack() for _ in range(count_function_modes())]
     for other in reversed(modes):
         if other is not mode:
-            torch.overrides._push_mode(other)
+            torch._C._push_on_torch_function_stack(other)
 
 
 def only_sets_device(mode: Any) -> bool:
@@ -217,59 +251,61 @@ def is_dynamo_imported() -> bool:
     return "torch._dynamo" in sys.modules
 
 
-def dynamo_probe() -> Callable[[], Any]:
-    """A function that gives None unless the caller runs inside `torch.compile`, between two of its graphs."""
-    return torch._C._dynamo.eval_frame.get_eval_frame_callback
+# It gives None unless the caller runs inside `torch.compile`, between two of its graphs.
+dynamo_callback = find("torch._C:_dynamo.eval_frame.get_eval_frame_callback", lambda: None)
 
 
 def never_compile_alone(function: Any) -> Any:
     """Dynamo may still trace through it, but will not begin a graph there."""
-    frames = torch._C._dynamo.eval_frame
-    strategy = frames._FrameExecStrategy(frames._FrameAction.SKIP, frames._FrameAction.DEFAULT)
-    frames.set_code_exec_strategy(function.__code__, strategy)
-    return function
-
-
-def constant_when_compiled(function: Any) -> Any:
-    """Dynamo calls it while it traces, and keeps the result. torch's own decorator for this would import Dynamo."""
-    function._dynamo_marked_constant = True
+    with contextlib.suppress(AttributeError):  # then the parts that rely on this are off
+        frames = torch._C._dynamo.eval_frame
+        strategy = frames._FrameExecStrategy(frames._FrameAction.SKIP, frames._FrameAction.DEFAULT)
+        frames.set_code_exec_strategy(function.__code__, strategy)
     return function
 
 
 def is_tracing_a_region() -> bool:
-    """Whether Dynamo is now inside a graph within its graph, such as the region of a checkpoint."""
-    return not torch._dynamo.symbolic_convert.InstructionTranslator.current_tx().output.is_root_tracer()
+    """Whether Dynamo is now inside a graph within its graph, such as the region of a checkpoint. Or it may be."""
+    translator = find("torch._dynamo.symbolic_convert:InstructionTranslator.current_tx", None)
+    is_root = find("torch._dynamo.output_graph:OutputGraph.is_root_tracer", None)
+    return translator is None or is_root is None or not is_root(translator().output)
 
 
 # Operators
 
 
+_has_kernel = find("torch._C:_dispatch_has_kernel_for_dispatch_key", stand_ins.has_kernel)
+
+
 def has_kernel(operator: str, tensor: Tensor) -> bool:
     """Whether torch's operator has a kernel for this kind of tensor."""
-    key = "Meta" if isinstance(tensor, STAND_INS) else torch._C._dispatch_key_for_device(tensor.device.type)
-    return torch._C._dispatch_has_kernel_for_dispatch_key(f"aten::{operator}", key)
+    is_fake = isinstance(tensor, FAKE_TYPES) or tensor.is_meta
+    key = "Meta" if is_fake else {"cpu": "CPU", "cuda": "CUDA", "xpu": "XPU", "mps": "MPS"}.get(tensor.device.type)
+    return _has_kernel(f"aten::{operator}", key or "PrivateUse1")
 
 
-def fused_weight_norm(v: Tensor, g: Tensor, dim: int) -> tuple[Tensor, Tensor]:
-    """g·v/‖v‖ and ‖v‖, for contiguous tensors of one dtype, and the first or the last axis."""
-    return torch._weight_norm_interface(v, g, dim)
+@functools.cache
+def fused_weight_norm() -> tuple[Any, Any]:
+    """`(v, g, dim) → g·v/‖v‖, ‖v‖` and `(dw, v, g, ‖v‖, dim) → dv, dg`, or None for one that is gone.
 
-
-def fused_weight_norm_backward(dw: Tensor, v: Tensor, g: Tensor, lengths: Tensor, dim: int) -> tuple[Tensor, Tensor]:
-    return torch.ops.aten._weight_norm_interface_backward.default(dw, v, g, lengths, dim)
+    They take contiguous tensors of one dtype, and the first or the last axis.
+    """
+    backward = find("torch:ops.aten._weight_norm_interface_backward.default", None)
+    return find("torch:_weight_norm_interface", None), backward
 
 
 # Tensors
 
-STAND_INS = (FakeTensor, FunctionalTensor)  # what compilers trace with
+# What compilers trace with.
+FAKE_TYPES = (
+    find("torch._subclasses.fake_tensor:FakeTensor", stand_ins.NoTensor),
+    find("torch._subclasses.functional_tensor:FunctionalTensor", stand_ins.NoTensor),
+)
 
-assertion = torch._assert  # what model libraries call in place of `assert`
-has_storage = torch._C._has_storage
-
-
-def is_lazy_zero(tensor: Tensor) -> bool:
-    """Autograd's zero gradients have a size but no memory."""
-    return tensor._is_zerotensor()
+assertion = find("torch:_assert", None)  # what model libraries call in place of `assert`
+has_storage = find("torch._C:_has_storage", stand_ins.has_storage)
+is_lazy_zero = find("torch:Tensor._is_zerotensor", lambda _: False)  # a zero gradient has a size, but no memory
+_assert_async = find("torch:_assert_async", None)
 
 
 def behind_expansion(tensor: Any) -> Any:
@@ -279,8 +315,8 @@ def behind_expansion(tensor: Any) -> Any:
 
 def assert_when_run(condition: Tensor, message: str) -> None:
     """A check of a value that can be part of a graph."""
-    if not is_transformed():
-        torch._assert_async(condition, message)
+    if _assert_async is not None and not is_transformed():
+        _assert_async(condition, message)
 
 
 def version_of(tensor: Tensor) -> int:
@@ -294,8 +330,8 @@ def suggested_memory_format(tensor: Tensor) -> torch.memory_format:
 
 def likeness_to(tensor: Tensor) -> Callable[[Any], bool]:
     """A quick test that an object is a tensor of the same class, kind, device, dtype, shape and strides."""
-    guards: Any = torch._C._dynamo.guards
-    return guards.TensorGuards(tensor, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
+    guards = find("torch._C:_dynamo.guards.TensorGuards", stand_ins.TensorGuards)
+    return guards(tensor, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
 
 
 def quick_allocator(device_type: str) -> Callable[..., Tensor]:
@@ -347,26 +383,31 @@ def c_wrapper() -> Any:
 # Autocast
 
 
+_is_any_autocast_enabled = find("torch._C:_is_any_autocast_enabled", stand_ins.is_any_autocast_enabled)
+
+
 def is_autocast_enabled_even_on_mps() -> bool:
-    return torch._C._is_any_autocast_enabled() or torch.is_autocast_enabled("mps")
+    return _is_any_autocast_enabled() or torch.is_autocast_enabled("mps")
 
 
 # torch's own check leaves out MPS. Where there is none, it serves alone, since every call of a norm asks.
-is_any_autocast_enabled = (
-    is_autocast_enabled_even_on_mps if torch.backends.mps.is_built() else torch._C._is_any_autocast_enabled
-)
+is_any_autocast_enabled = is_autocast_enabled_even_on_mps if torch.backends.mps.is_built() else _is_any_autocast_enabled
 
 
 def has_autocast_rule(operator: str, device_type: str) -> bool:
-    return torch._C._dispatch_has_kernel_for_dispatch_key(f"aten::{operator}", f"Autocast{device_type.upper()}")
+    return _has_kernel(f"aten::{operator}", f"Autocast{device_type.upper()}")
 
 
 # Autograd
 
-below_autograd = torch._C._AutoDispatchBelowAutograd
-current_backward_pass = torch._C._current_graph_task_id  # a number of its own for each, and −1 outside any
-is_graph_retained = torch._C._autograd._get_current_graph_task_keep_graph
-is_multithreading_enabled = torch._C._is_multithreading_enabled
+# A number of its own for each, and −1 outside any.
+current_backward_pass = find("torch._C:_current_graph_task_id", stand_ins.current_backward_pass)
+is_graph_retained = find("torch._C:_autograd._get_current_graph_task_keep_graph", lambda: True)
+is_multithreading_enabled = find("torch._C:_is_multithreading_enabled", lambda: True)
+
+
+def below_autograd() -> contextlib.AbstractContextManager[Any]:
+    return torch._C._AutoDispatchBelowAutograd()
 
 
 def will_run(node: Any) -> bool:
@@ -376,6 +417,8 @@ def will_run(node: Any) -> bool:
 
 def direct_apply(function: Any) -> Callable[..., Any]:
     """`function.apply`, without the microseconds that it spends preparing for torch.func."""
+    if find("torch.autograd:Function._backward_cls", None) is None:
+        return function.apply
     function._backward_cls.apply = function.backward  # or the node looks up `backward` and `vjp` on each call
     return super(torch.autograd.Function, function).apply
 
@@ -393,7 +436,7 @@ def open_checkpoints() -> list[Any]:
         autograd._push_saved_tensors_default_hooks(*pair)
     functions = [inspect.unwrap(pack) for pack, _ in hooks if inspect.isfunction(pack)]
     held = [value for function in functions for value in inspect.getclosurevars(function).nonlocals.values()]
-    state = getattr(sys.modules.get("torch.utils.checkpoint"), "_CheckpointFrame", ())
+    state = sys.modules["torch.utils.checkpoint"]._CheckpointFrame
     return [value for value in held if isinstance(value() if type(value) is weakref.ref else value, state)]
 
 
@@ -447,15 +490,19 @@ def checkpoint_contexts(region: torch.fx.GraphModule) -> Any:
 
 
 def compile_with_inductor(module: torch.fx.GraphModule, example_inputs: Any, mode: str | None) -> Any:
-    return torch._TorchCompileInductorWrapper(mode, None, None)(module, example_inputs)
+    compiler = find("torch:_TorchCompileInductorWrapper", None)
+    return module.forward if compiler is None else compiler(mode, None, None)(module, example_inputs)
 
 
 # Saved tensors
 
 
+_top_saved_tensor_hooks = find("torch._C:_autograd._top_saved_tensors_default_hooks", lambda _: (None, None))
+
+
 def saved_tensor_hooks() -> Any:
     """The innermost pair, or None."""
-    return torch._C._autograd._top_saved_tensors_default_hooks(True)
+    return _top_saved_tensor_hooks(True)
 
 
 def allows_saved_tensor_hooks() -> bool:

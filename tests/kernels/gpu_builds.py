@@ -16,7 +16,7 @@ import torch
 import triton
 
 import normkit
-from normkit.kernels.gpu import device
+from normkit.backends.triton import device
 from normkit.table import Table
 from tests.kernels import gpu_driver
 from tests.support import interleave

@@ -13,8 +13,8 @@ from triton.backends.compiler import GPUTarget
 from triton.backends.nvidia import driver as nvidia
 
 from normkit import internals
-from normkit.kernels.gpu import device
-from normkit.kernels.prepared import prepared
+from normkit.backends.cache import cache
+from normkit.backends.triton import device
 
 PROCESSORS = 132
 TARGETS = {
@@ -46,7 +46,7 @@ def _activate(target, utils):
     stand_in = device.Device(None, PROCESSORS, False, internals.quick_allocator("cpu"), lambda: None)
     device.describe = lambda _: stand_in
     device.compiled.cache_clear()
-    prepared.clear()
+    cache.clear()
 
 
 def compile_only(target):

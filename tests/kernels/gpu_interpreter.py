@@ -10,8 +10,8 @@ import triton.language as tl
 from triton.runtime import interpreter
 from triton.runtime.interpreter import GridExecutor, InterpretedFunction, InterpreterBuilder, TensorHandle
 
-from normkit.kernels.gpu import device
-from normkit.kernels.prepared import prepared
+from normkit.backends.cache import cache
+from normkit.backends.triton import device
 from normkit.spec.checks import reach_of
 
 _BUILDER = interpreter.interpreter_builder
@@ -47,7 +47,7 @@ def hurry():
 @contextlib.contextmanager
 def replanned(owner, name, value):
     """Changes something that plans depend on."""
-    with mock.patch.object(owner, name, value), mock.patch.dict(prepared, clear=True):
+    with mock.patch.object(owner, name, value), mock.patch.dict(cache, clear=True):
         yield
 
 

@@ -9,7 +9,7 @@ import torch
 
 import normkit
 from normkit import internals
-from normkit.kernels.cpu.call import symbols
+from normkit.backends.cpu.call import symbols
 
 FLOATS = "float64", "float32", "bfloat16"
 

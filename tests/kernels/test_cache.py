@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 import normkit
-from normkit.kernels.cpu.call import cache
+from normkit.backends.cpu.call import cache
 from tests.support import run_python
 
 PRELUDE = """

@@ -5,6 +5,7 @@ import torch
 
 import normkit
 from normkit import functional as F
+from normkit.backends.cpu import CPU
 from normkit.ops.launch import WITH_STATISTICS, launch
 from normkit.spec.families import CHANNELWISE
 from normkit.spec.options import Channelwise
@@ -167,11 +168,11 @@ def test_a_call_repeats_to_the_bit_from_its_statistics(per_sample, groups, layou
         "weight": torch.randn(18),
         "bias": torch.randn(18),
     }
-    first = launch("cpu", CHANNELWISE, options, operands, WITH_STATISTICS)
+    first = launch(CPU, CHANNELWISE, options, operands, WITH_STATISTICS)
     given, fixed = operands | {"statistics": first["statistics"]}, options._replace(fixed=True)
-    assert torch.equal(launch("cpu", CHANNELWISE, fixed, given, ())["y"], first["y"])
+    assert torch.equal(launch(CPU, CHANNELWISE, fixed, given, ())["y"], first["y"])
     given["statistics"][1] += 1
-    assert not torch.allclose(launch("cpu", CHANNELWISE, fixed, given, ())["y"], first["y"])
+    assert not torch.allclose(launch(CPU, CHANNELWISE, fixed, given, ())["y"], first["y"])
 
 
 @pytest.mark.parametrize("count", [1, 3])

@@ -59,9 +59,9 @@ def test_kernels_compiled_for_avx2(names):
 def test_kernels_compile_for_avx512():
     code = """
 import torch
-from normkit.kernels.cpu.call import loader
-from normkit.kernels.cpu.plans import plan_for
-from normkit.kernels.cpu.simd import vector
+from normkit.backends.cpu.call import loader
+from normkit.backends.cpu.plans import plan_for
+from normkit.backends.cpu.simd import vector
 from normkit.spec import families, options
 
 dtypes = dict.fromkeys(("x", "y", "dy", "dx"), torch.bfloat16) | {"mask": torch.bool}
@@ -82,7 +82,7 @@ print(vector.LANES)
 def test_half_precision_rounds_as_torch_does(target):
     code = """
 import torch, normkit
-from normkit.kernels.cpu.simd.vector import has_feature
+from normkit.backends.cpu.simd.vector import has_feature
 flushed = 2.0**-126 if has_feature("avx512bf16") else 0  # that instruction turns subnormal numbers into zero
 nans = torch.tensor([0x7FFFFFFF, -1, 0x7F800001], dtype=torch.int32).view(torch.float32)
 for dtype in (torch.float16, torch.bfloat16):

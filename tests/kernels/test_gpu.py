@@ -19,9 +19,9 @@ pytest.importorskip("triton", reason="Triton is not installed")
 import triton
 import triton.language as tl
 
-from normkit.kernels.gpu import device
-from normkit.kernels.gpu.operands import ByName
-from normkit.kernels.gpu.sizes import Divisor
+from normkit.backends.triton import device
+from normkit.backends.triton.operands import ByName
+from normkit.backends.triton.sizes import Divisor
 from tests.kernels.gpu_interpreter import audited, replanned
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"

@@ -81,7 +81,7 @@ def test_varying_lengths_compile_few_variants(few):
 @pytest.mark.parametrize("target", ["sm_80", "sm_90", "gfx942"])
 def test_every_kernel_compiles(target):
     builds = compiling(f"list(builds({target!r}, all_calls()))")
-    sources = "".join(path.read_text() for path in (Path(normkit.__file__).parent / "kernels/gpu").glob("*.py"))
+    sources = "".join(path.read_text() for path in (Path(normkit.__file__).parent / "backends/triton").glob("*.py"))
     kernels = set(re.findall(r"\b(?:launch|_sweep)\(\s*(?:\w+\.)?(?!self|kernel|options)(\w+),", sources))
     assert {build["kernel"] for build in builds} == kernels
     for build in builds if target == "sm_90" else ():

@@ -6,8 +6,8 @@ import pytest
 import torch
 
 from normkit import functional as F
-from normkit.kernels.cpu.call import builtin, machine
-from normkit.ops.backend import BACKWARD, FORWARD
+from normkit.backends.cpu import CPU
+from normkit.backends.cpu.call import builtin, machine
 from normkit.spec.families import CHANNELWISE, ROWWISE
 from tests.support import interleave
 
@@ -31,8 +31,8 @@ def test_all_dtypes_on_the_cpu(kind, dtype, monkeypatch):
     usual = results()
     monkeypatch.setattr(machine, "last_cache_bytes", lambda: 0)
     for family in (ROWWISE, CHANNELWISE):
-        monkeypatch.setitem(FORWARD["cpu"], family, builtin.make_launcher(family, False))
-        monkeypatch.setitem(BACKWARD["cpu"], family, builtin.make_launcher(family, True))
+        monkeypatch.setitem(CPU.forward, family, builtin.make_launcher(family, False))
+        monkeypatch.setitem(CPU.backward, family, builtin.make_launcher(family, True))
     torch.testing.assert_close(results(), usual, rtol=0, atol=0)
 
 

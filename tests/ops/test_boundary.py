@@ -93,7 +93,7 @@ def assert_gradients(name, y, tensors, dy):
 @pytest.mark.parametrize("name", CALLS)
 @pytest.mark.parametrize("fault", ["negated view", *ZEROS, "gaps", "freed", "shrunk"])
 def test_gradients(fused_device, name, fault):
-    if (name == "lrn" and normkit.ops.backend.chosen.name == "triton") or fused_device != "cpu":
+    if (name == "lrn" and normkit.backends.backend.forced.name == "triton") or fused_device != "cpu":
         pytest.skip("on the CPU, where there is a kernel")
     tensors, dy = leaves(), FAULTS[fault](torch.randn(3, 4, 6))
     y = CALLS[name][0](*tensors)

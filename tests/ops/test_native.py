@@ -13,7 +13,6 @@ from torch.utils.checkpoint import checkpoint
 
 import normkit
 from normkit.internals import has_autocast_rule
-from normkit.ops.backend import with_torchs_derivatives
 from normkit.surgery.sites import has_rules_at_stake
 from tests import formulas
 from tests.ops.costs import Launches, cost_of
@@ -142,10 +141,8 @@ def test_fused_keywords_cost_what_their_parts_do(where, name, fused, apart, prec
 @each_layout
 @pytest.mark.parametrize("precision", ["float32", "autocast"])
 @pytest.mark.parametrize("name", [*SAME, "lrn", "batch"])
-def test_accelerate_adds_only_the_rules_for_running_statistics(name, precision, layout, monkeypatch):
+def test_accelerate_adds_only_the_rules_for_running_statistics(name, precision, layout, like_a_gpu):
     """On real tensors, since `accelerate` leaves fake ones alone. Without its kernels, the CPU is like a GPU."""
-    monkeypatch.setattr(normkit.ops.backend, "IS_JIT_DISABLED", True)
-    monkeypatch.setattr(normkit.ops.engine, "_ON_CPU", ())
     others = {"lrn": lambda _: nn.LocalResponseNorm(2), "batch": lambda _: nn.BatchNorm2d(4)}
     model = nn.Sequential((SAME | others)[name](nn), nn.ReLU(inplace=True))
     before = cost(model, "cpu", precision, layout)
@@ -252,14 +249,6 @@ def test_tracked_instance_norm_averages_the_samples():
         norm(x)
     assert_near(norm.running_var, 0.5 + 0.5 * x.double().var(2).mean(0))
     assert "_local_scalar_dense" not in launches.names, "the host must not wait for the device"
-
-
-def test_as_tune_times_it_the_node_is_torchs_own():
-    norm, x = normkit.LayerNorm(4), torch.randn(2, 4)
-    with normkit.backend("native"):
-        with with_torchs_derivatives():
-            assert norm(x).grad_fn.name() == nn.LayerNorm(4)(x).grad_fn.name()
-        assert norm(x).grad_fn.name() != nn.LayerNorm(4)(x).grad_fn.name()
 
 
 def test_instance_norm_gives_no_view_for_an_activation_to_overwrite():

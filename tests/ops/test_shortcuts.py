@@ -90,7 +90,7 @@ def enters_engine(call):
         call()
     finally:
         sys.setprofile(None)
-    return "_run_directly" in names
+    return "_launch" in names
 
 
 def assert_alike(ours, theirs, x):

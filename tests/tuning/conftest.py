@@ -1,14 +1,14 @@
 import pytest
 
-from normkit.ops import backend, verdicts
+from normkit.backends.triton import TRITON, tuned
 
 
 @pytest.fixture(autouse=True)
 def _own_cache(tmp_path, monkeypatch):
-    monkeypatch.setattr(verdicts, "_folder", lambda: tmp_path / "verdicts")
-    backend.forget_choices()
+    monkeypatch.setattr(tuned, "_folder", lambda: tmp_path / "verdicts")
+    tuned.read_again()
     yield
-    backend.forget_choices()
+    tuned.read_again()
 
 
 @pytest.fixture
@@ -20,6 +20,6 @@ def on_triton(monkeypatch):
         def __getitem__(self, family):
             return lambda *call: families.append(family.name) or launchers[family](*call)
 
-    launchers = backend.FORWARD["triton"]
-    monkeypatch.setitem(backend.FORWARD, "triton", Counting())
+    launchers = TRITON.forward
+    monkeypatch.setattr(TRITON, "forward", Counting())
     return families

@@ -12,8 +12,8 @@ import torch
 
 import normkit
 from normkit import cli
-from normkit.ops import verdicts
-from normkit.ops.kinds import kind_of, width_of
+from normkit.backends.triton import tuned
+from normkit.backends.triton.kinds import kind_of, width_of
 from normkit.tuning import checking, children, samples
 from normkit.tuning.catalog import kinds_to_judge
 from normkit.tuning.timing import faster_boxes
@@ -35,7 +35,7 @@ def _planted(monkeypatch):
 
 
 def outcomes():
-    return {key.split()[0]: verdict["outcome"] for key, verdict in verdicts.read(verdicts.setup_of(CPU)).items()}
+    return {key.split()[0]: verdict["outcome"] for key, verdict in tuned.read(tuned.setup_of(CPU)).items()}
 
 
 def test_faulty_kernels_only_stay_off_and_an_interrupted_run_resumes(capsys, monkeypatch, like_a_gpu, on_triton):

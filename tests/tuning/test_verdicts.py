@@ -8,9 +8,14 @@ from torch import nn
 from torch._subclasses import FakeTensorMode
 
 import normkit
+from normkit.backends.triton import tuned
+from normkit.backends.triton.kinds import Kind
 from normkit.compile.backend import backend as compile_backend
 from normkit.lab.files import write_json
-from normkit.ops import backend, engine, verdicts
+from normkit.ops.select import select
+from normkit.spec import checks
+from normkit.tuning.samples import Sample
+from normkit.tuning.timing import _as_torchs_layers
 from tests import formulas
 from tests.ops.costs import cost_of
 from tests.support import assert_near, interleave
@@ -24,13 +29,13 @@ pytestmark = [
 CPU = torch.device("cpu")
 
 
-def store(*keys, box=(4, 16, 64, 256), modes=verdicts.MODES, device=CPU):
-    setup = verdicts.setup_of(device)
-    verdict = {"outcome": "right", "faster": {mode: [box] * (mode in modes) for mode in verdicts.MODES}}
-    path = verdicts.path_for(setup)
+def store(*keys, box=(4, 16, 64, 256), modes=tuned.MODES, device=CPU):
+    setup = tuned.setup_of(device)
+    verdict = {"outcome": "right", "faster": {mode: [box] * (mode in modes) for mode in tuned.MODES}}
+    path = tuned.path_for(setup)
     path.parent.mkdir(exist_ok=True)
-    write_json(path, verdicts.contents(setup, dict.fromkeys(keys, verdict)))
-    backend.forget_choices()
+    write_json(path, tuned.contents(setup, dict.fromkeys(keys, verdict)))
+    tuned.read_again()
     return path
 
 
@@ -89,8 +94,8 @@ def test_layouts_and_pooling_rules(on_triton):
         lambda path, _: path.write_text("[]"),
         lambda path, _: path.write_text(path.read_text().replace("256", "956")),
         lambda path, _: (path.unlink(), path.mkdir()),
-        lambda _, patch: patch.setattr(verdicts, "_driver", lambda: "newer"),
-        lambda _, patch: patch.setattr(verdicts, "_gpu", lambda _: "another"),
+        lambda _, patch: patch.setattr(tuned, "_driver", lambda: "newer"),
+        lambda _, patch: patch.setattr(tuned, "_gpu", lambda _: "another"),
         lambda _, patch: patch.setattr("torch.__version__", "3"),
         lambda _, patch: patch.setattr("triton.__version__", "4"),
         lambda _, patch: patch.setattr("normkit.release.VERSION", "9"),
@@ -107,7 +112,7 @@ def test_a_repeated_call_goes_straight_to_the_launcher(monkeypatch, reaches_trit
     norm, x = normkit.LayerNorm(8), torch.randn(8, 8)
     norm(x)
     with monkeypatch.context() as patch:
-        patch.delattr(engine, "run_checked")
+        patch.delattr(checks, "call")
         assert reaches_triton(lambda: norm(x))
     with pytest.raises(normkit.ArgumentError, match="weight must have shape"):
         normkit.functional.layer_norm(x, 8, nn.Parameter(torch.ones(9)), norm.bias)
@@ -127,7 +132,7 @@ def test_each_gpu_has_its_own_verdicts(monkeypatch):
     monkeypatch.setattr(torch.cuda, "get_device_properties", properties)
     store("layer float32 contiguous", device=inputs[1].device)
     call = normkit.spec.families.ROWWISE, normkit.spec.options.Rowwise((8,), 1e-5, "std")
-    assert [backend.choose(*call, {"x": x}) for x in inputs] == ["native", "triton"]
+    assert [select(*call, {"x": x}).backend.name for x in inputs] == ["native", "triton"]
 
 
 def test_dynamic_shapes_compile_once_for_each_side_of_a_verdict(reaches_triton):
@@ -186,3 +191,9 @@ def test_verdicts_for_other_kinds_leave_an_accelerated_norm_as_it_was(norm):
     normkit.accelerate(model)
     model.zero_grad()
     assert cost_of(lambda: model(x.clone().requires_grad_())) == before
+
+
+def test_tune_times_triton_against_torchs_own_node():
+    sample = Sample(Kind("layer", "float32", "contiguous"), (2, 4), CPU)
+    assert _as_torchs_layers(sample)()["y"].grad_fn.name() == "NativeLayerNormBackward0"
+    assert sample.call(sample.options, sample.operands)["y"].grad_fn.name() != "NativeLayerNormBackward0"

@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 
 from torch.fx import GraphModule
 
-from normkit import internals
+from normkit import fallback, internals
 from normkit.compile.checkpoints import checkpoints_in, run_as_checkpoints
 from normkit.compile.rewrite import fuse_norms
 from normkit.errors import ArgumentError
@@ -39,7 +39,7 @@ def backend(
         raise ArgumentError(f"mode={mode!r} is Inductor's, and the normkit backend runs without it by default")
     if options.get("inductor") and options.get("save_memory"):
         raise ArgumentError("Inductor decides for itself what backward keeps; choose either inductor or save_memory")
-    for graph in (module, *checkpoints_in(module).values()):
+    for graph in () if fallback.why_off("compile") else (module, *checkpoints_in(module).values()):
         fuse_norms(graph)
     if options.get("inductor"):
         return internals.compile_with_inductor(module, example_inputs, mode)

@@ -27,10 +27,6 @@ def _in_order(tensor: Tensor, order: list[int]) -> Tensor:
     return tensor.contiguous() if order == sorted(order) else unpermuted(tensor.permute(order).contiguous(), order)
 
 
-def is_dense(tensor: Tensor) -> bool:
-    return tensor.permute(slowest_first(tensor)).is_contiguous()
-
-
 def has_kernels_layout(match: Match, result: Tensor) -> bool:
     """Whether one of the original's results lies in memory as the kernels' would."""
     if match.family is CHANNELWISE and is_channels_last(example(match.x)):

@@ -94,7 +94,7 @@ def example(node: object) -> Any:
 def is_tensor(node: object) -> bool:
     """Whether it gives a plain, dense tensor whose sizes do not depend on data."""
     value = example(node)
-    is_plain = type(value) in internals.STAND_INS and value.layout == torch.strided and not value.is_nested
+    is_plain = type(value) in internals.FAKE_TYPES and value.layout == torch.strided and not value.is_nested
     return is_plain and not has_free_unbacked_symbols(value)
 
 

@@ -5,17 +5,20 @@ from collections.abc import Iterator
 import torch
 from torch.fx import Node
 
+from normkit.backends.backend import forced
+from normkit.backends.cpu import CPU
+from normkit.backends.tensors import limit_of_kernels
 from normkit.compile.call import Call, call_for, examples_of
 from normkit.compile.effects import Effects, is_barrier, is_opaque
-from normkit.compile.layouts import has_kernels_layout, is_dense
+from normkit.compile.layouts import has_kernels_layout
 from normkit.compile.match import Match
 from normkit.compile.nodes import asks_for_sizes, example, has_shape_of, is_in_place, is_tensor, name_of
-from normkit.errors import ArgumentError, BackendError
+from normkit.errors import ArgumentError
 from normkit.ops import saving
-from normkit.ops.backend import KERNEL_BACKENDS, backend, choose, chosen, goes_by_verdicts
 from normkit.ops.modulation import fitted
-from normkit.ops.verdicts import has_any_faster
+from normkit.ops.select import forcing, select
 from normkit.spec import checks
+from normkit.spec.layout import is_dense
 
 _KEEP_THEIR_INPUT = {"linear", "conv1d", "conv2d", "conv3d", "conv_transpose1d", "conv_transpose2d", "conv_transpose3d"}
 
@@ -65,28 +68,21 @@ def _keeps_visible_rounding(match: Match) -> bool:
 
 
 def is_on_kernels(match: Match) -> bool:
-    """Off the CPU, that depends on the verdict for this very kind and size."""
+    """Off the CPU, that depends on the tuning result for this very kind and size."""
     options, operands = call_for(match).arranged(examples_of(match))
-    with backend(_lasting_choice()):
-        return choose(match.family, options, operands) in KERNEL_BACKENDS
-
-
-def _lasting_choice() -> str:
-    """The graph outlives a block of `normkit.backend`, and each call asks again."""
-    return chosen.name if chosen.name in KERNEL_BACKENDS else "auto"
+    # The graph outlives a block of `normkit.backend`, and each call selects again.
+    with forcing("triton" if forced.name == "triton" else "auto"):
+        return select(match.family, options, operands).backend.implementation == "kernel"
 
 
 def _suits_the_kernels(match: Match, call: Call) -> bool:
+    """Whether they could serve it. A match that is not faster may still grow into one that is."""
     options, operands = call.arranged(examples_of(match))
     try:
         checks.call(match.family, options, operands)
-        with backend(_lasting_choice()):
-            # A match that is not faster may still grow into one that is.
-            may_be_faster = goes_by_verdicts(operands["x"]) and has_any_faster(operands["x"].device)
-            with backend("triton" if may_be_faster else chosen.name):
-                if choose(match.family, options, operands) not in KERNEL_BACKENDS:
-                    return False
-    except (ArgumentError, BackendError):
+    except ArgumentError:
+        return False
+    if limit_of_kernels(match.family, options, operands) is not None:
         return False
     fused = fitted(match.family, options, operands)
     # A modulation that the kernels must expand over rows could take as much memory as x.
@@ -147,7 +143,7 @@ def _kept(match: Match, options: object) -> dict[str, Node]:
     present = (*match.operands, *(["weight"] if match.factor != 1 else []))
     wanted = tuple(name for name, node in match.operands.items() if example(node).requires_grad)
     nodes = {**match.operands, "y": match.far_activation or match.y, "h": match.h}
-    kept = saving.decide(match.family, "cpu", options, present, wanted).kept
+    kept = saving.decide(match.family, CPU, options, present, wanted).kept
     return {name: node for name in kept if (node := nodes.get(name)) is not None}
 
 

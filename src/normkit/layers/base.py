@@ -12,7 +12,7 @@ from torch.fx import Proxy
 from normkit.errors import ArgumentError
 from normkit.internals import CALL, count_function_modes, has_hooks, hides_keywords_from_a_hook, only_runs_forward
 from normkit.ops.keywords import ChannelwiseKeywords, Modulation
-from normkit.ops.shortcuts import Facts, Shortcut
+from normkit.ops.shortcuts import Guards, Shortcut
 from normkit.spec.activations import Act
 
 
@@ -38,7 +38,7 @@ class FusingLayer(nn.Module):
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         shortcut = None if is_dynamo_compiling() else self.__dict__.get("_shortcut")
-        if shortcut and shortcut.take and (y := shortcut.take(self, args, kwargs)) is not None:
+        if shortcut and (take := shortcut.take) and (y := take(self, args, kwargs)) is not None:
             return y
         call = super().__call__
         if only_runs_forward(self, call):  # which saves a call on one token a seventh of its time
@@ -57,7 +57,7 @@ class FusingLayer(nn.Module):
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in super().__getstate__().items() if name != "_shortcut"}
 
-    def _add_facts(self, facts: Facts) -> bool:
+    def _add_guards(self, guards: Guards) -> bool:
         """Whatever else decides its launch. False if no shortcut may repeat it."""
         return True
 
@@ -66,14 +66,14 @@ def _may_have_shortcut(layer: nn.Module) -> bool:
     return type(layer).__module__.startswith("normkit.layers") and not count_function_modes()
 
 
-def _explain(layer: FusingLayer, facts: Facts) -> bool:
+def _explain(layer: FusingLayer, guards: Guards) -> bool:
     """A built-in layer reads nothing but its attributes, unless someone has patched it."""
     methods = {name: getattr(type(layer), name, None) for name in ("forward", "run", "normalize")}
-    facts.keep_attributes(nn.Module, "__call__")
-    facts.keep_attributes(type(layer), CALL, *[name for name in ("run", "normalize") if methods[name]])
+    guards.keep_attributes(nn.Module, "__call__")
+    guards.keep_attributes(type(layer), CALL, *[name for name in ("run", "normalize") if methods[name]])
     homes = [getattr(method, "__globals__", {}).get("__name__", "") for method in methods.values() if method]
     is_as_built = all(home.startswith("normkit.layers") for home in homes) and vars(layer).keys().isdisjoint(methods)
-    return is_as_built and _may_have_shortcut(layer) and layer._add_facts(facts)
+    return is_as_built and _may_have_shortcut(layer) and layer._add_guards(guards)
 
 
 def merged(seen: object, keywords: Any) -> Any:

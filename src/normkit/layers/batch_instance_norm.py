@@ -8,9 +8,8 @@ from torch.types import Device
 
 from normkit import functional
 from normkit.docstrings import with_common_arguments
-from normkit.internals import is_transformed
+from normkit.internals import is_exported, is_transformed
 from normkit.layers.running import TrackingLayer, running_arguments
-from normkit.ops.backend import is_exported
 from normkit.ops.keywords import Modulation
 from normkit.spec.activations import Act
 

@@ -11,7 +11,7 @@ from normkit.docstrings import with_common_arguments
 from normkit.internals import BatchNormBase
 from normkit.layers.running import TrackingLayer, running_arguments
 from normkit.ops.keywords import Modulation
-from normkit.ops.shortcuts import Facts
+from normkit.ops.shortcuts import Guards
 from normkit.spec.activations import Act
 
 
@@ -93,5 +93,5 @@ class SyncBatchNorm(TrackingLayer, BatchNormBase):
         arguments = mean, variance, self.weight, self.bias, True, self.momentum, self.eps, self.process_group
         return functional.sync_batch_norm(input, *arguments, act=act, skip=skip, mask=mask, **modulation, **counters)
 
-    def _add_facts(self, facts: Facts) -> bool:
+    def _add_guards(self, guards: Guards) -> bool:
         return not self.training  # a process that is alone now may join others later

@@ -16,7 +16,7 @@ from normkit.layers.base import FusingLayer, Keywords, merged, record
 from normkit.layers.encoder import NotALayerNorm
 from normkit.ops.calls import machine_epsilon, normalize_rows
 from normkit.ops.keywords import Epilogue, RowwiseKeywords, WithResidual
-from normkit.ops.shortcuts import Facts
+from normkit.ops.shortcuts import Guards
 from normkit.spec import checks
 
 
@@ -182,9 +182,9 @@ class L2Norm(FusingLayer):
             raise ArgumentError(f"expected {self.num_features} values on axis {self.dim}, got shape {tuple(y.shape)}")
         return y
 
-    def _add_facts(self, facts: Facts) -> bool:
+    def _add_guards(self, guards: Guards) -> bool:
         if self.dim >= 0:  # it is the last axis at one rank only
-            facts.ask_of_operand(Tensor.dim, "x")
+            guards.ask_of_operand(Tensor.dim, "x")
         return True
 
     def extra_repr(self) -> str:

@@ -1,7 +1,7 @@
 """What every layer with running statistics shares."""
 
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, Self, Unpack
 
 import torch
@@ -11,11 +11,13 @@ from torch.types import Device
 
 from normkit.docstrings import with_common_arguments
 from normkit.errors import ArgumentError
-from normkit.internals import NormBase, affine_of, buffer, constant_when_compiled
+from normkit.internals import BatchNormBase, InstanceNormBase, NormBase, affine_of, buffer
+from normkit.layers.averaging import AsBatchNorm, is_walked_by_averaging
 from normkit.layers.base import ChannelwiseLayer, reset_affine
 from normkit.ops.calls import normalize_planes
 from normkit.ops.keywords import Modulation
 from normkit.ops.running import momentum_of
+from normkit.private import constant_when_compiled
 from normkit.reference.running import Running
 from normkit.spec import checks
 from normkit.spec.activations import Act
@@ -142,6 +144,13 @@ class TrackingLayer(ChannelwiseLayer, NormBase):
             checks.tensor("input", input)
             expected = " or ".join(f"{count}D" for count in self.dimensions)
             raise ArgumentError(f"expected {expected} input (got {input.dim()}D input of shape {tuple(input.shape)})")
+
+    def named_modules(self, memo: Any = None, prefix: str = "", remove_duplicate: bool = True) -> Iterator[Any]:
+        for name, module in super().named_modules(memo, prefix, remove_duplicate):
+            yield name, module
+            is_unknown = module is self and not isinstance(self, (BatchNormBase, InstanceNormBase))
+            if is_unknown and not is_dynamo_compiling() and is_walked_by_averaging() and self.running_mean is not None:
+                yield name, AsBatchNorm(self)
 
     def reset_running_stats(self) -> None:
         super().reset_running_stats()

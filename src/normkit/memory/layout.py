@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from normkit.internals import has_storage
+from normkit.spec.layout import is_dense
 
 
 class Layout(NamedTuple):
@@ -53,13 +54,5 @@ def is_ordinary(tensor: Any) -> bool:
 
 def fills_its_memory(tensor: Tensor) -> bool:
     """Whether each byte of the storage belongs to exactly one element, so that any other view can be cut from it."""
-    if tensor.storage_offset() != 0 or not 0 < tensor.nbytes == tensor.untyped_storage().nbytes():
-        return False
-    if tensor.is_contiguous() or tensor.is_contiguous(memory_format=torch.channels_last):
-        return True
-    expected = 1
-    for stride, size in sorted(zip(tensor.stride(), tensor.shape, strict=True)):
-        if size != 1 and stride != expected:
-            return False
-        expected *= size
-    return True
+    is_whole = tensor.storage_offset() == 0 and 0 < tensor.nbytes == tensor.untyped_storage().nbytes()
+    return bool(is_whole) and is_dense(tensor)

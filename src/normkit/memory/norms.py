@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from normkit.backends.cpu import CPU
 from normkit.internals import saved_on, unsafe_view
 from normkit.memory.recipes import repeating
 from normkit.memory.values import Recipe
@@ -39,7 +40,7 @@ def of_kernel(saving: Saving, operands: Operands, results: Results) -> Recipes:
         options = options._replace(out_dtype=results["y"].dtype, sum_dtype=None)
     if saving.family is CHANNELWISE:
         options = options._replace(x_is_output=False)
-        if saving.backend == "cpu" and not options.fixed:
+        if saving.backend is CPU and not options.fixed:
             options, small = options._replace(fixed=True), {"statistics": results["statistics"]}
     yield results["y"], Recipe(functools.partial(_launch, saving, options, tuple(given), small), list(given.values()))
 

@@ -12,7 +12,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 
-from normkit import internals
+from normkit import fallback, internals
+from normkit.backends.observer import Observer
 from normkit.internals import base_of, is_watched, version_of, without_torch_function
 from normkit.memory import norms, recipes
 from normkit.memory.layout import is_ordinary
@@ -20,21 +21,20 @@ from normkit.memory.ledger import Ledger
 from normkit.memory.recipes import COPIES, REPEATABLE, Edge, Effect, Function, effect_of, tensors_among
 from normkit.memory.values import Hooks, Kept, PlainSlot, Slot, Source
 from normkit.ops.saving import Saving
-from normkit.ops.witness import Witness
 
 _REBUILT = REPEATABLE | COPIES | norms.NORMS.keys()
-_OUR_CALLS = "normkit.ops", "normkit.spec"
-_dynamo_callback = internals.dynamo_probe()
+_OUR_CALLS = "normkit.ops", "normkit.spec", "normkit.backends"
 
 
 @internals.never_compile_alone
 def _is_compiled() -> bool:
     """Inside `torch.compile`, even in a piece that it has left to Python."""
-    return is_dynamo_compiling() or _dynamo_callback() is not None
+    return is_dynamo_compiling() or internals.dynamo_callback() is not None
 
 
 def _is_called_by_us() -> bool:
-    return any(frame.f_globals.get("__package__") in _OUR_CALLS for frame, _ in traceback.walk_stack(sys._getframe()))
+    frames = traceback.walk_stack(sys._getframe())
+    return any(frame.f_globals.get("__name__", "").startswith(_OUR_CALLS) for frame, _ in frames)
 
 
 def _read(slot: Slot | PlainSlot) -> Tensor:
@@ -91,7 +91,7 @@ class _Saves:
             del self.slots, self.followed, self.ledger  # autograd holds on to `_pack`, and through it to these
 
 
-class Recorder(Witness):
+class Recorder(Observer):
     """While it is on the stack of torch function modes, autograd saves recipes in place of tensors."""
 
     def __init__(self, owner: object, frame: FrameType | None) -> None:
@@ -224,7 +224,7 @@ class Recorder(Witness):
 @internals.never_compile_alone
 def start(owner: object, frame: FrameType | None) -> None:
     """Record until `stop(owner)`, or until `frame` has ended, unless there is nothing to gain or no way to be sure."""
-    if _is_compiled():
+    if _is_compiled() or fallback.why_off("save_memory"):
         return
     for mode in internals.function_modes():
         if isinstance(mode, Recorder) and mode.is_abandoned():

@@ -8,11 +8,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from normkit import fallback
+from normkit.backends.tensors import has_own_dispatch
 from normkit.errors import ArgumentError, RewriteError
 from normkit.internals import is_compiled_in_place
 from normkit.memory.hooks import add_hooks, remove_hooks
 from normkit.memory.peak import peak_bytes
-from normkit.ops.backend import has_own_dispatch
 from normkit.state import Example, Snapshot, require_module, tensors_in, untouched, unwrapped
 from normkit.table import Table, Tabular
 
@@ -29,6 +30,7 @@ class MemoryReport(Tabular):
         peak_before: The peak of one forward and backward pass, in bytes.
         peak_after: The same, with memory saved.
         gradient_difference: The largest change of any parameter's gradient, as a share of that gradient's norm.
+        skip_reason: Why the model saves no memory, if this release of torch lacks something that it takes.
 
     Example:
         >>> model = torch.nn.Sequential(torch.nn.Conv2d(3, 8, 3, bias=False), torch.nn.BatchNorm2d(8))
@@ -39,8 +41,11 @@ class MemoryReport(Tabular):
     peak_before: int | None = None
     peak_after: int | None = None
     gradient_difference: float | None = None
+    skip_reason: str | None = None
 
     def table(self) -> Table:
+        if self.skip_reason is not None:
+            return Table([], [], f"The model was left as it was, since {self.skip_reason}.")
         if not self.peak_before or self.peak_after is None:
             return Table([], [], "The model saves memory from now on. Give example inputs to measure how much.")
         peaks = [f"{peak / 2**20:.1f} MiB" for peak in (self.peak_before, self.peak_after)]
@@ -72,6 +77,8 @@ def save_memory(
         >>> report = normkit.save_memory(torch.nn.Sequential(*layers), (torch.randn(8, 3, 32, 32),))
     """
     require_module(model)
+    if (cause := fallback.why_off("save_memory")) is not None:
+        return MemoryReport(skip_reason=cause)
     if is_compiled_in_place(model) or hasattr(model, "_orig_mod"):
         raise ArgumentError(
             'save_memory does nothing in a compiled model; compile it with backend="normkit" and '

@@ -1,6 +1,6 @@
 """Batch Renormalization."""
 
-from typing import Unpack
+from typing import Any, Unpack
 
 import torch
 from torch import Tensor
@@ -33,6 +33,15 @@ def renormalize(
     target = batch_variance - (1 - share) * (spread - running_spread).square()
     tracked = Moments(count, batch_mean, target * (count - 1) / count.clamp_min(1))
     return Pooling(batch.mean, r * batch.inverse_spread(eps), d, tracked).affine(weight, bias)
+
+
+def _limit(name: str, value: Any, lowest: float) -> Any:
+    """In compiled code a schedule's tensor stays one, so that one graph serves all its values."""
+    if isinstance(value, Tensor) and torch.compiler.is_compiling():
+        return value.detach().clamp_min(lowest)
+    value = float(value) if isinstance(value, Tensor) else value
+    extend.check_number(name, value, lowest)
+    return value
 
 
 class BatchRenorm(extend.TrackingLayer):
@@ -76,24 +85,21 @@ class BatchRenorm(extend.TrackingLayer):
         self.r_max, self.d_max = r_max, d_max
         self._limits()
 
-    def _limits(self) -> tuple[float, float]:
-        r_max, d_max = (float(limit) if isinstance(limit, Tensor) else limit for limit in (self.r_max, self.d_max))
-        extend.check_number("r_max", r_max, 1)
-        extend.check_number("d_max", d_max)
-        return r_max, d_max
+    def _limits(self) -> tuple[Any, Any]:
+        return _limit("r_max", self.r_max, 1), _limit("d_max", self.d_max, 0)
 
     def normalize(
         self, input: Tensor, act: Act, skip: Tensor | None, mask: Tensor | None, **modulation: Unpack[Modulation]
     ) -> Tensor:
-        running = self.running()
-        if running is None:
+        running = self.running()  # None also while `track_running_stats` is off, which stops only the updates
+        if not self.training or self.running_mean is None:
             return super().normalize(input, act, skip, mask, **modulation)
         extend.check_channels(input, self.num_features)
         extend.check_number("eps", self.eps)
         if mask is None:
             extend.check_spread(input, per_sample=False)
-        tensors = self.weight, self.bias, running.mean, running.variance, running.batches
-        constants = running.momentum, self.eps, *self._limits()
+        tensors = self.weight, self.bias, self.running_mean, self.running_var, self.num_batches_tracked
+        constants = 0.0 if running is None else running.momentum, self.eps, *self._limits()
         return extend.run_rule(renormalize, input, tensors, constants, act, skip, mask, running, **modulation)
 
     def extra_repr(self) -> str:

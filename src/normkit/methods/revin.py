@@ -43,7 +43,9 @@ def _invert(
     mean, spread = (part.squeeze(1) for part in statistics)
     if weight is not None:
         spread = spread / (weight.to(spread.dtype) + eps**2)
-    y = extend.apply_pooling(x, Pooling(0.0 if bias is None else bias, spread, mean))
+    # A forecast in half precision, as under autocast, could not hold the series' level.
+    dtype = torch.promote_types(series.dtype, mean.dtype)
+    y = extend.apply_pooling(x, Pooling(0.0 if bias is None else bias, spread, mean), out_dtype=dtype)
     return y.movedim(1, y.dim() - 1)
 
 
@@ -98,7 +100,7 @@ class RevIN(nn.Module):
         return _normalize(input, mask, self.affine_weight, self.affine_bias, self.num_features, self.eps)
 
     def invert(self, input: Tensor, statistics: SeriesStatistics) -> Tensor:
-        """Undo `forward` on a series of any length, with the statistics that it returned."""
+        """Undo `forward` on a series of any length, with the statistics that it returned. At least in float32."""
         return _invert(input, statistics, self.affine_weight, self.affine_bias, self.num_features, self.eps)
 
     def extra_repr(self) -> str:

@@ -14,8 +14,9 @@ from normkit.ops.keywords import CHANNELWISE_KEYWORDS, EPILOGUE, ROWWISE_KEYWORD
 from normkit.ops.modulation import varies_by_sample
 from normkit.ops.pooled import pool_and_apply, with_arguments
 from normkit.ops.privacy import refuse_mixing
-from normkit.ops.running import has_buffers, momentum_of, separated
+from normkit.ops.running import has_buffers, is_scheduled, momentum_of
 from normkit.reference import rules
+from normkit.reference.running import Running
 from normkit.spec import checks
 from normkit.spec.families import CHANNEL_NORM, CHANNELWISE, ROWWISE
 from normkit.spec.layout import is_channels_last
@@ -124,11 +125,12 @@ def normalize_planes(
         operands["num_batches_tracked"], operands["skipped_updates"] = batches, skipped
         momentum = momentum if type(momentum) is float else momentum_of(momentum, batches)
 
-    options = Channelwise(per_sample, eps=eps, momentum=momentum, **fused)
     if not per_sample:
         refuse_mixing(weight, bias)
-        if is_conditional:  # the statistics are shared, but not the affine map
-            checks.call(CHANNELWISE, options, operands)
-            decide = with_arguments(rules.standardize, (weight, bias), (eps,))
-            return pool_and_apply(decide, x, keywords, separated(options, operands)[1], by_batch=True)
-    return run(CHANNELWISE, options, operands)["y"]
+    # No kernel takes statistics that are shared with an affine map that is not, or a momentum that is a tensor.
+    if (is_conditional and not per_sample) or (type(momentum) is not float and is_scheduled(momentum)):
+        checks.call(CHANNELWISE, Channelwise(per_sample, eps=eps, **fused), operands)
+        running = None if mean is None or variance is None else Running(mean, variance, batches, skipped, momentum)
+        decide = with_arguments(rules.standardize, (weight, bias), (eps,))
+        return pool_and_apply(decide, x, keywords, running, by_batch=not per_sample)
+    return run(CHANNELWISE, Channelwise(per_sample, eps=eps, momentum=momentum, **fused), operands)["y"]

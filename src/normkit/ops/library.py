@@ -12,15 +12,15 @@ import torch
 from torch import Tensor
 
 from normkit import internals
+from normkit.backends.library import define, library
 from normkit.ops.autograd import attach_derivative
 from normkit.ops.launch import WITH_STATISTICS, forward_operator, launch
 from normkit.ops.passes import attach_to_affine, attach_to_moments
 from normkit.ops.saving import decide
+from normkit.ops.select import BACKENDS
 from normkit.spec import shapes
 from normkit.spec.families import FAMILIES, PLANE_AFFINE, PLANE_MOMENTS, UPDATE, Family
 from normkit.spec.operands import Operand
-
-_library = torch.library.Library("normkit", "DEF")
 
 _SCHEMA_TYPES = {
     "real": "float",
@@ -34,12 +34,6 @@ _SCHEMA_TYPES = {
 _AS_GIVEN: dict[type, Callable[[Any], Any]] = {list: tuple, str: sys.intern}  # undoes the dispatcher's conversions
 
 ATTACH = dict.fromkeys(FAMILIES, attach_derivative) | {PLANE_MOMENTS: attach_to_moments, PLANE_AFFINE: attach_to_affine}
-
-
-def define(name: str, schema: str, kernel: Callable[..., Any], fake: Callable[..., Any]) -> None:
-    _library.define(name + schema, tags=(torch.Tag.pt2_compliant_tag, torch.Tag.needs_exact_strides))
-    _library.impl(name, kernel, "CompositeExplicitAutograd")
-    _library.impl(name, fake, "Meta")
 
 
 def _schema(family: Family, rows: Sequence[Operand], *strings: str) -> str:
@@ -59,7 +53,7 @@ def _parsed(family: Family, rows: Sequence[Operand], arguments: Sequence[Any]) -
 
 def _forward(family: Family, *arguments: Any) -> list[Tensor]:
     backend, options, operands = _parsed(family, family.operator_inputs, arguments)
-    results = launch(backend, family, options, operands, WITH_STATISTICS)
+    results = launch(BACKENDS[backend], family, options, operands, WITH_STATISTICS)
     return [results[row.name] for row in family.outputs if row.name in results]
 
 
@@ -72,19 +66,19 @@ def _differentiable_forward(family: Family, *arguments: Any) -> list[Tensor]:
     backend, options, operands = _parsed(family, family.operator_inputs, arguments)
     with internals.below_autograd():
         results = forward_operator(backend, family, options, operands)
-    wanted = tuple(name for name, tensor in operands.items() if tensor.requires_grad and torch.is_grad_enabled())
-    if wanted:
-        saving = decide(family, backend, options, tuple(operands), wanted)
-        attached = ATTACH[family]((saving, operands, results), *map(operands.get, wanted))
-        results |= zip(("y", "h"), attached, strict=True) if "h" in results else {family.outputs[0].name: attached}
+    needs_grad = tuple(name for name, tensor in operands.items() if tensor.requires_grad and torch.is_grad_enabled())
+    if needs_grad:
+        saving = decide(family, BACKENDS[backend], options, tuple(operands), needs_grad)
+        attached = ATTACH[family]((saving, operands, results), *map(operands.get, needs_grad))
+        results |= zip(saving.returned, attached if len(saving.returned) > 1 else [attached], strict=True)
     return list(results.values())
 
 
 def _backward(family: Family, *arguments: Any) -> list[Tensor]:
     names, backend, options, operands = _parsed(family, family.backward_inputs, arguments)
-    wanted = tuple(map(sys.intern, names.split(",")))
-    results = launch(backend, family, options, operands, wanted)
-    return [results[family.gradients[name].name] for name in wanted]
+    needs_grad = tuple(map(sys.intern, names.split(",")))
+    results = launch(BACKENDS[backend], family, options, operands, needs_grad)
+    return [results[family.gradients[name].name] for name in needs_grad]
 
 
 def _fake_backward(family: Family, *arguments: Any) -> list[Tensor]:
@@ -99,9 +93,11 @@ def _register(family: Family) -> None:
         for function in (_forward, _fake_forward, _differentiable_forward, _backward, _fake_backward)
     )
     define(family.name, _schema(family, family.operator_inputs), forward, fake)
-    _library.impl(family.name, differentiable, "Autograd")
+    library.impl(family.name, differentiable, "Autograd")
     if family is not PLANE_MOMENTS:
-        define(f"{family.name}_backward", _schema(family, family.backward_inputs, "wanted"), backward, fake_backward)
+        define(
+            f"{family.name}_backward", _schema(family, family.backward_inputs, "needs_grad"), backward, fake_backward
+        )
 
 
 for _family in FAMILIES:

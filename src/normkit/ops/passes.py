@@ -11,11 +11,11 @@ import torch
 from torch import Tensor
 
 from normkit import internals
+from normkit.backends.tensors import are_plain, limit_of_kernels
 from normkit.ops.autograd import Fused, gradients, saved_operands
-from normkit.ops.backend import are_plain, obstacle_to_kernels
-from normkit.ops.formulas import formula_gradients
 from normkit.ops.launch import forward_operator, launch
 from normkit.ops.saving import Saving
+from normkit.reference.formulas import formula_gradients
 from normkit.spec.families import PLANE_AFFINE, PLANE_MOMENTS
 from normkit.spec.operands import KERNEL_DTYPES, Operands, Results
 from normkit.spec.options import Options
@@ -28,7 +28,7 @@ def _suits_kernels(options: Options, operands: Operands, gradient: Tensor) -> bo
     is_usual = not internals.is_watched() and type(gradient) is Tensor and internals.has_storage(gradient)
     if is_usual and input_of(operands).dtype in KERNEL_DTYPES:
         return True
-    return obstacle_to_kernels(PLANE_AFFINE, options, operands) is None
+    return limit_of_kernels(PLANE_AFFINE, options, operands) is None
 
 
 class _Moments(torch.autograd.Function):
@@ -60,7 +60,7 @@ class _Moments(torch.autograd.Function):
         # dx is affine in x − mean, so the forward kernel computes it.
         if are_plain(operands):
             return None, launch(saving.backend, PLANE_AFFINE, options, operands, ())["y"]
-        return None, forward_operator(saving.backend, PLANE_AFFINE, options, operands)["y"]
+        return None, forward_operator(saving.backend.name, PLANE_AFFINE, options, operands)["y"]
 
 
 class _Affine(torch.autograd.Function):
@@ -73,15 +73,17 @@ class _Affine(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> Any:
         saving, operands, node = ctx.saving, saved_operands(ctx, ctx.saving, dy), ctx.moments_node
-        wanted, backward_pass = (
+        needs_grad, backward_pass = (
             [name for name in saving.computed if name != "moments"],
             internals.current_backward_pass(),
         )
-        can_wait = node is not None and "x" in wanted and backward_pass not in node.pending and internals.will_run(node)
+        can_wait = (
+            node is not None and "x" in needs_grad and backward_pass not in node.pending and internals.will_run(node)
+        )
         if can_wait and _suits_kernels(saving.options, operands, dy):
             node.pending[backward_pass] = saving, operands
-            wanted.remove("x")
-        results = {**gradients(saving, operands, tuple(wanted)), "dy": dy}
+            needs_grad.remove("x")
+        results = {**gradients(saving, operands, tuple(needs_grad)), "dy": dy}
         return None, *map(results.get, saving.sources)
 
 

@@ -7,14 +7,16 @@ from typing import Any, Unpack
 import torch
 from torch import Tensor
 
+from normkit.backends.backend import Backend
+from normkit.backends.cpu import CPU
 from normkit.errors import ArgumentError
 from normkit.internals import behind_expansion, is_watched
 from normkit.ops import running as statistics
-from normkit.ops.backend import KERNEL_BACKENDS, choose, once_for_signature
-from normkit.ops.engine import run, run_checked
+from normkit.ops.engine import run, run_on
 from normkit.ops.keywords import CHANNELWISE_KEYWORDS, ChannelwiseKeywords, Modulation, fuse
 from normkit.ops.modulation import aligned_shape, is_per_plane, varies_by_sample
 from normkit.ops.privacy import MIXES_SAMPLES, collects_per_sample_gradients
+from normkit.ops.select import select
 from normkit.ops.snapshot import Snapshot
 from normkit.ops.tracing import quiet, traceable
 from normkit.reference.fusion import epilogue
@@ -23,7 +25,7 @@ from normkit.reference.pooled import Pooling
 from normkit.reference.running import Running
 from normkit.spec import checks
 from normkit.spec.activations import Act
-from normkit.spec.families import CHANNELWISE, PLANE_AFFINE, PLANE_MOMENTS, Family
+from normkit.spec.families import CHANNELWISE, PLANE_AFFINE, PLANE_MOMENTS, RULE, Family
 from normkit.spec.operands import Operands, Results
 from normkit.spec.options import Channelwise
 from normkit.spec.shapes import output_dtype
@@ -48,12 +50,12 @@ def plane_moments(input: Tensor, mask: Tensor | None = None) -> Moments:
     return _unstacked(_moments(input, mask, per_sample=True))
 
 
-def _run_pass(family: Family, options: Channelwise, operands: Operands, backend: str | None) -> Results:
-    """One verdict puts both passes on Triton."""
-    return run_checked(family, options, operands, backend) if backend == "triton" else run(family, options, operands)
+def _run_pass(family: Family, options: Channelwise, operands: Operands, backend: Backend | None) -> Results:
+    """The CPU's launchers decide for themselves, since a rule may give tables that no kernel can read."""
+    return run(family, options, operands) if backend in (None, CPU) else run_on(backend, family, options, operands)
 
 
-def _moments(x: Tensor, mask: Tensor | None, per_sample: bool, backend: str | None = None) -> Tensor:
+def _moments(x: Tensor, mask: Tensor | None, per_sample: bool, backend: Backend | None = None) -> Tensor:
     return _run_pass(PLANE_MOMENTS, Channelwise(per_sample), {"x": x, "mask": mask}, backend)["statistics"]
 
 
@@ -67,29 +69,21 @@ def _call(x: Tensor, keywords: Any, out_dtype: torch.dtype | None = None) -> tup
     return Channelwise(True, out_dtype=out_dtype, **fuse(keywords, CHANNELWISE_KEYWORDS, operands)), operands
 
 
-def _check(options: Channelwise, operands: dict[str, Any], running: Running | None) -> None:
-    options = options._replace(fixed=True, momentum=0.0 if running is None else running.momentum)
-    checks.call(CHANNELWISE, options, operands if running is None else operands | running.operands())
-
-
 def checked_call(
     x: Tensor, keywords: Any, out_dtype: torch.dtype | None = None, running: Running | None = None
 ) -> tuple[Channelwise, dict[str, Any]]:
     """The options and operands of what is fused with a norm of x."""
     options, operands = _call(x, keywords, out_dtype)
-    _checked_backend(options, operands, running)
+    _selected(options, operands, running)
     return options, operands
 
 
-def _checked_backend(options: Channelwise, operands: dict[str, Any], running: Running | None) -> str:
+def _selected(options: Channelwise, operands: dict[str, Any], running: Running | None) -> Backend:
     """Everything is checked before the first pass, which other ranks may wait for."""
-    tensors = operands if running is None else operands | running.operands()
-
-    def check_and_choose() -> str:
-        _check(options, operands, running)
-        return choose(CHANNELWISE, options, operands, is_rule=True)
-
-    return once_for_signature(check_and_choose, tensors, PLANE_AFFINE, *options, running and running.momentum)
+    if running is not None:
+        momentum = 0.0 if statistics.is_scheduled(running.momentum) else running.momentum
+        options, operands = options._replace(momentum=momentum), operands | running.operands()
+    return select(RULE, options, operands).backend
 
 
 def _may_change(tensor: Tensor) -> bool:
@@ -118,7 +112,7 @@ def _apply(
     pooling: Pooling,
     like: Tensor,
     moments: Any,
-    backend: str | None = None,
+    backend: Backend | None = None,
 ) -> Tensor:
     """The second pass. `like` has the dtype for the tables."""
     x, scale, shift = operands["x"], operands.get("scale"), operands.get("shift")
@@ -174,9 +168,9 @@ def pool_and_apply(
 ) -> Tensor:
     """Both passes. With `by_batch`, `decide` gets the (1, C) moments of the whole batch."""
     options, operands = _call(x, keywords, out_dtype)
-    backend = _checked_backend(options, operands, running)
+    backend = _selected(options, operands, running)
     per_sample = not by_batch or any(varies_by_sample(operands.get(name), x) for name in ("scale", "shift"))
-    if backend not in KERNEL_BACKENDS:  # widened once for both passes, so that its gradient is rounded once
+    if backend.implementation != "kernel":  # widened once for both passes, so that its gradient is rounded once
         options = options._replace(out_dtype=output_dtype(CHANNELWISE, options, operands))
         x = operands["x"] = widened(x)
     moments = _moments(x, operands.get("mask"), per_sample, backend)

@@ -33,8 +33,9 @@ def variance_from(inverse_spread: Tensor, eps: float) -> Tensor:
 
 def pool_over_ranks(local: Moments, eps: float, group: Any) -> Moments:
     """The moments of all ranks' data, from each rank's (1, C) moments."""
-    pooled = _Pool.apply(*[moment.double() for moment in local], eps, group)
-    return Moments(*[moment.to(local.mean.dtype) for moment in pooled])
+    device = "cpu" if local.mean.is_mps else local.mean.device  # Apple's GPU has neither float64 nor collectives
+    pooled = _Pool.apply(*[moment.to(device).double() for moment in local], eps, group)
+    return Moments(*[moment.to(local.mean.dtype).to(local.mean.device) for moment in pooled])
 
 
 def _units(variance: Tensor, eps: float) -> Tensor:

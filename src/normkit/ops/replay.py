@@ -13,7 +13,7 @@ from typing import Any
 from torch import Tensor
 from torch.autograd.function import FunctionCtx
 
-from normkit import internals
+from normkit import fallback, internals
 
 
 class ReplayError(RuntimeError):
@@ -39,13 +39,15 @@ def _open_functions() -> list[FunctionCtx]:
 
 def record(caller: Hashable, result: Any) -> None:
     """Call this in a repeat too, which may open regions of its own."""
-    for region in (*internals.open_checkpoints(), *_open_functions()):
+    for region in () if fallback.why_off("replay") else (*internals.open_checkpoints(), *_open_functions()):
         if type(region) is not weakref.ref:
             vars(region).setdefault("normkit_results", {}).setdefault(caller, []).append(result)
 
 
 def recall(caller: Hashable, what: str) -> Any:
     """The result of the caller's next call in the region that is being repeated, or None if it made no further one."""
+    if fallback.why_off("replay"):
+        raise ReplayError(what)
     repeated = (state() for state in internals.open_checkpoints() if type(state) is weakref.ref)
     attributes = getattr(next(repeated, None) or internals.current_autograd_node(), "__dict__", {})
     if "normkit_results" not in attributes:

@@ -3,19 +3,24 @@
 import functools
 from typing import Any, NamedTuple
 
+from normkit.backends.backend import Backend
 from normkit.spec.families import CHANNELWISE, Family
+from normkit.spec.operands import gradient_of
 from normkit.spec.options import Options
-from normkit.spec.shapes import Wanted
+from normkit.spec.shapes import NeedsGrad
 
 
 class Saving(NamedTuple):
     family: Family
-    backend: str
+    backend: Backend
     options: Options  # for backward
     kept: tuple[str, ...]  # operands and results
     saved_as: tuple[str, ...]  # the operand of backward that each of those is
-    computed: Wanted  # the gradients that a kernel must compute
-    sources: tuple[str, ...]  # for each wanted operand, the result of backward, or "dy", that is its gradient
+    computed: NeedsGrad  # the gradients that a kernel must compute
+    sources: tuple[str, ...]  # for each operand in `needs_grad`, the result of backward, or "dy", that is its gradient
+    returned: tuple[str, ...]  # the results that have a gradient
+    incoming: tuple[str, ...]  # the names of those gradients, after dy
+    copies_bias: bool  # since a gradient depends on its values
 
 
 def _sign_tells_derivative(options: Any) -> bool:
@@ -23,23 +28,25 @@ def _sign_tells_derivative(options: Any) -> bool:
     return options.act == "relu" or (options.act == "leaky_relu" and options.negative_slope > 0)
 
 
-def decide(family: Family, backend: str, options: Any, present: tuple[str, ...], wanted: Wanted) -> Saving:
+def decide(family: Family, backend: Backend, options: Any, present: tuple[str, ...], needs_grad: NeedsGrad) -> Saving:
     act = getattr(options, "act", "identity")
     is_nonlinear = act != "identity" or ("gate" in present and not options.gate_first)
     rules = ("always", "with_act") if is_nonlinear else ("always",)
     kept = {name: name for name in present if family.table[name].kept in rules}
-    sources = {name: family.gradients[name].name for name in wanted}
+    returned = [row for row in family.results_for(present) if row.has_gradient]
+    kept |= {row.name: row.name for row in returned if row.kept != "never"}
+    kept.pop("bias", None)  # see `Fused.forward`
+    sources = {name: family.gradients[name].name for name in needs_grad}
 
     if "residual" in present:
-        kept["h"] = "h"
-        if "branch_scale" not in wanted:
+        if "branch_scale" not in needs_grad:
             del kept["x"]
-        if "branch_scale" not in present and "residual" in wanted:
+        if "branch_scale" not in present and "residual" in needs_grad:
             sources["residual"] = "dx"
-    if "skip" in wanted and not is_nonlinear and "mask" not in present:
+    if "skip" in needs_grad and not is_nonlinear and "mask" not in present:
         sources["skip"] = "dy"
     # On fixed statistics, only these gradients depend on x itself.
-    if family is CHANNELWISE and options.fixed and "prelu" not in present and not {"weight", "scale"} & set(wanted):
+    if family is CHANNELWISE and options.fixed and "prelu" not in present and not {"weight", "scale"} & set(needs_grad):
         if act == "identity":
             del kept["x"]
         elif _sign_tells_derivative(options):  # the next layer usually keeps y anyway
@@ -47,7 +54,9 @@ def decide(family: Family, backend: str, options: Any, present: tuple[str, ...],
             kept.pop("skip", None)
 
     computed = tuple(name for name, gradient in family.gradients.items() if gradient.name in sources.values())
-    return Saving(family, backend, options, tuple(kept.values()), tuple(kept), computed, tuple(sources.values()))
+    copies_bias = "bias" in present and (is_nonlinear or "scale" in needs_grad)
+    names = tuple(kept.values()), tuple(kept), computed, tuple(sources.values()), tuple(row.name for row in returned)
+    return Saving(family, backend, options, *names, tuple(gradient_of(row).name for row in returned[1:]), copies_bias)
 
 
 decide_once = functools.lru_cache(maxsize=1024)(decide)

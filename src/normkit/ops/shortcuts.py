@@ -2,13 +2,11 @@
 
 Between two convolutions the caches are cold, and the twenty Python calls that lead to a kernel can take as long as the
 kernel. Where a call came down to one launch on the module's own tensors, that launch is remembered together with the
-facts that led to it. Compiled code checks those facts at each later call, and steps aside when one has changed.
+guards that led to it. Compiled code checks those guards at each later call, and steps aside when one has changed.
 """
 
 import functools
-import math
 import operator
-import time
 from collections import OrderedDict
 from collections.abc import Callable, Iterable
 from itertools import chain
@@ -17,22 +15,24 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from normkit import internals
-from normkit.ops import verdicts
-from normkit.ops.backend import IS_JIT_DISABLED, chosen, goes_by_verdicts
+from normkit import fallback, internals
+from normkit.backends.backend import forced
+from normkit.backends.cpu import CPU
+from normkit.backends.triton import tuned
 from normkit.ops.engine import Launch, listeners
 from normkit.ops.library import ATTACH
-from normkit.ops.running import is_recomputing
 from normkit.spec.families import CHANNELWISE, ROWWISE
 
-_NOTHING = object()  # in a fact: no argument, or any value
+Take = Callable[[nn.Module, tuple[Any, ...], dict[str, Any]], Any]
+
+_NOTHING = object()  # in a guard: no argument, or any value
 _is_channels_last = functools.partial(Tensor.is_contiguous, memory_format=torch.channels_last)
 
-# Learning takes as long as several calls. Where the facts keep changing, it waits for so many calls or seconds.
-_RETRY_CALLS, _RETRY_SECONDS = 32, 1.0
+# Learning takes as long as several calls. Where guards keep failing, the wait for it doubles up to so many calls.
+_LONGEST_WAIT = 32
 
 
-class Facts:
+class Guards:
     """What must stay the very same object: the items of some dicts, and the answers of some functions."""
 
     def __init__(self, operands: dict[str, Tensor]) -> None:
@@ -42,7 +42,7 @@ class Facts:
         self.operand_questions: dict[tuple[Any, ...], Any] = {}
 
     def ask(self, function: Callable[..., object], *arguments: object) -> None:
-        """With up to two arguments."""
+        """`function(*arguments)` must keep giving what it gives now. It takes up to two arguments."""
         self.expect(function(*arguments), function, *arguments)
 
     def expect(self, answer: object, function: Callable[..., object], *arguments: object) -> None:
@@ -77,43 +77,48 @@ class Facts:
 
 
 class Shortcut:
-    """`take(module, args, kwargs)`, once it exists, gives the module's result, or None with nothing changed."""
+    """`take(module, args, kwargs)` gives the module's result, or None with nothing changed.
 
-    __slots__ = ("_misses", "_retry_at", "take")
+    It keeps the two that it learnt last, as for training and evaluation, and changes over after a miss.
+    """
+
+    __slots__ = ("_misses", "_spare", "take")
 
     def __init__(self) -> None:
-        self.take: Callable[[nn.Module, tuple[Any, ...], dict[str, Any]], Any] | None = None
-        self._misses, self._retry_at = 0, math.inf
+        self.take: Take | None = None  # read it once, since another thread may change it
+        self._spare: Take | None = None
+        self._misses = 0
 
     def __reduce__(self) -> Any:
         return Shortcut, ()
 
     def is_due(self) -> bool:
         """Counts a call that took the long way. The first is never due, since it may be the only one."""
-        self._misses += 1
-        return (self._misses % _RETRY_CALLS == 2 or time.monotonic() > self._retry_at) and not is_recomputing()
+        misses = self._misses = self._misses + 1
+        is_due = misses > 1 and (misses & (misses - 1) == 0 or misses % _LONGEST_WAIT == 0)
+        if misses % 2 == 0 and self._spare is not None and not is_due:
+            self.take, self._spare = self._spare, self.take
+        return is_due and internals.current_backward_pass() == -1
 
     def learn(
         self, module: nn.Module, x: Any, keywords: dict[str, Any], run: Callable[[], Any], explain: Callable[..., bool]
     ) -> Any:
         """Gives `run()`, which is the module's call on x and the keywords.
 
-        `explain(facts)` adds those on which that call depended, beyond the module's attributes and torch's modes. It
+        `explain(guards)` adds those on which that call depended, beyond the module's attributes and torch's modes. It
         gives False if the call did anything that the launch does not repeat.
         """
-        self._retry_at = time.monotonic() + _RETRY_SECONDS
         launches: list[Launch] = []
         listeners[id(launches)] = launches.append
         try:
             outputs = run()
         finally:
             del listeners[id(launches)]
-        self.take = None
         inputs = {"x": x} | {name: value for name, value in keywords.items() if isinstance(value, Tensor)}
         if len(launches) == 1 and _is_whole_call(launch := launches[0], module, inputs, outputs):
-            facts = _facts_of(launch, module, inputs, keywords)
-            if explain(facts):
-                self.take = _compiled(launch, module, inputs, keywords, facts)
+            guards = _guards_of(launch, module, inputs, keywords)
+            if explain(guards):
+                self.take, self._spare = _compiled(launch, module, inputs, keywords, guards), self.take
         return outputs
 
 
@@ -123,7 +128,7 @@ def _tables_of(module: nn.Module) -> list[Any]:
 
 def _is_whole_call(launch: Launch, module: nn.Module, inputs: dict[str, Tensor], outputs: Any) -> bool:
     """Whether the launch got the inputs and the module's own tensors as they are, and its results were returned."""
-    if IS_JIT_DISABLED or launch.family not in (ROWWISE, CHANNELWISE) or launch.results is None:
+    if launch.family not in (ROWWISE, CHANNELWISE) or fallback.why_off("shortcuts"):
         return False
     tables, x = [vars(module), *_tables_of(module)], inputs["x"]
     if any(type(table) not in (dict, OrderedDict) for table in tables) or internals.count_function_modes():
@@ -140,44 +145,45 @@ def _is_whole_call(launch: Launch, module: nn.Module, inputs: dict[str, Tensor],
     )
 
 
-def _facts_of(launch: Launch, module: nn.Module, inputs: dict[str, Tensor], keywords: dict[str, Any]) -> Facts:
-    """Those that every shortcut needs."""
-    x, facts = inputs["x"], Facts({name: tensor for name, tensor in launch.operands.items() if tensor is not None})
+def _guards_of(launch: Launch, module: nn.Module, inputs: dict[str, Tensor], keywords: dict[str, Any]) -> Guards:
+    """What any call depends on: torch's modes, the choice of backend, the module's tables and the kinds of operands."""
+    x, guards = inputs["x"], Guards({name: tensor for name, tensor in launch.operands.items() if tensor is not None})
     for question in internals.circumstances():
-        facts.ask(*question)
+        guards.ask(*question)
     if internals.is_any_autocast_enabled() and torch.amp.is_autocast_available(x.device.type):
-        facts.ask(torch.is_autocast_enabled, x.device.type)
-        facts.ask(torch.get_autocast_dtype, x.device.type)
-    facts.keep_attributes(chosen, "name")
-    facts.keep_attributes(type(module), "forward")
-    facts.keep_tables(_tables_of(module))
+        guards.ask(torch.is_autocast_enabled, x.device.type)
+        guards.ask(torch.get_autocast_dtype, x.device.type)
+    guards.keep_attributes(forced, "name")
+    guards.ask(fallback.causes.get, launch.backend.name)
+    guards.keep_attributes(type(module), "forward")
+    guards.keep_tables(_tables_of(module))
     if isinstance(act := keywords.get("act"), nn.Module):
-        facts.keep_neighbour(act)
+        guards.keep_neighbour(act)
     for name in inputs:
-        facts.ask_of_operand(type, name)
-    for name in facts.operands if torch.is_grad_enabled() else ():
-        facts.ask_of_operand(getattr, name, "requires_grad")
+        guards.ask_of_operand(type, name)
+    for name in guards.operands if torch.is_grad_enabled() else ():
+        guards.ask_of_operand(getattr, name, "requires_grad")
         if launch.family is CHANNELWISE and name in ("weight", "bias"):
-            facts.ask_of_operand(hasattr, name, "grad_sample")  # see `privacy.py`
+            guards.ask_of_operand(hasattr, name, "grad_sample")  # see `privacy.py`
     if launch.family is CHANNELWISE:
-        facts.ask_of_operand(Tensor.dim, "x")
-        if facts.operands.keys() <= inputs.keys():  # so no weight shows the kernels a wrong number of channels
-            facts.ask_of_operand(Tensor.size, "x", 1)
-    if "running_mean" in facts.operands:  # a forward pass that backward repeats updates nothing
-        facts.ask(internals.current_backward_pass)
-    if not x.is_cpu or chosen.name != "auto" or goes_by_verdicts(x):
-        _keep_choice(facts, x)
-    return facts
+        guards.ask_of_operand(Tensor.dim, "x")
+        if guards.operands.keys() <= inputs.keys():  # so no weight shows the kernels a wrong number of channels
+            guards.ask_of_operand(Tensor.size, "x", 1)
+    if "running_mean" in guards.operands:  # a forward pass that backward repeats updates nothing
+        guards.ask(internals.current_backward_pass)
+    if launch.backend is not CPU:
+        _keep_choice(guards, x)
+    return guards
 
 
-def _keep_choice(facts: Facts, x: Tensor) -> None:
-    """What decides the backend, and autocast's casts. The CPU's launcher refuses by itself what is not for it."""
-    facts.keep_kinds()
-    facts.ask_of_operand(getattr, "x", "is_cpu")
-    facts.ask_of_operand(Tensor.get_device, "x")
-    for axis in range(x.dim()) if verdicts.has_any_faster(x.device) else ():
-        facts.ask_of_operand(Tensor.size, "x", axis)
-    facts.ask(verdicts.known.get, x.device)
+def _keep_choice(guards: Guards, x: Tensor) -> None:
+    """What decides the backend, and autocast's casts. The CPU's launcher declines by itself what is not for it."""
+    guards.keep_kinds()
+    guards.ask_of_operand(getattr, "x", "is_cpu")
+    guards.ask_of_operand(Tensor.get_device, "x")
+    for axis in range(x.dim()) if tuned.has_any_faster(x.device) else ():
+        guards.ask_of_operand(Tensor.size, "x", axis)
+    guards.ask(tuned.known.get, x.device)
 
 
 def _items_of(table: dict[Any, Any]) -> tuple[Any, ...]:
@@ -186,22 +192,31 @@ def _items_of(table: dict[Any, Any]) -> tuple[Any, ...]:
     return *chain.from_iterable(pairs), _NOTHING
 
 
-def _compiled(launch: Launch, module: nn.Module, inputs: dict[str, Tensor], keywords: Any, facts: Facts) -> Any:
-    from normkit.kernels.cpu.call.builtin import make_shortcut
-
-    outputs = operator.itemgetter("y", "h") if "residual" in inputs else operator.itemgetter("y")
-    return make_shortcut(
+def _compiled(launch: Launch, module: nn.Module, inputs: dict[str, Tensor], keywords: Any, guards: Guards) -> Any:
+    returned = [row.name for row in launch.family.results_for(inputs) if row.has_gradient]
+    return _built(
         nothing=_NOTHING,
         module_type=type(module),
-        tables=tuple(facts.tables.values()),
-        items=tuple(chain.from_iterable(map(_items_of, (vars(module), *facts.tables.values())))),
-        questions=tuple(chain.from_iterable(facts.questions.values())),
+        tables=tuple(guards.tables.values()),
+        items=tuple(chain.from_iterable(map(_items_of, (vars(module), *guards.tables.values())))),
+        questions=tuple(chain.from_iterable(guards.questions.values())),
         keywords=tuple(chain.from_iterable((keywords | dict.fromkeys(inputs.keys() - {"x"}, _NOTHING)).items())),
-        operand_questions=tuple(part for item, answer in facts.operand_questions.items() for part in (*item, answer)),
+        operand_questions=tuple(part for item, answer in guards.operand_questions.items() for part in (*item, answer)),
         launcher=launch.launcher,
         options=launch.options,
         operands={**launch.operands, **dict.fromkeys(inputs)},
-        wanted=launch.wanted,
+        needs_grad=launch.needs_grad,
         saving=launch.saving,
-        finish=ATTACH[launch.family] if launch.wanted else outputs,
+        finish=ATTACH[launch.family] if launch.needs_grad else operator.itemgetter(*returned),
     )
+
+
+def _built(**fields: object) -> Any:
+    """None if it cannot be built."""
+    try:
+        from normkit.backends.cpu.call.builtin import make_shortcut
+
+        return make_shortcut(**fields)
+    except Exception as error:  # as in `KernelBackend.building`
+        fallback.turn_off("shortcuts", error)
+        return None

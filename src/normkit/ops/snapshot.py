@@ -7,12 +7,11 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from normkit.internals import is_transformed, is_watched, tree_map_only
-from normkit.ops.backend import has_own_dispatch, is_exported
-from normkit.ops.launch import RELEASE
-from normkit.ops.library import define
+from normkit.backends.library import RELEASE, define
+from normkit.backends.tensors import has_own_dispatch
+from normkit.internals import is_exported, is_transformed, is_watched, tree_map_only
 from normkit.ops.replay import identity_of, recall, record
-from normkit.ops.running import is_recomputing
+from normkit.recomputation import is_recomputing
 from normkit.reference.running import Running
 
 

@@ -11,11 +11,11 @@ import torch.distributed as dist
 from torch import Tensor
 
 from normkit import internals
-from normkit.ops import running as statistics
-from normkit.ops.backend import prefers_torchs_operators
-from normkit.ops.native import after_torch, momentum_for_torch
+from normkit.backends.native.norms import after_torch, momentum_for_torch
+from normkit.backends.native.running import accept
 from normkit.ops.pooled import checked_call
 from normkit.ops.ranks import gather, sum_gradients, variance_from
+from normkit.ops.select import prefers_torchs_operators
 from normkit.reference.fusion import epilogue
 from normkit.reference.running import Running
 from normkit.spec.families import CHANNELWISE
@@ -28,7 +28,8 @@ _LEAST_COUNT = 1e-30
 
 def has_fused_operators(x: Tensor, keywords: Any, eps: float) -> bool:
     is_usual = x.dtype in KERNEL_DTYPES and keywords.get("mask") is None and eps > 0 and x.shape[1] > 0
-    return is_usual and prefers_torchs_operators(x) and internals.has_kernel("batch_norm_stats", x)
+    # The ranks exchange float64, which Apple's GPU lacks.
+    return is_usual and not x.is_mps and prefers_torchs_operators(x) and internals.has_kernel("batch_norm_stats", x)
 
 
 def fused_batch_norm(
@@ -43,7 +44,7 @@ def fused_batch_norm(
     dense = x.contiguous(memory_format=_format_of(x))
     y, _, _ = _Normalize.apply(dense, weight, bias, eps, moved, momentum, group)
     if running is not None:
-        statistics.accept(running, after_torch(running, moved))
+        accept(running, after_torch(running, moved))
     return epilogue(CHANNELWISE, options, operands | {"x": dense}, y)
 
 
@@ -83,8 +84,10 @@ class _Normalize(torch.autograd.Function):
             gradients = _fused_backward(ctx, dy.contiguous(memory_format=_format_of(x)), *saved)
         else:
             gradients = _formula_backward(ctx, torch.zeros_like(x) if dy is None else dy, dmean, dspread, *saved)
-        wanted = [gradient if need else None for gradient, need in zip(gradients, ctx.needs_input_grad, strict=False)]
-        return *wanted, None, None, None, None
+        needs_grad = [
+            gradient if need else None for gradient, need in zip(gradients, ctx.needs_input_grad, strict=False)
+        ]
+        return *needs_grad, None, None, None, None
 
 
 def _fused_backward(

@@ -1,12 +1,15 @@
 """The rules for running statistics. The kernels of every backend follow these functions."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from normkit.internals import is_recorded
 from normkit.reference.moments import Moments, widened
+from normkit.spec.operands import RUNNING, Operands
+
+_NAMES = [row.name for row in RUNNING]
 
 
 class Running(NamedTuple):
@@ -17,7 +20,8 @@ class Running(NamedTuple):
         variance: Of shape (C,), and unbiased.
         batches: An int64 scalar that counts the updates.
         skipped: Two int64 counts of skipped updates: in all, and since the last one that was made.
-        momentum: The weight of each new batch. None averages over all batches, and needs `batches`.
+        momentum: The weight of each new batch. None averages over all batches, and needs `batches`. In compiled code it
+            may be a tensor.
 
     Example:
         >>> extend.TrackingLayer(3).running().variance
@@ -28,7 +32,7 @@ class Running(NamedTuple):
     variance: Tensor
     batches: Tensor | None
     skipped: Tensor | None
-    momentum: float | None
+    momentum: Any
 
     def operands(self) -> dict[str, Tensor | None]:
         return {
@@ -97,3 +101,11 @@ def accept(running: Running, moved: Tensor) -> None:
 
 def update(running: Running, moments: Moments) -> None:
     accept(running, moved_towards(running, targets_of(moments)))
+
+
+def separated(options: Any, operands: Operands) -> tuple[Operands, Running | None]:
+    """The operands that are only read, and those to update."""
+    if operands.get("running_mean") is None:
+        return operands, None
+    fields: Any = [*[operands.get(name) for name in _NAMES], options.momentum]
+    return {name: t for name, t in operands.items() if name not in _NAMES}, Running(*fields)

@@ -118,9 +118,9 @@ def reach_of(value: Tensor) -> int:
     return 1 + sum((size - 1) * step for size, step in zip(value.shape, value.stride(), strict=True))
 
 
-def memory(name: str, value: Tensor) -> None:
-    """That the storage holds every element. Sharding frees or shrinks it under its views."""
-    is_short = (value.storage_offset() + reach_of(value)) * value.itemsize > value.untyped_storage().nbytes()
+def memory(name: str, value: Tensor, reach: int = 0) -> None:
+    """That the storage holds every element. Sharding frees or shrinks it under its views. `reach` saves time."""
+    is_short = (value.storage_offset() + (reach or reach_of(value))) * value.itemsize > value.untyped_storage().nbytes()
     if is_short and value.numel() > 0 and not is_lazy_zero(value):
         label = _LABELS.get(name, name)
         raise ArgumentError(f"{label} of shape {tuple(value.shape)} has no memory: its storage was freed or shrunk")

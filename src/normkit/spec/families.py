@@ -1,5 +1,7 @@
 """The families of norms: which operands and options each takes, and which results it gives."""
 
+from collections.abc import Container
+
 import torch
 
 from normkit.spec import operands as rows
@@ -10,8 +12,8 @@ from normkit.spec.options import Channelwise, LocalResponse, Rowwise, fields_of
 class Family:
     """Forward takes `inputs` and gives `outputs`.
 
-    Backward takes the inputs that were kept, `h` and `statistics` if there are any, and the results' gradients. It
-    gives a gradient for each input that is named in `wanted`.
+    Backward takes the inputs and the outputs that were kept, the outputs' gradients, and `for_backward`. It
+    gives a gradient for each input that is named in `needs_grad`.
     """
 
     def __init__(
@@ -20,24 +22,27 @@ class Family:
         options_type: type,
         inputs: tuple[Operand, ...],
         outputs: tuple[Operand, ...],
-        for_backward: tuple[Operand, ...] = (rows.DY,),
+        for_backward: tuple[Operand, ...] = (),
         by_rows: bool = False,
     ) -> None:
         self.name, self.options_type, self.fields = name, options_type, fields_of(options_type)
         self.by_rows = by_rows  # otherwise x is (N, C, *)
         self.inputs, self.outputs = inputs, outputs
-        kept = [operand for operand in (*inputs, *outputs) if operand.kept != "never" and operand is not rows.Y]
+        for_backward = *[gradient_of(result) for result in outputs if result.has_gradient], *for_backward
+        kept = [operand for operand in (*inputs, *outputs) if operand.kept != "never"]
         self.backward_inputs = (*kept, *for_backward)
         self.gradients = {operand.name: gradient_of(operand) for operand in inputs if operand.has_gradient}
         self.table = {row.name: row for row in (*inputs, *outputs, *for_backward, *self.gradients.values())}
-        self.operator_inputs = tuple(
-            operand for operand in inputs if not operand.is_updated
-        )  # operators are functional
+        self.operator_inputs = tuple(row for row in inputs if not row.is_updated)  # operators are functional
         # Kernels read these as float32 vectors, so float64 is beyond them.
         self.streamed = frozenset(
             name for name, row in self.table.items() if torch.float16 in row.dtypes and row.extent is not Extent.COUNTER
         )
         self.modulations = tuple(operand.name for operand in inputs if operand.extent is Extent.BROADCAST)
+
+    def results_for(self, present: Container[str]) -> list[Operand]:
+        """What forward gives for operands of these names."""
+        return [row for row in self.outputs if row.given_with is None or row.given_with in present]
 
     def __repr__(self) -> str:
         return self.name
@@ -51,7 +56,6 @@ ROWWISE = Family(
     Rowwise,
     (rows.X, rows.BRANCH_SCALE, rows.RESIDUAL, *_EPILOGUE, rows.GATE),
     (rows.Y, rows.ROW_STATISTICS, rows.H),
-    for_backward=(rows.DY, rows.DH),
     by_rows=True,
 )
 
@@ -67,13 +71,15 @@ CHANNELWISE = Family(
 )
 
 # The passes before and after a pooling rule.
-PLANE_MOMENTS = Family("plane_moments", Channelwise, (rows.X, rows.MASK), (rows.PLANE_STATISTICS,))
+PLANE_MOMENTS = Family(
+    "plane_moments", Channelwise, (rows.X, rows.MASK), (rows.PLANE_STATISTICS._replace(has_gradient=True),)
+)
 PLANE_AFFINE = Family(
     "plane_affine",
     Channelwise,
     (rows.X, *rows.RULE_TABLES, rows.SKIP, rows.PRELU, rows.MASK, rows.MOMENTS),
     (rows.Y,),
-    for_backward=(rows.DY, *rows.THROUGH_MOMENTS),
+    for_backward=rows.THROUGH_MOMENTS,
 )
 
 # The update of running statistics alone. x holds the moments, as (3·sets, C).
@@ -82,3 +88,6 @@ UPDATE = Family("update", Channelwise, (rows.X._replace(dtypes=rows.PLANE_STATIS
 LOCAL_RESPONSE = Family("local_response", LocalResponse, (rows.X,), (rows.Y,))
 
 FAMILIES = (ROWWISE, CHANNEL_NORM, CHANNELWISE, PLANE_MOMENTS, PLANE_AFFINE, UPDATE, LOCAL_RESPONSE)
+
+# Both passes around a rule, as one call. A backend is selected for it, but no kernel has this name.
+RULE = Family("rule", Channelwise, CHANNELWISE.inputs, (rows.Y,))

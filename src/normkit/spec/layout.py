@@ -20,6 +20,18 @@ def is_channels_last(x: Tensor) -> bool:
     return x.stride(1) != 0 and len(spatial) > 0 and all(x.stride(1) < stride for stride in spatial)
 
 
+def is_dense(tensor: Tensor) -> bool:
+    """Whether its elements lie without gaps or overlaps, in any order of the axes. It makes no view."""
+    if tensor.is_contiguous() or tensor.is_contiguous(memory_format=torch.channels_last):
+        return True
+    expected = 1
+    for axis in sorted(range(tensor.dim()), key=tensor.stride):
+        if tensor.shape[axis] != 1 and tensor.stride(axis) != expected:
+            return False
+        expected *= tensor.shape[axis]
+    return True
+
+
 def channels_to_end(x: Tensor) -> Tensor:
     return x.movedim(1, x.dim() - 1)  # not -1, which the tracing ONNX exporter gets wrong
 

@@ -4,7 +4,7 @@
     y = act(norm(h) · scale + shift + skip) · gate_act(gate)
 
 Checks, schemas, fake outputs, saved tensors, gradient buffers and the kernels' records derive from these rows. A new
-operand costs a row, a line of `reference/fusion.py`, and a line each way in each backend's epilogue.
+operand or result costs a row, a line of `reference/fusion.py`, and a line each way in each backend that declares it.
 """
 
 import enum
@@ -41,11 +41,14 @@ class Operand(NamedTuple):
     extent: Extent
     dtypes: tuple[torch.dtype, ...] = FLOAT_DTYPES
     is_parameter: bool = False  # float64 only beside float64 input
-    widens: Literal["h", "y"] | None = None  # the result that a wider dtype widens, and with h also y
-    has_gradient: bool = True
+    widens: Literal["h", "y"] | None = None  # the result that a wider dtype widens
+    has_gradient: bool = True  # a result that has one is returned to the caller; the others serve backward
     # Whether backward needs it. "with_act": only to recompute what an activation or a gate was applied to.
     kept: Literal["always", "with_act", "never"] = "always"
     is_updated: bool = False  # in place, so no copy can stand in for it
+    # Of a result:
+    given_with: str | None = None  # the operand without which there is none
+    dtype_option: str | None = None  # sets its dtype. Unless it does, the operands that widen it decide
 
 
 def _constant(name: str, extent: Extent, dtypes: tuple[torch.dtype, ...] = FLOAT_DTYPES) -> Operand:
@@ -88,8 +91,9 @@ MOMENTS = Operand("moments", Extent.STATISTICS, _WIDE, kept="never")
 # In backward, how x acts through its moments: dx gains (x − centre)·dx_factor + dx_offset.
 THROUGH_MOMENTS = tuple(_constant(name, Extent.PLANES, (torch.float64,)) for name in ("dx_factor", "dx_offset"))
 
-# Results, and their gradients.
-Y, H, DY, DH = (_constant(name, Extent.INPUT) for name in ("y", "h", "dy", "dh"))
+# Results.
+H = Operand("h", Extent.INPUT, widens="y", given_with="residual", dtype_option="sum_dtype")
+Y = Operand("y", Extent.INPUT, kept="never", dtype_option="out_dtype")
 ROW_STATISTICS = _constant("statistics", Extent.STATISTICS, (torch.float32,))
 PLANE_STATISTICS = _constant("statistics", Extent.STATISTICS, (torch.float64,))
 

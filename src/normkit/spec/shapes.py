@@ -8,10 +8,10 @@ from torch import Tensor
 
 from normkit.spec.families import Family
 from normkit.spec.layout import dense_strides, is_channels_last
-from normkit.spec.operands import Extent, Operand, Operands, Results
+from normkit.spec.operands import Extent, H, Operand, Operands, Results, Y
 from normkit.spec.options import Options, Rowwise
 
-Wanted = tuple[str, ...]  # the operands whose gradients are needed
+NeedsGrad = tuple[str, ...]  # the operands whose gradients are needed
 
 
 def input_of(operands: Operands) -> Tensor:
@@ -39,9 +39,19 @@ def shape_of(extent: Extent, family: Family, options: Any, x: Tensor) -> tuple[i
     return (sets, x.shape[1]) if extent is Extent.PLANES else (3, sets, options.groups or x.shape[1])
 
 
-def _promoted(dtype: torch.dtype, result: str, family: Family, operands: Operands) -> torch.dtype:
-    for operand in family.inputs:
-        tensor = operands.get(operand.name) if operand.widens == result else None
+def result_dtype(result: Operand, family: Family, options: Options, operands: Operands) -> torch.dtype:
+    """That which its option sets, or else what x and the operands and results that widen it promote to."""
+    if result.dtype_option is None:
+        return result.dtypes[0]
+    dtype = getattr(options, result.dtype_option, None)
+    if dtype is not None:
+        return dtype
+    dtype = input_of(operands).dtype
+    for row in family.outputs:
+        if row.widens == result.name:
+            dtype = result_dtype(row, family, options, operands)
+    for row in family.inputs:
+        tensor = operands.get(row.name) if row.widens == result.name else None
         if tensor is not None and tensor.dtype != dtype and tensor.dim() > 0:  # as in torch, a scalar widens nothing
             dtype = torch.promote_types(dtype, tensor.dtype)
     return dtype
@@ -49,30 +59,46 @@ def _promoted(dtype: torch.dtype, result: str, family: Family, operands: Operand
 
 def sum_dtype(family: Family, options: Options, operands: Operands) -> torch.dtype:
     """That of h."""
-    return getattr(options, "sum_dtype", None) or _promoted(input_of(operands).dtype, "h", family, operands)
+    return result_dtype(H, family, options, operands)
 
 
 def output_dtype(family: Family, options: Options, operands: Operands) -> torch.dtype:
     """That of y."""
-    return getattr(options, "out_dtype", None) or _promoted(sum_dtype(family, options, operands), "y", family, operands)
+    return result_dtype(Y, family, options, operands)
 
 
 def outputs(family: Family, options: Options, operands: Operands) -> dict[Operand, torch.dtype]:
     """What forward gives, with the dtypes."""
-    dtypes = {"y": output_dtype(family, options, operands), "h": sum_dtype(family, options, operands)}
-    present = [row for row in family.outputs if row.name != "h" or operands.get("residual") is not None]
-    return {row: dtypes.get(row.name, row.dtypes[0]) for row in present}
+    present = [name for name, tensor in operands.items() if tensor is not None]
+    return {row: result_dtype(row, family, options, operands) for row in family.results_for(present)}
 
 
-def gradients(family: Family, operands: Operands, wanted: Wanted) -> dict[Operand, torch.dtype]:
+def gradients(family: Family, operands: Operands, needs_grad: NeedsGrad) -> dict[Operand, torch.dtype]:
     """What backward gives. An addend that was not kept gets a gradient like that of the sum that it went into."""
     dtypes = {}
-    for name in wanted:
+    for name in needs_grad:
         model: Any = operands.get(name)
         if model is None:
             model = operands["h" if family.table[name].widens == "h" else "dy"]
         dtypes[family.gradients[name]] = model.dtype
     return dtypes
+
+
+def launch_results(
+    family: Family, options: Options, operands: Operands, needs_grad: NeedsGrad, is_backward: bool
+) -> dict[Operand, torch.dtype] | None:
+    """What a kernel's launch gives, with the dtypes. None if it would have to stream float64, as no kernel can."""
+    if is_backward:
+        results = gradients(family, operands, needs_grad)
+    else:
+        results = {
+            row: dtype for row, dtype in outputs(family, options, operands).items() if row.has_gradient or needs_grad
+        }
+    given = {family.table[name]: tensor.dtype for name, tensor in operands.items() if tensor is not None}
+    is_too_wide = any(
+        dtype is torch.float64 and row.name in family.streamed for row, dtype in (given | results).items()
+    )
+    return None if is_too_wide else results
 
 
 def allocate(family: Family, options: Options, operands: Operands, dtypes: dict[Operand, torch.dtype]) -> Results:

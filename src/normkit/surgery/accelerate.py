@@ -7,10 +7,10 @@ from typing import Any
 import torch
 from torch import nn
 
+from normkit import fallback
+from normkit.backends.triton.tuned import advice
 from normkit.layers.running import TrackingLayer
 from normkit.memory.hooks import remove_hooks
-from normkit.ops.backend import goes_by_verdicts
-from normkit.ops.verdicts import advice
 from normkit.registry import method_of
 from normkit.state import Example
 from normkit.surgery.calls import NormCall, SequenceCall, is_sequence, takes_activation, torchs_norms_in
@@ -19,7 +19,7 @@ from normkit.surgery.interception import install, interceptor_of, uninstall
 from normkit.surgery.journal import Outcome, described
 from normkit.surgery.recognize import Found, find_norms, recognize
 from normkit.surgery.rewrite import Report, all_or_nothing
-from normkit.surgery.sites import is_fusable
+from normkit.surgery.sites import goes_by_tuning, is_fusable
 from normkit.surgery.trial import Trial
 
 _NOT_CALLED = "the example did not call it, or only in compiled code"
@@ -43,6 +43,9 @@ def accelerate(model: nn.Module, example_inputs: Any = None, *, kwargs: Mapping[
         >>> report = normkit.accelerate(model, (torch.randn(2, 3, 8, 8),))
     """
     report = Report("accelerated")
+    if (cause := fallback.why_off("accelerate")) is not None:
+        report.notes.append(f"The model was left as it was, since {cause}.")
+        return report
     with all_or_nothing(model):
         norms = [_unless_patched(found) for found in find_norms(model)]
         obstacles = {found.module: _obstacle(found) for found in norms}
@@ -70,7 +73,7 @@ def accelerate(model: nn.Module, example_inputs: Any = None, *, kwargs: Mapping[
                 report.add(found, *_expected(found, obstacle, activations.get(found.module)))
             else:
                 report.add(found, *trial.outcome(found.module) or (False, obstacle or _NOT_CALLED))
-        devices = {tensor.device for tensor in (*model.parameters(), *model.buffers()) if goes_by_verdicts(tensor)}
+        devices = {tensor.device for tensor in (*model.parameters(), *model.buffers()) if goes_by_tuning(tensor)}
         report.notes += sorted({*map(advice, devices)})
     return report
 

@@ -9,14 +9,14 @@ from torch.nn.utils.spectral_norm import SpectralNorm as HookedSpectralNorm
 from torch.nn.utils.spectral_norm import SpectralNormLoadStateDictPreHook
 from torch.nn.utils.weight_norm import WeightNorm as HookedWeightNorm
 
-from normkit.internals import PARAMETRIZED_NORMS, WEIGHT_NORM_LOADER
+from normkit.internals import WEIGHT_NORM_LOADER, parametrized_norms
 from normkit.weights.parametrization import is_key_converter
 from normkit.weights.spectral_norm import SpectralNorm
 from normkit.weights.standardization import WeightStandardization
 from normkit.weights.weight_norm import WeightNorm
 
 HOOKED_NORMS = HookedWeightNorm, HookedSpectralNorm
-_NORMS = *HOOKED_NORMS, *PARAMETRIZED_NORMS, WeightNorm, SpectralNorm, WeightStandardization
+_NORMS = *HOOKED_NORMS, *parametrized_norms(), WeightNorm, SpectralNorm, WeightStandardization
 
 
 def computations(layer: Any) -> Iterator[tuple[str, Any]]:

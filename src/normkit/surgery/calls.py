@@ -9,6 +9,7 @@ from typing import Any
 import torch.nn.functional as F
 from torch import Tensor, is_grad_enabled, nn
 
+from normkit.backends.backend import forced
 from normkit.internals import (
     CALL,
     ConvolutionBase,
@@ -20,8 +21,7 @@ from normkit.internals import (
 from normkit.layers.across import ChannelNorm
 from normkit.layers.base import ChannelwiseLayer, FusingLayer, is_unobserved
 from normkit.layers.rowwise import RowwiseLayer
-from normkit.ops.backend import chosen, goes_by_verdicts, runs_on_kernels
-from normkit.ops.shortcuts import Facts, Shortcut
+from normkit.ops.shortcuts import Guards, Shortcut
 from normkit.registry import method_of
 from normkit.surgery import journal
 from normkit.surgery.dependencies import Dependencies
@@ -34,11 +34,13 @@ from normkit.surgery.sites import (
     TORCH_FUNCTIONS,
     TORCH_LAYERS,
     attempt,
+    goes_by_tuning,
     has_rules_at_stake,
     is_fusable,
     is_torchs,
     keep_activation,
     prelu_fits,
+    runs_on_kernels,
     why_off_kernels,
 )
 from normkit.surgery.subclasses import call_on_plain
@@ -65,7 +67,7 @@ def torchs_norms_in(module: nn.Module) -> set[str]:
 
 def _is_one_small_sample(x: Any) -> bool:
     is_small = type(x) is Tensor and x.numel() < _LEAST_FOR_PLAN and x.ndim > 1 and x.size(0) == 1
-    return is_small and chosen.name == "auto" and not is_transformed()
+    return is_small and forced.name == "auto" and not is_transformed()
 
 
 class NormCall(Interceptor):
@@ -114,22 +116,22 @@ class NormCall(Interceptor):
         run = partial(self.run, module, (x,), {}, act)
         return shortcut.learn(module, x, {}, run, partial(self._explain, module, act))
 
-    def _explain(self, module: Any, act: Any, facts: Facts) -> bool:
+    def _explain(self, module: Any, act: Any, guards: Guards) -> bool:
         site, plan = TORCH_LAYERS.get(type(module).forward), self._plans.latest
         if journals or not calls_forward_alone(module):
             return False
-        facts.ask(len, journals)
-        facts.keep_kinds()
-        facts.keep_attributes(type(module), "__call__")
+        guards.ask(len, journals)
+        guards.keep_kinds()
+        guards.keep_attributes(type(module), "__call__")
         if act is not None:
-            keep_activation(act, facts)
+            keep_activation(act, guards)
         if getattr(module, "num_groups", 0) == getattr(module, "num_channels", None):  # torch may refuse the sizes
             return False
         if site is not None:  # in a subclass, any attribute could be a property
-            facts.keep_attributes(F, site.name)
+            guards.keep_attributes(F, site.name)
             return type(module).__module__.startswith("torch.nn.modules")
         if plan is not None:
-            plan.dependencies.add_to(facts)
+            plan.dependencies.add_to(guards)
         return plan is not None and plan.is_one_call
 
     def call_patched(self, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -215,7 +217,7 @@ class SequenceCall(Interceptor):
         while pending:
             child = pending.pop()
             act, shortcut = self._shortcuts.get(len(pending), _NO_SHORTCUT)
-            if shortcut.take and pending[-1] is act and (y := shortcut.take(child, (x,), {})) is not None:
+            if (take := shortcut.take) and pending[-1] is act and (y := take(child, (x,), {})) is not None:
                 x = y
                 pending.pop()
                 continue
@@ -267,6 +269,6 @@ def _run_ours(norm: Any, x: Any, act: Any) -> Tensor | None:
         return None
     if journals:
         method = method_of(norm)
-        condition = ", where `normkit tune` found that faster" * goes_by_verdicts(x)
+        condition = ", where `normkit tune` found that faster" * goes_by_tuning(x)
         journal.note(norm, True, journal.described(method.name if method else "a custom", act) + condition)
     return norm(x, act=act)

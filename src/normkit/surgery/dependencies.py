@@ -16,7 +16,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from normkit.internals import calls_forward_alone
-from normkit.ops.shortcuts import Facts
+from normkit.ops.shortcuts import Guards
 from normkit.surgery.sites import is_torchs
 
 _INERT = (type(None), numbers.Number, bytes, range, slice, type(...), enum.Enum, Tensor)
@@ -97,18 +97,18 @@ class Dependencies:
             and (not self._children or all(map(calls_forward_alone, self._children)))
         )
 
-    def add_to(self, facts: Facts) -> None:
+    def add_to(self, guards: Guards) -> None:
         """What `hold` checks, beyond the module's own attributes."""
         for child in self._children:
-            facts.keep_neighbour(child)
+            guards.keep_neighbour(child)
         for getter, key, value in zip(self._getters, self._keys, self._values, strict=True):
             # Without the bound getters, modules of one class ask of the same objects, which then stay in the cache.
             if type(getter) is functools.partial:
-                facts.expect(value, getter.func, *getter.args, key)
+                guards.expect(value, getter.func, *getter.args, key)
             elif type(table := getattr(getter, "__self__", None)) is not dict:
-                facts.expect(value, getter, key)
-            elif id(table) not in facts.tables:
-                facts.expect(value, dict.get, table, key)
+                guards.expect(value, getter, key)
+            elif id(table) not in guards.tables:
+                guards.expect(value, dict.get, table, key)
 
     def undo_changes(self) -> bool:
         """Put back what a trial call has changed outside its module. True if there was anything."""

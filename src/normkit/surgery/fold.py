@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.nn.utils import parametrize
 
 from normkit.errors import ArgumentError
-from normkit.ops.backend import backend
+from normkit.ops.select import backend
 from normkit.registry import METHODS
 from normkit.state import LINEAR_LAYERS, Example, offloaded_modules, uncompiled, untouched, with_gradients_if_needed
 from normkit.surgery.accelerate import decelerate

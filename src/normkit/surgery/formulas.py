@@ -9,7 +9,6 @@ from torch import Tensor, nn
 from normkit.errors import ArgumentError
 from normkit.methods.filter_response_norm import filter_response
 from normkit.methods.global_response_norm import global_response
-from normkit.ops.backend import only_where_faster
 from normkit.ops.calls import normalize_planes
 from normkit.ops.pooled import plane_moments, run_rule
 from normkit.spec.activations import parse
@@ -17,7 +16,15 @@ from normkit.spec.layout import channels_from_end, channels_to_end
 from normkit.spec.options import Rowwise
 from normkit.surgery import journal
 from normkit.surgery.journal import journals
-from normkit.surgery.sites import RECTIFIERS, Order, normalize_in_order, spared, why_off_kernels, with_spare_output
+from normkit.surgery.sites import (
+    RECTIFIERS,
+    Order,
+    normalize_in_order,
+    only_where_faster,
+    spared,
+    why_off_kernels,
+    with_spare_output,
+)
 
 ROLES = "weight", "bias", "running_mean", "running_var"
 

@@ -15,7 +15,7 @@ from torch import Tensor, fx
 
 from normkit.errors import ArgumentError
 from normkit.internals import is_any_autocast_enabled
-from normkit.ops.backend import backend
+from normkit.ops.select import backend
 from normkit.spec.operands import KERNEL_DTYPES
 from normkit.surgery.formulas import Formula
 from normkit.surgery.recording import Probe, Trace, name_of, random_like, undisturbed
@@ -246,7 +246,7 @@ def _agrees(formula: Formula, operands: tuple[Any, ...], given: dict[Any, Tensor
         size > 1 and ours != theirs for size, ours, theirs in zip(y.shape, y.stride(), expected.stride(), strict=True)
     ):
         return False
-    error, size = (y.double() - expected.double()).abs(), expected.double().abs().max()
+    error, size = (y.cpu().double() - expected.cpu().double()).abs(), expected.cpu().double().abs().max()
     coarsest = max(torch.finfo(dtype).eps for dtype in (y.dtype, formula.round_to or y.dtype))
     # A value on the edge between two half-precision numbers may fall either way.
     return bool((error <= 3e-6 * size).double().mean() > 0.98 and error.max() <= max(3e-6, 2 * coarsest) * size)

@@ -12,11 +12,12 @@ from typing import Any
 from torch import nn
 from torch.compiler import is_dynamo_compiling
 
+from normkit.backends.observer import Observer
 from normkit.internals import (
     CALL,
     REPLICATE,
     count_function_modes,
-    dynamo_probe,
+    dynamo_callback,
     function_modes,
     has_hooks,
     never_compile_alone,
@@ -24,16 +25,14 @@ from normkit.internals import (
     tracing_state,
 )
 from normkit.ops.shortcuts import Shortcut
-from normkit.ops.witness import Witness
 from normkit.surgery.redirect import Redirect
 
 _ATTRIBUTES = CALL, REPLICATE, "__reduce_ex__"
-_dynamo_callback = dynamo_probe()
 
 
 def _has_foreign_mode() -> bool:
     """Export and other tools watch torch's functions through a mode, and must see those of the original."""
-    return not all(isinstance(mode, (Witness, Redirect)) or only_sets_device(mode) for mode in function_modes())
+    return not all(isinstance(mode, (Observer, Redirect)) or only_sets_device(mode) for mode in function_modes())
 
 
 class Interceptor(Shortcut):
@@ -52,9 +51,9 @@ class Interceptor(Shortcut):
     @never_compile_alone
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         module = self.owner()
-        if is_dynamo_compiling() or _dynamo_callback() is not None:
+        if is_dynamo_compiling() or dynamo_callback() is not None:
             return call_as_usual(module, args, kwargs)
-        if self.take and (y := self.take(module, args, kwargs)) is not None:
+        if (take := self.take) and (y := take(module, args, kwargs)) is not None:
             return y
         if tracing_state() is not None or (count_function_modes() and _has_foreign_mode()):
             return call_as_usual(module, args, kwargs)

@@ -14,7 +14,7 @@ from normkit import functional, internals
 from normkit.errors import ArgumentError
 from normkit.layers.base import ChannelwiseLayer
 from normkit.layers.batch_norm import SyncBatchNorm
-from normkit.ops.running import is_recomputing
+from normkit.recomputation import is_recomputing
 from normkit.registry import method_of
 from normkit.state import require_module
 from normkit.surgery.recognize import Found

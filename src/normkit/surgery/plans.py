@@ -7,7 +7,8 @@ import torch
 from torch import Tensor, fx, is_grad_enabled, nn
 from torch.nn.utils import parametrize
 
-from normkit.errors import ArgumentError
+from normkit.backends.backend import forced
+from normkit.errors import ArgumentError, BackendError
 from normkit.internals import calls_forward_alone, is_any_autocast_enabled
 from normkit.spec.operands import KERNEL_DTYPES, PLAIN_TYPES
 from normkit.surgery import journal
@@ -111,7 +112,9 @@ class Plans:
             if plan.run is None or (act is not None and not plan.takes_act):
                 raise Unrecordable(plan.reason)
             return plan.run(plan.formula, module, plan.act if act is None else act, *tensors)
-        except (Unrecordable, ArgumentError) as error:
+        except (Unrecordable, ArgumentError, BackendError) as error:
+            if isinstance(error, BackendError) and forced.name != "auto":
+                raise
             journal.note(module, False, str(error))
             return None
 

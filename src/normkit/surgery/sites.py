@@ -10,7 +10,9 @@ import torch.nn.functional as F
 from torch import Tensor, is_grad_enabled, nn
 
 from normkit import functional
-from normkit.errors import ArgumentError
+from normkit.backends.backend import forced
+from normkit.backends.cpu import CPU
+from normkit.errors import ArgumentError, BackendError
 from normkit.internals import (
     affine_of,
     is_any_autocast_enabled,
@@ -22,12 +24,13 @@ from normkit.internals import (
 )
 from normkit.layers.instance_norm import instance_norm as instance_norm_of_layer
 from normkit.layers.running import skipped_updates, statistics_of
-from normkit.ops.backend import NotFaster, backend, chosen, goes_by_verdicts, only_where_faster, runs_on_kernels
 from normkit.ops.calls import machine_epsilon, normalize_groups, normalize_planes, normalize_rows
 from normkit.ops.engine import run
-from normkit.ops.shortcuts import Facts
+from normkit.ops.select import KERNELS_ONLY, backend, forcing, may_get_kernels
+from normkit.ops.shortcuts import Guards
 from normkit.spec.activations import parse
 from normkit.spec.families import CHANNEL_NORM, ROWWISE
+from normkit.spec.operands import KERNEL_DTYPES
 from normkit.spec.options import Rowwise
 from normkit.surgery import journal
 from normkit.surgery.journal import journals
@@ -145,6 +148,8 @@ def _batch_norm_layer(act: Any, x: Tensor, layer: Any) -> Tensor:
 
 def _instance_norm_layer(act: Any, x: Tensor, layer: Any) -> Tensor:
     layer._check_input_dim(x)
+    if layer.running_mean is not None and not layer.track_running_stats:
+        raise ArgumentError("torch goes on updating its statistics, though it no longer tracks them")
     if layer.track_running_stats and layer.momentum is None:
         raise ArgumentError("torch never updates these statistics")
     if type(act) is nn.PReLU and x.dim() == unbatched_rank(layer):
@@ -229,13 +234,32 @@ def has_rules_at_stake(norm: nn.Module, x: Tensor) -> bool:
     return not x.is_meta and (is_differentiated or (norm.training and tracks) or is_transformed())
 
 
+def runs_on_kernels(x: object) -> bool:
+    """Whether a norm of x may go to a kernel, or to a backend that is forced."""
+    return type(x) is Tensor and x.dtype in KERNEL_DTYPES and (forced.name != "auto" or may_get_kernels(x))
+
+
+def goes_by_tuning(x: Tensor) -> bool:
+    return forced.name == "auto" and (not x.is_cpu or CPU.why_unavailable() is not None)
+
+
+def only_where_faster(x: Tensor, function: Callable[..., Any], *arguments: Any) -> Any:
+    """A norm of x that no kernel would serve raises `BackendError`."""
+    if not goes_by_tuning(x):
+        return function(*arguments)
+    with forcing(KERNELS_ONLY):
+        return function(*arguments)
+
+
 def why_off_kernels(x: Tensor) -> str | None:
     if is_transformed():
         return "it ran inside torch.func or forward-mode differentiation"
-    if chosen.name in ("native", "reference"):
-        return f"the {chosen.name} backend is forced"
+    if forced.name in ("native", "reference"):
+        return f"the {forced.name} backend is forced"
     if runs_on_kernels(x):
         return None
+    if x.is_cpu and x.dtype in KERNEL_DTYPES:
+        return f"the CPU kernels are off ({CPU.why_unavailable()})"
     if x.is_cuda and x.dtype is not torch.float64:
         return "`normkit tune` has found no kernel faster than torch's operator at this size"
     return f"the kernels do not serve {str(x.dtype).removeprefix('torch.')} on the {x.device.type} device here"
@@ -247,8 +271,10 @@ def attempt(norm: nn.Module, method: str, ours: Any, act: Any, x: Tensor, *opera
     try:
         if runs_on_kernels(x) and not is_transformed():
             try:
-                y = only_where_faster(x, ours, act, x, *operands) if goes_by_verdicts(x) else ours(act, x, *operands)
-            except NotFaster as error:
+                y = only_where_faster(x, ours, act, x, *operands)
+            except BackendError as error:
+                if not goes_by_tuning(x):
+                    raise
                 y, reason = _off_kernels(norm, method, ours, act, x, *operands), str(error) if journals else None
         else:
             y = _off_kernels(norm, method, ours, act, x, *operands)
@@ -264,7 +290,7 @@ def attempt(norm: nn.Module, method: str, ours: Any, act: Any, x: Tensor, *opera
 def _off_kernels(norm: nn.Module, method: str, ours: Any, act: Any, x: Tensor, *operands: Any) -> Tensor | None:
     if act is not None or not has_rules_at_stake(norm, x):
         return None
-    if is_transformed() or chosen.name != "auto":
+    if is_transformed() or forced.name != "auto":
         y = ours(act, x, *operands)
         return y.contiguous() if method == "layer" else y  # the formula follows the layout of its input
     if method in ("rms", "lrn"):
@@ -281,7 +307,7 @@ def call_function(norm: nn.Module, name: str, arguments: Any, act: Any = None, b
     y = attempt(norm, site.method, site.of_call, act, *arguments, *counters)
     if y is not None:
         return y
-    if act is not None and goes_by_verdicts(x):  # alone it may be faster, and has its rules to keep
+    if act is not None and goes_by_tuning(x):  # alone it may be faster, and has its rules to keep
         return act.forward(call_function(norm, name, arguments, None, batches))
     if batches is not None and arguments[6] is None:  # the cumulative average
         arguments = *arguments[:6], 1 / float(batches + 1), arguments[7]
@@ -319,10 +345,10 @@ def is_fusable(act: Any) -> bool:
     return kind.forward is forward and getattr(F, name) is function and is_as_built
 
 
-def keep_activation(act: nn.Module, facts: Facts) -> None:
+def keep_activation(act: nn.Module, guards: Guards) -> None:
     """What `is_fusable` and the fused call read of it."""
-    facts.keep_neighbour(act)
-    facts.keep_attributes(F, _FUNCTION_NAMES[type(act)])
+    guards.keep_neighbour(act)
+    guards.keep_attributes(F, _FUNCTION_NAMES[type(act)])
 
 
 def prelu_fits(act: Any, method: str, x: Tensor) -> bool:

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 import torch
 
+from normkit.backends.triton.kinds import CHANNELS_LAST, CONTIGUOUS, DTYPE_NAMES, PLANE_METHODS, Kind, kind_of
 from normkit.errors import ArgumentError
-from normkit.ops.kinds import CHANNELS_LAST, CONTIGUOUS, DTYPE_NAMES, PLANE_METHODS, Kind, kind_of
 from normkit.tuning.samples import METHODS, WORDS, Sample, shape_for
 
 # The commonest come first, since a slow machine may run out of time.

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from normkit.ops.backend import backend
+from normkit.ops.select import backend
 from normkit.spec.operands import RUNNING, Results
 from normkit.tuning.samples import Sample
 

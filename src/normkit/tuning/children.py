@@ -15,7 +15,7 @@ from typing import Any
 
 import torch
 
-from normkit.ops.kinds import Kind
+from normkit.backends.triton.kinds import Kind
 
 PATIENCE = 60.0  # seconds for one call with its compilation, after which its kernel counts as hung
 REPLY_MARK = "normkit replies: "  # a start-up file may print too

@@ -4,8 +4,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from normkit.ops.kinds import Kind
-from normkit.ops.verdicts import MODES, Setup
+from normkit.backends.triton.kinds import Kind
+from normkit.backends.triton.tuned import MODES, Setup
 from normkit.table import Table, Tabular
 
 

@@ -6,13 +6,20 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from normkit.backends.triton.kinds import (
+    ACROSS_CHANNELS,
+    CHANNELS_LAST,
+    FUSED_OPERANDS,
+    PLANE_METHODS,
+    ROW_METHODS,
+    Kind,
+)
 from normkit.ops.engine import run
-from normkit.ops.kinds import ACROSS_CHANNELS, CHANNELS_LAST, FUSED_OPERANDS, PLANE_METHODS, ROW_METHODS, Kind
 from normkit.ops.pooled import pool_and_apply, with_arguments
-from normkit.ops.running import separated
 from normkit.reference import rules
+from normkit.reference.running import separated
 from normkit.spec import activations
-from normkit.spec.families import CHANNEL_NORM, CHANNELWISE, PLANE_AFFINE, ROWWISE
+from normkit.spec.families import CHANNEL_NORM, CHANNELWISE, ROWWISE, RULE
 from normkit.spec.layout import in_layout
 from normkit.spec.operands import Results
 from normkit.spec.options import Channelwise, Rowwise
@@ -111,10 +118,10 @@ class Sample:
         self._beside = beside.get(variant.dtype_beside, self.dtype)
 
         if self._method in PLANE_METHODS:
-            self.family = PLANE_AFFINE if self._method == "rule" else CHANNELWISE
+            self.family = RULE if self._method == "rule" else CHANNELWISE
         else:
             self.family = CHANNEL_NORM if self._method.startswith(ACROSS_CHANNELS) else ROWWISE
-        self._table = (CHANNELWISE if self._method == "rule" else self.family).table
+        self._table = self.family.table
         self.operands: dict[str, Any] = {name: t for name, t in self._data().items() if name in self._table}
         self.options: Any = self._options()
         for name, tensor in self.operands.items():
@@ -202,7 +209,7 @@ class Sample:
 
     def call(self, options: Any, operands: dict[str, Any]) -> Results:
         """On the backend that is chosen, with its own options and operands or with others like them."""
-        if self.family is not PLANE_AFFINE:
+        if self.family is not RULE:
             return run(self.family, options, dict(operands))
         keywords = {name: operands.get(name) for name in ("scale", "shift", "skip", "mask")}
         keywords["act"] = options.act

@@ -3,12 +3,16 @@
 import itertools
 import math
 from collections.abc import Callable, Sequence
+from functools import partial
 from time import perf_counter
 
 import torch
 
-from normkit.ops.backend import backend, with_torchs_derivatives
-from normkit.ops.verdicts import Box
+from normkit.backends.native import NATIVE
+from normkit.backends.native.norms import planned
+from normkit.backends.triton.tuned import Box
+from normkit.ops.select import backend
+from normkit.spec.operands import Results
 from normkit.tuning.samples import Sample
 
 _ROUNDS, _SAMPLE_SECONDS = 3, 5e-4
@@ -20,16 +24,25 @@ _REACH = 4
 _STREAMING_SIZE, _LARGEST_SIZE = 2**26, 2**30
 
 
-def _step(sample: Sample, mode: str) -> Callable[[], object]:
+def _as_torchs_layers(sample: Sample) -> Callable[[], Results]:
+    """What `accelerate` would replace: torch's operators with their own derivatives, or else the formula."""
+    if NATIVE.why_unsupported(sample.family, sample.options, sample.operands) is not None:
+        return partial(sample.call, sample.options, sample.operands)
+    call = planned(sample.family, sample.options, sample.operands, mend=lambda _family, _options, y, *_: y)
+    return partial(call, sample.operands)
+
+
+def _step(sample: Sample, mode: str, name: str) -> Callable[[], object]:
+    call = _as_torchs_layers(sample) if name == "native" else partial(sample.call, sample.options, sample.operands)
     if mode == "inference":
-        return lambda: sample.call(sample.options, sample.operands)
+        return call
     leaves = [tensor for tensor in sample.operands.values() if tensor.requires_grad]
     seeds = {"y": sample.like_input(sample.out_dtype)}
     if "residual" in sample.operands:
         seeds["h"] = sample.like_input(sample.dtype)
 
     def train() -> object:
-        results = sample.call(sample.options, sample.operands)
+        results = call()
         return torch.autograd.grad([results[name] for name in seeds], leaves, [*seeds.values()])
 
     return train
@@ -37,19 +50,19 @@ def _step(sample: Sample, mode: str) -> Callable[[], object]:
 
 def speedup(sample: Sample, mode: str) -> float:
     """By the wall clock, over calls in a row as a model makes them. So the slower of host and device decides."""
-    step, device = _step(sample, mode), sample.operands["x"].device
+    names, device = ("native", "triton"), sample.operands["x"].device
+    steps = {name: _step(sample, mode, name) for name in names}
     synchronize = torch.get_device_module(device).synchronize
 
     def seconds(name: str, repeats: int) -> float:
-        with backend(name), with_torchs_derivatives(), torch.set_grad_enabled(mode == "training"):
+        with backend(name), torch.set_grad_enabled(mode == "training"):
             synchronize(device)
             start = perf_counter()
             for _ in range(repeats):
-                step()
+                steps[name]()
             synchronize(device)
             return (perf_counter() - start) / repeats
 
-    names = "native", "triton"
     quickest = min(seconds(name, 1) for name in names * 2)  # which also compiles and warms up
     repeats = math.ceil(_SAMPLE_SECONDS / quickest)
     native, triton = map(min, zip(*[[seconds(name, repeats) for name in names] for _ in range(_ROUNDS)], strict=True))

@@ -9,12 +9,11 @@ from typing import Any
 import filelock
 import torch
 
+from normkit.backends.triton import tuned
+from normkit.backends.triton.kinds import Kind
 from normkit.errors import ArgumentError
 from normkit.lab import limits
 from normkit.lab.files import write_json
-from normkit.ops import verdicts
-from normkit.ops.backend import forget_choices
-from normkit.ops.kinds import Kind
 from normkit.spec import checks
 from normkit.table import progress
 from normkit.tuning.catalog import kinds_to_judge
@@ -58,29 +57,29 @@ def tune(
     limits.check_count("sizes", len(sizes), _MOST_SIZES)
     for size in sizes:
         limits.check_count("values in a size", size, _LARGEST_SIZE)
-    wanted, setup = kinds_to_judge(_names(kinds), _names(dtypes)), verdicts.setup_of(where)
-    path, stored = verdicts.path_for(setup), verdicts.read(setup)
+    wanted, setup = kinds_to_judge(_names(kinds), _names(dtypes)), tuned.setup_of(where)
+    path, stored = tuned.path_for(setup), tuned.read(setup)
     try:
         if again or any(kind.key() not in stored for kind in wanted):  # otherwise the cache may be read-only
             outdated = {kind.key(): stored.get(kind.key()) for kind in wanted if again}
             children = Children(where, sorted(set(sizes)), start + seconds)
             stored = _complete(setup, wanted, outdated, children, show_progress)
     finally:
-        forget_choices()
+        tuned.read_again()
     judged = {kind: stored[kind.key()] for kind in wanted if kind.key() in stored}
     return Tuning(setup, judged, [kind for kind in wanted if kind not in judged], path)
 
 
 def _complete(
-    setup: verdicts.Setup, wanted: list[Kind], outdated: dict[str, Any], children: Children, show_progress: bool
-) -> verdicts.Verdicts:
+    setup: tuned.Setup, wanted: list[Kind], outdated: dict[str, Any], children: Children, show_progress: bool
+) -> tuned.Verdicts:
     """One process does so at a time, or each would spoil the others' times. Readers need no lock."""
-    path = verdicts.path_for(setup)
+    path = tuned.path_for(setup)
     path.parent.mkdir(parents=True, exist_ok=True)
     with filelock.FileLock(path.with_suffix(".lock")):
-        stored = {key: verdict for key, verdict in verdicts.read(setup).items() if verdict != outdated.get(key)}
+        stored = {key: verdict for key, verdict in tuned.read(setup).items() if verdict != outdated.get(key)}
         if outdated:  # written at once, so that a call without `again` resumes this one
-            write_json(path, verdicts.contents(setup, stored))
+            write_json(path, tuned.contents(setup, stored))
         pending = [kind for kind in wanted if kind.key() not in stored]
         with (
             contextlib.closing(children),
@@ -88,8 +87,8 @@ def _complete(
             contextlib.suppress(TimeIsUp),
         ):
             for kind, verdict in _judge(pending, children, begin):
-                stored[kind.key()] = {"faster": {mode: [] for mode in verdicts.MODES}} | verdict
-                write_json(path, verdicts.contents(setup, stored))
+                stored[kind.key()] = {"faster": {mode: [] for mode in tuned.MODES}} | verdict
+                write_json(path, tuned.contents(setup, stored))
     return stored
 
 
@@ -100,7 +99,7 @@ def _names(given: Any) -> list[str] | None:
 
 def _device_for_triton(name: str | torch.device) -> torch.device:
     device = torch.device(name)
-    if not verdicts.is_interpreted(device):
+    if not tuned.is_interpreted(device):
         if device.type != "cuda" or not (device.index or 0) < torch.cuda.device_count():
             raise ArgumentError(f"tune needs a GPU, and torch sees none as {str(name)!r}")
         device = torch.device("cuda", torch.cuda.current_device() if device.index is None else device.index)

@@ -18,8 +18,9 @@ from typing import Any
 import torch
 import triton
 
-from normkit.ops.kinds import Kind
-from normkit.ops.verdicts import MODES
+from normkit.backends.triton.kinds import Kind
+from normkit.backends.triton.tuned import MODES
+from normkit.errors import BackendError
 from normkit.tuning.checking import WrongResult, check
 from normkit.tuning.children import REPLY_MARK, Reply
 from normkit.tuning.samples import VARIANTS, Sample, odd_shape_for, ragged_shape_for, shape_for, widths_of
@@ -82,7 +83,8 @@ def _answer(task: str, trial: Trial) -> Reply:
     except WrongResult as error:
         return {"outcome": "wrong", "detail": str(error)}
     except Exception as error:  # Triton's compiler may raise anything
-        cause = error.__cause__ or error
+        cause = error.__cause__ if isinstance(error, BackendError) and error.__cause__ else error
+        cause = cause.__cause__ or cause
         lines = str(cause).strip().splitlines() or [""]
         # A compiler's message ends with its cause, and CUDA's begins with it.
         line = lines[-1] if type(cause).__module__.startswith("triton") else lines[0]

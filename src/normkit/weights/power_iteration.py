@@ -3,10 +3,10 @@
 import torch
 from torch import Tensor
 
-from normkit.ops.backend import is_exported
-from normkit.ops.library import define
+from normkit.backends.library import define
+from normkit.internals import is_exported
 from normkit.ops.replay import ReplayError, identity_of, recall, record
-from normkit.ops.running import is_recomputing
+from normkit.recomputation import is_recomputing
 from normkit.reference.moments import widened
 
 

@@ -7,10 +7,10 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.utils import parametrize
 
+from normkit.backends.library import RELEASE
+from normkit.backends.tensors import has_own_dispatch
 from normkit.errors import ArgumentError
-from normkit.internals import is_transformed, is_watched
-from normkit.ops.backend import has_own_dispatch, is_exported
-from normkit.ops.launch import RELEASE
+from normkit.internals import is_exported, is_transformed, is_watched
 from normkit.reference.moments import widened
 from normkit.spec import checks
 from normkit.weights.parametrization import Units, attach, rename, weight_of

@@ -10,7 +10,7 @@ from torch.nn.utils import parametrize
 
 from normkit import internals
 from normkit.errors import ArgumentError
-from normkit.ops.backend import prefers_torchs_operators
+from normkit.ops.select import prefers_torchs_operators
 from normkit.reference.moments import centre, widened
 from normkit.spec import checks
 from normkit.state import LINEAR_LAYERS, Example, require_module, scratch_buffers
@@ -34,7 +34,7 @@ class _Fused(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, g: Tensor, v: Tensor, dim: int) -> Tensor:
-        weight, lengths = internals.fused_weight_norm(v, g, dim)
+        weight, lengths = internals.fused_weight_norm()[0](v, g, dim)
         ctx.dim, ctx.is_zero = dim, lengths == 0
         ctx.save_for_backward(g, v, lengths)
         return weight.masked_fill_(ctx.is_zero, 0)
@@ -46,7 +46,7 @@ class _Fused(torch.autograd.Function):
             differentiate = torch.func.vjp(WeightNorm(ctx.dim, Units(0)).by_formula, g, v)[1]
             return *differentiate(dw), None
         lengths = lengths.masked_fill(ctx.is_zero, 1)
-        dv, dg = internals.fused_weight_norm_backward(dw.contiguous(), v, g, lengths, ctx.dim)
+        dv, dg = internals.fused_weight_norm()[1](dw.contiguous(), v, g, lengths, ctx.dim)
         return dg, dv, None
 
 
@@ -64,7 +64,7 @@ class WeightNorm(nn.Module):
         if not prefers_torchs_operators(v) or v.numel() == 0:
             return self.by_formula(g, v)
         is_outer = self.dim in (0, v.dim() - 1) and not self.units.transposed_groups
-        if is_outer and g.dtype == v.dtype != torch.float16:  # as torch chooses
+        if is_outer and g.dtype == v.dtype != torch.float16 and all(internals.fused_weight_norm()):  # as torch chooses
             return _Fused.apply(g.contiguous(), v.contiguous(), self.dim)
         groups = self.units.transposed_groups
         grouped, kept = (v.unflatten(0, (groups, -1)), (0, 2)) if groups else (v[None], (0, 1 + (self.dim or 0)))

@@ -10,7 +10,7 @@ import time
 
 from triton.compiler.errors import CompilationError
 
-from normkit.ops import backend
+from normkit.backends.triton import TRITON
 from normkit.spec.families import ROWWISE
 from normkit.tuning import samples, timing
 
@@ -19,17 +19,17 @@ timing.perf_counter = lambda: now
 samples.widths_of = lambda kind: (128,)
 
 
-def step(sample, mode):
+def step(sample, mode, name):
     def tick():
         global now
-        now += 2 if backend.chosen.name == "native" else 1 if sample.operands["x"].numel() >= 1024 else 3
+        now += 2 if name == "native" else 1 if sample.operands["x"].numel() >= 1024 else 3
 
-    real_step(sample, mode)()
+    real_step(sample, mode, name)()
     return tick
 
 
 real_step, timing._step = timing._step, step
-forward, backward = backend.FORWARD["triton"][ROWWISE], backend.BACKWARD["triton"][ROWWISE]
+forward, backward = TRITON.forward[ROWWISE], TRITON.backward[ROWWISE]
 
 
 def faulty_forward(options, operands, wanted):
@@ -53,4 +53,4 @@ def faulty_backward(options, operands, wanted):
     return results
 
 
-backend.FORWARD["triton"][ROWWISE], backend.BACKWARD["triton"][ROWWISE] = faulty_forward, faulty_backward
+TRITON.forward[ROWWISE], TRITON.backward[ROWWISE] = faulty_forward, faulty_backward

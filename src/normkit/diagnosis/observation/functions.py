@@ -8,14 +8,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from normkit.backends.observer import Observer
 from normkit.diagnosis.observation.attention import PRODUCTS, AttentionWatch
 from normkit.diagnosis.observation.nonfinite import extremes
 from normkit.diagnosis.observation.norm_input import nonzero_median
 from normkit.diagnosis.observation.recorder import Call, Recorder, is_measurable, unseen
 from normkit.diagnosis.observation.records import Dropout, NormVisit
 from normkit.internals import is_transformed, unwatched
-from normkit.ops.running import is_recomputing
-from normkit.ops.witness import Witness
+from normkit.recomputation import is_recomputing
 from normkit.state import tensors_in
 from normkit.surgery.redirect import arguments_of
 
@@ -27,8 +27,8 @@ _FOLLOW_THE_FIRST = {*PRODUCTS, "scaled_dot_product_attention", "multi_head_atte
 _SUMS = {"add", "add_", "__add__", "__iadd__", "__radd__", "addcmul"}
 
 
-class FunctionWatch(Witness):
-    """As a `Witness`, and not any other mode, it leaves accelerated norms on their kernels."""
+class FunctionWatch(Observer):
+    """As an `Observer`, and not any other mode, it leaves accelerated norms on their kernels."""
 
     def __init__(self, recorder: Recorder, flips_dropout: bool) -> None:
         super().__init__()

@@ -18,7 +18,7 @@ from normkit.diagnosis.observation.padding import padded_inputs
 from normkit.diagnosis.observation.records import Depth, Examination, Lineage, Loudest, NormVisit
 from normkit.errors import ArgumentError
 from normkit.internals import ConvolutionBase, is_transformed, unwatched, version_of
-from normkit.ops.running import is_recomputing
+from normkit.recomputation import is_recomputing
 from normkit.state import LINEAR_LAYERS
 from normkit.surgery.masked import mask_in_force
 

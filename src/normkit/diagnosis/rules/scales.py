@@ -107,8 +107,8 @@ def saturated_attention(examination: Examination) -> Iterator[Finding]:
             f"gradient. The median query's logits span {usual:,.0f}, and {widest:,.0f} in the worst head."
         ) + " That is before the tanh that caps them, which saturates in its turn." * is_capped
         fix = (
-            "Check that the logits are divided by √(head width). If they grew in training, normalize the queries and "
-            "the keys, each with normkit.RMSNorm(head_width), or lower the learning rate."
+            "Check that the logits are divided by sqrt(head width). If they grew in training, normalize the queries "
+            "and the keys, each with normkit.RMSNorm(head_width), or lower the learning rate."
         )
         own = [visit.name for visit in examination.norms if visit.calls and visit.name.rpartition(".")[0] == layer]
         if bounding := [repr(name) for name in own if _NAMES_QUERIES_OR_KEYS.search(name.rpartition(".")[2])]:

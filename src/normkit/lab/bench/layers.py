@@ -14,7 +14,7 @@ from normkit.lab.bench.cases import Case
 from normkit.lab.bench.operands import Operands, draw_all
 from normkit.lab.bench.peers import Contestant, with_normkit, with_torch
 from normkit.lab.bench.timing import hardware, median_times, pin_allocator
-from normkit.ops.backend import backend
+from normkit.ops.select import backend
 from normkit.table import Table, Tabular, progress
 
 # Root-mean-square difference from eager in float64, relative to the result's own size.
@@ -139,7 +139,10 @@ def _in_turn(calls: Sequence[Callable[[], Any]]) -> Callable[[], Any]:
 
 def _agree(ours: Any, exact: Any, tolerance: float) -> bool:
     if isinstance(ours, Tensor):
-        return bool((ours.detach() - exact.detach()).norm() <= tolerance * exact.detach().norm() + 1e-6 * ours.numel())
+        return bool(
+            (ours.detach().to(exact.device) - exact.detach()).norm()
+            <= tolerance * exact.detach().norm() + 1e-6 * ours.numel()
+        )
     return all(_agree(*pair, tolerance) for pair in zip(ours, exact, strict=True))
 
 
@@ -160,7 +163,8 @@ def contestants(
         calls["unmasked"] = _step(*with_normkit(case, dtype, device), drawn[0]._replace(others=others), backward)
 
     def results() -> tuple[Any, Any]:
-        exact = _step(*with_torch(case, torch.float64, device), drawn[0].in_float64(), backward)
+        where = torch.device("cpu") if device.type == "mps" else device  # Apple's GPU has no float64
+        exact = _step(*with_torch(case, torch.float64, where), drawn[0].in_float64(where), backward)
         return _step(*ours, drawn[0], backward)(), exact()
 
     return calls, results

@@ -19,11 +19,12 @@ class Operands(NamedTuple):
     others: dict[str, Tensor]  # by their keywords
     gradients: list[Tensor]  # of the results
 
-    def in_float64(self) -> "Operands":
+    def in_float64(self, device: torch.device) -> "Operands":
         def wide(tensor: Tensor) -> Tensor:
-            return tensor.detach().double().contiguous().requires_grad_() if tensor.requires_grad else tensor
+            moved = tensor.detach().to(device)
+            return moved.double().contiguous().requires_grad_() if tensor.requires_grad else moved
 
-        gradients = [gradient.double().contiguous() for gradient in self.gradients]
+        gradients = [gradient.to(device).double().contiguous() for gradient in self.gradients]
         return Operands(wide(self.x), {name: wide(tensor) for name, tensor in self.others.items()}, gradients)
 
 

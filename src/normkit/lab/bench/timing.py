@@ -23,11 +23,18 @@ def pin_allocator() -> None:
         ctypes.CDLL(None).mallopt(mmap_max, 0)
 
 
-def _on_cpu(call: Callable[[], Any], repeats: int) -> float:
-    start = time.perf_counter()
+def _clock(device: torch.device) -> float:
+    """The time once the device has done all that it was given."""
+    if device.type not in ("cpu", "meta"):
+        torch.accelerator.synchronize(device)
+    return time.perf_counter()
+
+
+def _by_the_clock(device: torch.device, call: Callable[[], Any], repeats: int) -> float:
+    start = _clock(device)
     for _ in range(repeats):
         call()
-    return (time.perf_counter() - start) / repeats
+    return (_clock(device) - start) / repeats
 
 
 def _on_cuda(flush: torch.Tensor, call: Callable[[], Any], repeats: int) -> float:
@@ -42,7 +49,7 @@ def _on_cuda(flush: torch.Tensor, call: Callable[[], Any], repeats: int) -> floa
 
 def median_times(calls: Mapping[str, Callable[[], Any]], device: torch.device, seconds: float) -> dict[str, float]:
     """The median seconds for each call, over about `seconds` in all."""
-    sample: Callable[[Callable[[], Any], int], float] = _on_cpu
+    sample: Callable[[Callable[[], Any], int], float] = functools.partial(_by_the_clock, device)
     if device.type == "cuda":
         sample = functools.partial(_on_cuda, torch.empty(2**28, dtype=torch.uint8, device=device))
     fastest = min(sample(call, 1) for _ in range(3) for call in calls.values())
@@ -61,5 +68,7 @@ def median_times(calls: Mapping[str, Callable[[], Any]], device: torch.device, s
 def hardware(device: torch.device) -> str:
     if device.type == "cuda":
         return f"{torch.cuda.get_device_name(device)}, torch {torch.__version__}"
+    if device.type != "cpu":
+        return f"{device.type} on {platform.machine()}, torch {torch.__version__}"
     processor = f"{platform.machine()} {torch.backends.cpu.get_cpu_capability()}"
     return f"{processor}, {torch.get_num_threads()} threads, torch {torch.__version__}"

@@ -1,0 +1,26 @@
+"""Numba kernels with explicit vectors, run on torch's thread pool.
+
+simd/                             the vector language, and its compiler
+call/                             a whole call in compiled code, and the disk cache
+rowwise/, channelwise/, across/   the kernels of each family
+epilogue.py                       what is fused after any of them
+plans.py                          which kernels serve which call
+
+Only compiling imports Numba. A process that finds its kernels in the cache does without it.
+"""
+
+from normkit.backends.backend import KernelBackend
+
+CPU = KernelBackend(
+    "cpu",
+    "normkit.backends.cpu.call.builtin",
+    families="rowwise channel_norm channelwise plane_moments plane_affine rule update local_response",
+    operands="""
+        x branch_scale residual weight bias scale shift skip prelu gate mask mean variance centre moments
+        running_mean running_var num_batches_tracked skipped_updates
+    """,
+    options="""
+        normalized_shape eps divisor groups unit_offset out_dtype act negative_slope gate_act gate_first sum_dtype
+        round_to per_sample fixed momentum x_is_output size alpha beta k
+    """,
+)

@@ -1,0 +1,218 @@
+"""The channelwise steps for the channels-last layout. Vectors run along the channels, so each lane has its own sums.
+
+A tile is a matrix with a row for each position, or for `args.fold` positions where a single one would leave lanes
+idle. It is visited in blocks of a few rows, column by column, which keeps a column's sums or coefficients in
+registers. Meanwhile the next block is prefetched in address order.
+"""
+
+import numpy as np
+
+from normkit.backends.cpu.call.arguments import Arguments
+from normkit.backends.cpu.channelwise import schedule
+from normkit.backends.cpu.channelwise.pointwise import Coefficients, add_gradient, write_input_gradient, write_output
+from normkit.backends.cpu.channelwise.pooling import repeat_for_fold
+from normkit.backends.cpu.channelwise.schedule import Tile
+from normkit.backends.cpu.simd.functions import each_vector, helper
+from normkit.backends.cpu.simd.memory import (
+    Pointer,
+    load,
+    prefetch,
+    prefetch_result,
+    read,
+    store,
+    valid_lanes,
+    valid_row,
+)
+from normkit.backends.cpu.simd.vector import LANES, Vector, like, narrow, where, wide
+from normkit.backends.cpu.sums import WIDE_ATTEMPTS, Sums, count_valid, from_sums, is_settled, next_pivot
+from normkit.backends.cpu.tuning import MAP_ROWS, PIVOT_ROWS, SUM_ROWS
+
+SIGNATURE = schedule.SIGNATURE
+
+Block = tuple[int, int, int, int]  # its first position, its number of rows, their width, and the position after it
+
+
+@helper
+def rows_of(tile: Tile, positions: int) -> tuple[int, int]:
+    """The tile's first position and its end, counted through all samples."""
+    return tile.first_sample * positions + tile.first_position, tile.first_sample * positions + tile.end_position
+
+
+@helper
+def next_block(position: int, end: int, channels: int, fold: int, most_rows: int) -> Block:
+    """Leftover positions make one short row."""
+    rows = most_rows if end - position >= most_rows * fold else (end - position) // fold
+    if rows == 0:
+        return position, 1, (end - position) * channels, end
+    return position, rows, fold * channels, position + rows * fold
+
+
+@helper
+def locate(block: Block, column: int, channels: int) -> tuple[int, int]:
+    """The column's first element, and the start of its share of the next block, which it prefetches."""
+    position, rows, _, following = block
+    return position * channels + column, following * channels + column * rows
+
+
+@helper
+def coefficients_at(tile: Tile, column: int) -> Coefficients:
+    centre, gain = load(tile.centre, column, LANES), load(tile.gain, column, LANES)
+    return centre, gain, load(tile.offset, column, LANES), load(tile.prelu, column, LANES)
+
+
+@helper
+def add_sums(tile: Tile, column: int, lanes: int, sums: Sums) -> None:
+    (first, second), exists = sums, valid_lanes(None, 0, lanes)
+    store(tile.first, column, LANES, load(tile.first, column, LANES) + where(exists, first, 0.0))
+    store(tile.second, column, LANES, load(tile.second, column, LANES) + where(exists, second, 0.0))
+
+
+@helper
+def clear_sums(tile: Tile, pitch: int) -> None:
+    for column in range(0, pitch, LANES):
+        store(tile.first, column, LANES, 0.0)
+        store(tile.second, column, LANES, 0.0)
+
+
+@helper
+def fold_sums(tile: Tile, fold: int) -> None:
+    for copy in range(1, fold):
+        for channel in range(tile.channels):
+            tile.first[channel] += tile.first[copy * tile.channels + channel]
+            tile.second[channel] += tile.second[copy * tile.channels + channel]
+
+
+@each_vector
+def add_deviations(column: int, lanes: int, tile: Tile, args: Arguments, block: Block, zero: Vector) -> None:
+    position, rows, width, _ = block
+    start, ahead = locate(block, column, args.features)
+    pivot = like(zero, load(tile.pivot, column, LANES))
+    first = second = zero
+    for row in range(rows):
+        prefetch(args.x, ahead + row * LANES)
+        deviation = where(valid_row(args.mask, position + row), load(args.x, start + row * width, lanes) - pivot, 0)
+        first += deviation
+        second += deviation * deviation
+    add_sums(tile, column, lanes, (first, second))
+
+
+@helper
+def choose_pivots(tile: Tile, x: Pointer, mask: Pointer, begin: int, end: int, group_size: int) -> None:
+    """The mean of each group over a few positions, spread through the tile."""
+    step = max(1, (end - begin) // PIVOT_ROWS) | 1  # odd, so as not to follow one column of an image
+    for column in range(0, tile.channels, LANES):
+        sampled, count = narrow(0.0), 0
+        for position in range(begin + step // 2, end, step):
+            if read(mask, position, 1.0):
+                sampled += load(x, position * tile.channels + column, tile.channels - column)
+                count += 1
+        store(tile.pivot, column, LANES, sampled * (1 / max(count, 1)))
+    if group_size > 1:
+        for first in range(0, tile.channels, group_size):
+            pivot = 0.0
+            for channel in range(first, first + group_size):
+                pivot += tile.pivot[channel]
+            for channel in range(first, first + group_size):
+                tile.pivot[channel] = pivot / group_size
+
+
+def moments(tile: Tile, args: Arguments) -> None:
+    """The method is that of `sums.py`. If any group needs float64, all get it."""
+    begin, end = rows_of(tile, args.positions)
+    size = args.group_size
+    tile.count[0] = count = count_valid(args.mask, begin, end - begin) * size
+    choose_pivots(tile, args.x, args.mask, begin, end, size)
+
+    for attempt in range(1 + WIDE_ATTEMPTS):
+        repeat_for_fold(tile.pivot, tile.channels, args.fold)
+        clear_sums(tile, args.pitch)
+        position = begin
+        while position < end:
+            _, _, width, position = block = next_block(position, end, args.features, args.fold, SUM_ROWS)
+            if attempt == 0:
+                add_deviations(0, width, tile, args, block, narrow(0.0))
+            else:
+                add_deviations(0, width, tile, args, block, wide(0.0))
+        fold_sums(tile, args.fold)
+
+        all_accurate = True
+        for group in range(tile.channels // size):
+            first = second = 0.0
+            for channel in range(group * size, (group + 1) * size):
+                first += tile.first[channel]
+                second += tile.second[channel]
+            pivot = np.float64(tile.pivot[group * size])
+            mean, squares, accurate = from_sums(pivot, first, second, count)
+            tile.first[group], tile.second[group] = mean, squares
+            all_accurate &= accurate if attempt == 0 else is_settled(pivot, mean, second, squares)
+        if all_accurate:
+            break
+        for channel in range(tile.channels):
+            tile.pivot[channel] = next_pivot(tile.first[channel // size])
+
+
+@each_vector
+def apply_to_block(column: int, lanes: int, tile: Tile, args: Arguments, block: Block) -> None:
+    position, rows, width, _ = block
+    start, ahead = locate(block, column, args.features)
+    coefficients = coefficients_at(tile, column)
+    for row in range(rows):
+        prefetch(args.x, ahead + row * LANES)
+        prefetch(args.skip, ahead + row * LANES)
+        prefetch_result(args.y, ahead + row * LANES, args.streams)
+        write_output(args, start + row * width, lanes, valid_row(args.mask, position + row), coefficients)
+
+
+def apply(tile: Tile, args: Arguments) -> None:
+    position, end = rows_of(tile, args.positions)
+    while position < end:
+        _, _, width, position = block = next_block(position, end, args.features, args.fold, MAP_ROWS)
+        apply_to_block(0, width, tile, args, block)
+
+
+@each_vector
+def add_block(column: int, lanes: int, tile: Tile, args: Arguments, block: Block) -> None:
+    position, rows, width, _ = block
+    start, ahead = locate(block, column, args.features)
+    coefficients, sums = coefficients_at(tile, column), (narrow(0.0), narrow(0.0))
+    for row in range(rows):
+        prefetch(args.x, ahead + row * LANES)
+        prefetch(args.dy, ahead + row * LANES)
+        prefetch(args.skip, ahead + row * LANES)
+        prefetch(args.dz, ahead + row * LANES)
+        sums = add_gradient(sums, args, start + row * width, lanes, valid_row(args.mask, position + row), coefficients)
+    add_sums(tile, column, lanes, sums)
+
+
+def gradient_sums(tile: Tile, args: Arguments) -> None:
+    position, end = rows_of(tile, args.positions)
+    clear_sums(tile, args.pitch)
+    while position < end:
+        _, _, width, position = block = next_block(position, end, args.features, args.fold, SUM_ROWS)
+        add_block(0, width, tile, args, block)
+    fold_sums(tile, args.fold)
+
+
+@each_vector
+def differentiate_block(column: int, lanes: int, tile: Tile, args: Arguments, block: Block) -> None:
+    position, rows, width, _ = block
+    start, ahead = locate(block, column, args.features)
+    coefficients = coefficients_at(tile, column)
+    terms = load(tile.unit, column, LANES), load(tile.dx_factor, column, LANES), load(tile.dx_offset, column, LANES)
+    for row in range(rows):
+        prefetch(args.x, ahead + row * LANES)
+        prefetch_result(args.dx, ahead + row * LANES, args.streams)
+        if args.has_dz:
+            prefetch(args.dz, ahead + row * LANES)
+        else:
+            prefetch(args.dy, ahead + row * LANES)
+        write_input_gradient(
+            args, start + row * width, lanes, valid_row(args.mask, position + row), coefficients, terms
+        )
+
+
+def input_gradient(tile: Tile, args: Arguments) -> None:
+    position, end = rows_of(tile, args.positions)
+    while position < end:
+        _, _, width, position = block = next_block(position, end, args.features, args.fold, MAP_ROWS)
+        differentiate_block(0, width, tile, args, block)

@@ -1,0 +1,65 @@
+"""What the steps of both layouts do with one vector of data. The tables are explained in `schedule.py`."""
+
+from normkit.backends.cpu.call.arguments import Arguments
+from normkit.backends.cpu.epilogue import applied, differentiated, finished
+from normkit.backends.cpu.simd.functions import helper
+from normkit.backends.cpu.simd.memory import load, store, store_result
+from normkit.backends.cpu.simd.vector import Vector, narrow, where
+from normkit.backends.cpu.sums import Sums
+
+Coefficients = tuple[Vector, Vector, Vector, Vector]  # centre, gain, offset and prelu
+DxTerms = tuple[Vector, Vector, Vector]  # unit, dx_factor and dx_offset
+
+
+@helper
+def write_output(args: Arguments, index: int, lanes: int, valid: Vector, coefficients: Coefficients) -> None:
+    centre, gain, offset, prelu = coefficients
+    z = applied(load(args.x, index, lanes), (centre, gain, offset))
+    y = finished(args, index, lanes, z, narrow(prelu) if args.has_prelu else narrow(args.negative_slope))
+    store_result(args.y, index, lanes, where(valid, y, 0.0), args.streams)
+
+
+@helper
+def gradients_at(
+    args: Arguments, index: int, lanes: int, deviation: Vector, coefficients: Coefficients
+) -> tuple[Vector, Vector]:
+    """Those of z and of the negative slope."""
+    _, gain, offset, prelu = coefficients
+    z = load(args.x, index, lanes) if args.x_is_output else deviation * gain + offset
+    return differentiated(args, index, lanes, z, narrow(prelu) if args.has_prelu else narrow(args.negative_slope))
+
+
+@helper
+def add_gradient(
+    sums: Sums, args: Arguments, index: int, lanes: int, valid: Vector, coefficients: Coefficients
+) -> Sums:
+    """Adds to Σ dz and Σ dz·(x − centre) or, in a pass of its own, to the PReLU's gradient."""
+    (centre, _, _, _), (gradients, products) = coefficients, sums
+    deviation = where(valid, load(args.x, index, lanes) - centre, 0.0)
+    dz, dprelu = gradients_at(args, index, lanes, deviation, coefficients)
+    if args.sums_prelu:
+        return gradients + where(valid, dprelu, 0.0), products
+    dz = where(valid, dz, 0.0)
+    store(args.dz, index, lanes, dz)
+    return gradients + dz, products + dz * deviation
+
+
+@helper
+def holds_dz(args: Arguments) -> bool:
+    """Whether dx's memory does until dx is written. Its lines are then in the cache already."""
+    return args.has_dz and not args.has_dskip
+
+
+@helper
+def write_input_gradient(
+    args: Arguments, index: int, lanes: int, valid: Vector, coefficients: Coefficients, terms: DxTerms
+) -> None:
+    (centre, gain, _, _), (unit, dx_factor, dx_offset) = coefficients, terms
+    deviation = load(args.x, index, lanes) - centre
+    if args.has_dz:
+        dz = load(args.dz, index, lanes)
+    else:
+        dz, _ = gradients_at(args, index, lanes, deviation, coefficients)
+        store_result(args.dskip, index, lanes, where(valid, dz, 0.0), args.streams)
+    dx = dz * gain + (deviation * unit * dx_factor + dx_offset) if args.through_moments else dz * gain
+    store_result(args.dx, index, lanes, where(valid, dx, 0.0), 0 if holds_dz(args) else args.streams)

@@ -70,9 +70,11 @@ def instance(kind):
                 return None
             if any("eps" in name and value >= 1 for name, value in vars(layer).items()):  # it took a size for eps
                 continue
-            for tensor in (*layer.parameters(), *layer.buffers()):
+            for name, tensor in (*layer.named_parameters(), *layer.named_buffers()):
                 if tensor.is_floating_point():
                     tensor.data.uniform_(0.5, 1.5)
+                    if isinstance(tensor, torch.nn.Parameter) and "eps" not in name:  # weights have both signs
+                        tensor.data.mul_(torch.randn(tensor.shape).sign())
             if layer(*inputs).shape == shape:
                 return layer, inputs
         except Exception:

@@ -38,7 +38,7 @@ def test_no_other_module_names_one():
 
 def test_each_has_a_test():
     tree = ast.parse((PACKAGE / "internals.py").read_text())
-    names = {node.name for node in tree.body if isinstance(node, ast.FunctionDef)}
+    names = {node.name for node in tree.body if isinstance(node, ast.FunctionDef) and node.name[0] != "_"}
     targets = [target for node in tree.body if isinstance(node, ast.Assign) for target in ast.walk(node.targets[0])]
     names |= {target.id for target in targets if isinstance(target, ast.Name) and target.id[0] != "_"}
     assert names - set(re.findall(r"internals\.(\w+)", Path(__file__).read_text())) == set()

@@ -20,40 +20,14 @@ PAGES = [
 ]
 
 # A package may import only those before it.
-ORDER = [
-    "errors",
-    "docstrings",
-    "release",
-    "private",
-    "stand_ins",
-    "internals",
-    "fallback",
-    "recomputation",
-    "extras",
-    "table",
-    "state",
-    "spec",
-    "reference",
-    "backends",
-    "ops",
-    "functional",
-    "layers",
-    "extend",
-    "methods",
-    "registry",
-    "weights",
-    "memory",
-    "surgery",
-    "compile",
-    "diagnosis",
-    "lab",
-    "tuning",
-    "info",
-    "reports",
-    "cli",
-    "__main__",
-    "__init__",
-]
+ORDER = re.findall(
+    r"\w+",
+    """
+    errors docstrings release private stand_ins internals fallback recomputation extras table state spec reference
+    backends ops functional layers extend methods registry weights analysis memory acceleration compile rewrites
+    statistics diagnosis lab tuning info reports stored cli __main__ __init__
+    """,
+)
 PACKAGE = ROOT / "src/normkit"
 
 

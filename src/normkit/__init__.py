@@ -6,7 +6,8 @@
 | fuse what surrounds a norm | the keywords that `normkit.functional` lists; `Sequential`, `PreNorm`, `PostNorm` |
 | normalize weights | `weight_norm`, `spectral_norm`, `weight_standardization`, `NFBlock` |
 | speed up or shrink a model | `accelerate`, `save_memory`, `restore`, `tune` |
-| change a model's norms | `fold`, `freeze`, `recalibrate`, `swap`, `sync`, `masked` |
+| change a model's norms | `fold`, `freeze`, `swap`, `sync` |
+| take statistics from the right data | `recalibrate`, `adapting`, `measure` and `pinned`, `masked` |
 | diagnose and choose | `doctor`, `compare`, `explain` |
 | write a method | `normkit.extend` |
 
@@ -16,8 +17,8 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from normkit import extend, functional
-from normkit.errors import ArgumentError, BackendError, FallbackWarning
+from normkit import extend, functional, stored
+from normkit.errors import ArgumentError, BackendError, FallbackWarning, RewriteError
 from normkit.layers.across import ChannelNorm, LocalResponseNorm
 from normkit.layers.batch_instance_norm import BatchInstanceNorm1d, BatchInstanceNorm2d, BatchInstanceNorm3d
 from normkit.layers.batch_norm import BatchNorm1d, BatchNorm2d, BatchNorm3d, SyncBatchNorm
@@ -40,21 +41,23 @@ from normkit.weights.standardization import weight_standardization
 from normkit.weights.weight_norm import init_weight_norm, weight_norm
 
 if TYPE_CHECKING:
+    from normkit.acceleration.accelerate import accelerate, restore
     from normkit.diagnosis.doctor import doctor
     from normkit.lab.compare.experiment import compare
     from normkit.lab.explain import explain
     from normkit.memory.save import save_memory
-    from normkit.surgery.accelerate import accelerate, restore
-    from normkit.surgery.fold import fold
-    from normkit.surgery.freeze import freeze, unfreeze
-    from normkit.surgery.masked import masked
-    from normkit.surgery.recalibrate import recalibrate
-    from normkit.surgery.rewrite import RewriteError
-    from normkit.surgery.swap import swap
-    from normkit.surgery.sync import sync
+    from normkit.rewrites.fold import fold
+    from normkit.rewrites.freeze import freeze, unfreeze
+    from normkit.rewrites.swap import swap
+    from normkit.rewrites.sync import sync
+    from normkit.statistics.adapting import adapting
+    from normkit.statistics.masked import masked
+    from normkit.statistics.recalibrate import recalibrate
+    from normkit.statistics.tiles import measure, pinned
     from normkit.tuning.tune import tune
 
 __version__ = VERSION
+stored.register()
 
 # The tools for whole models are imported on first use.
 _TOOLS = {
@@ -62,16 +65,18 @@ _TOOLS = {
     "compare": "lab.compare.experiment",
     "explain": "lab.explain",
     "save_memory": "memory.save",
-    "accelerate": "surgery.accelerate",
-    "restore": "surgery.accelerate",
-    "fold": "surgery.fold",
-    "freeze": "surgery.freeze",
-    "unfreeze": "surgery.freeze",
-    "masked": "surgery.masked",
-    "recalibrate": "surgery.recalibrate",
-    "RewriteError": "surgery.rewrite",
-    "swap": "surgery.swap",
-    "sync": "surgery.sync",
+    "accelerate": "acceleration.accelerate",
+    "restore": "acceleration.accelerate",
+    "fold": "rewrites.fold",
+    "freeze": "rewrites.freeze",
+    "unfreeze": "rewrites.freeze",
+    "adapting": "statistics.adapting",
+    "measure": "statistics.tiles",
+    "pinned": "statistics.tiles",
+    "masked": "statistics.masked",
+    "recalibrate": "statistics.recalibrate",
+    "swap": "rewrites.swap",
+    "sync": "rewrites.sync",
     "tune": "tuning.tune",
 }
 
@@ -111,6 +116,7 @@ __all__ = [
     "SwitchableNorm3d",
     "SyncBatchNorm",
     "accelerate",
+    "adapting",
     "backend",
     "clip_grad_adaptive_",
     "compare",
@@ -122,6 +128,8 @@ __all__ = [
     "functional",
     "init_weight_norm",
     "masked",
+    "measure",
+    "pinned",
     "recalibrate",
     "restore",
     "save_memory",

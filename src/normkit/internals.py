@@ -8,6 +8,7 @@ import contextlib
 import ctypes
 import functools
 import inspect
+import operator
 import sys
 import weakref
 from collections.abc import Callable, Iterator
@@ -79,6 +80,10 @@ COMPILED_CALL = "_compiled_call_impl"  # if it is set, a call goes there instead
 
 _MODULE_CALL = find("torch.nn:Module._wrapped_call_impl", None), find(f"torch.nn:Module.{CALL}", None)
 _KNOWS_CALLS = all(_MODULE_CALL) and find(f"torch.nn:Module.{COMPILED_CALL}", True) is None
+
+
+# Whether a frame's code is that of `nn.Module.__call__`, whose `self` is the module.
+is_module_call = functools.partial(operator.is_, getattr(_MODULE_CALL[0], "__code__", None))
 
 
 def only_runs_forward(module: nn.Module, call: Any) -> bool:

@@ -12,6 +12,7 @@
 Each result prints legibly in a terminal and in a notebook. All but `Explanation` have `to_dict()`, for JSON.
 """
 
+from normkit.analysis.report import Entry, Report
 from normkit.diagnosis.findings import Finding
 from normkit.diagnosis.observation.records import Depth
 from normkit.diagnosis.report import Diagnosis, Shift
@@ -19,7 +20,6 @@ from normkit.lab.compare.report import Chance, Comparison
 from normkit.lab.compare.results import Run, Setting
 from normkit.lab.explain import Explanation
 from normkit.memory.save import MemoryReport
-from normkit.surgery.rewrite import Entry, Report
 from normkit.tuning.report import Tuning
 
 __all__ = [

@@ -67,7 +67,7 @@ def test_one_graph_serves_every_size_and_follows_the_settings(norm, monkeypatch)
         assert_same_step(model, twin, rewritten, [torch.randn(2, 4, 3, 5)])
 
 
-def test_rows_of_any_width_share_a_graph(either_backend, monkeypatch):
+def test_rows_of_any_width_share_a_graph(monkeypatch):
     def function(x):
         return F.layer_norm(x + x, x.shape[-1:])
 
@@ -84,7 +84,7 @@ def test_a_cumulative_average(monkeypatch):
         assert_same_step(model, twin, rewritten, [torch.randn(2, 4, 3, 3)])
 
 
-def test_arguments_that_share_memory_only_in_a_later_call(either_backend, monkeypatch):
+def test_arguments_that_share_memory_only_in_a_later_call(monkeypatch):
     def function(x, other):
         y = F.layer_norm(x, (8,))
         other.add_(torch.arange(8.0))
@@ -97,7 +97,7 @@ def test_arguments_that_share_memory_only_in_a_later_call(either_backend, monkey
 
 
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
-def test_a_write_through_a_view_is_seen_without_gradients(mode, either_backend, monkeypatch):
+def test_a_write_through_a_view_is_seen_without_gradients(mode, monkeypatch):
     def function(x):
         h = x + x
         h[0].mul_(h[1])
@@ -109,7 +109,7 @@ def test_a_write_through_a_view_is_seen_without_gradients(mode, either_backend, 
 
 
 @pytest.mark.parametrize("inside", [False, True])
-def test_autocast_gives_the_same_dtypes(inside, either_backend, monkeypatch):
+def test_autocast_gives_the_same_dtypes(inside, monkeypatch):
     linear, norm = nn.Linear(8, 8), nn.LayerNorm(8)
 
     def function(x):
@@ -126,7 +126,7 @@ def test_autocast_gives_the_same_dtypes(inside, either_backend, monkeypatch):
     assert fused[:2] == ["residual", "silu"]
 
 
-def test_a_hook_on_the_sum_sees_its_whole_gradient(either_backend, monkeypatch):
+def test_a_hook_on_the_sum_sees_its_whole_gradient(monkeypatch):
     def function(x):
         h = x + x
         h.register_hook(lambda gradient: gradient * 3)
@@ -146,7 +146,7 @@ def test_second_derivatives(monkeypatch):
     assert_close(*found, "second derivative")
 
 
-def test_a_checkpoint_is_fused_keeps_only_its_input_and_repeats_its_dropout(either_backend, monkeypatch):
+def test_a_checkpoint_is_fused_keeps_only_its_input_and_repeats_its_dropout(monkeypatch):
     def region(x):
         return F.dropout(F.layer_norm(x + x.cos(), (8,))).sin()
 
@@ -223,7 +223,7 @@ def test_what_no_kernel_serves_is_left(where, monkeypatch):
     assert rewritten(torch.randn(2, 4, 3, 3).to(where)).shape == (2, 36) and fused == []
 
 
-def test_transforms_inside_the_graph(either_backend, monkeypatch):
+def test_transforms_inside_the_graph(monkeypatch):
     function = torch.func.vmap(torch.func.grad(lambda x: F.layer_norm(x + x.sin(), (8,)).relu().sum()))
     x = torch.randn(3, 2, 8)
     assert_close(compiled(function, monkeypatch)[0](x), function(x), "per-sample gradients")

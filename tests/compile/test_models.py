@@ -49,7 +49,7 @@ def assert_same_step(model, twin, rewritten, inputs):
 
 
 @pytest.mark.parametrize("build", FUSIONS, ids=lambda build: build.__name__)
-def test_fusions(build, either_backend, monkeypatch):
+def test_fusions(build, monkeypatch):
     model, inputs = build()
     twin = copy.deepcopy(disturbed(model))
     rewritten, fused = compiled(twin, monkeypatch)

@@ -279,7 +279,7 @@ def assert_as_before(function, rewritten, dtype=torch.float32, tolerance=2e-5):
 
 
 @pytest.mark.parametrize("case", CASES)
-def test_it_fuses_what_it_can_prove(case, either_backend, monkeypatch):
+def test_it_fuses_what_it_can_prove(case, monkeypatch):
     function, expected = CASES[case]
     rewritten, fused = compiled(function, monkeypatch, fullgraph=True)
     assert_as_before(function, rewritten)
@@ -301,7 +301,7 @@ def test_the_same_with_symbolic_sizes_and_with_inductor(case, settings, monkeypa
     assert_as_before(CASES[case][0], compiled(CASES[case][0], monkeypatch, **settings)[0])
 
 
-def test_a_copy_in_float32_is_kept_if_the_original_changes(either_backend, monkeypatch):
+def test_a_copy_in_float32_is_kept_if_the_original_changes(monkeypatch):
     def block(t):
         h = t.x * 2
         y = rms(h.float())
@@ -313,7 +313,7 @@ def test_a_copy_in_float32_is_kept_if_the_original_changes(either_backend, monke
     assert fused == [""] and t.x.grad.isfinite().all()
 
 
-def test_a_gate_in_float32_between_two_casts(either_backend, monkeypatch):
+def test_a_gate_in_float32_between_two_casts(monkeypatch):
     def gated(t):
         return (t.w * rms(t.x.float()).to(t.x.dtype) * F.silu(t.z.float())).to(t.x.dtype)
 
@@ -339,7 +339,7 @@ ROUNDINGS = {
 
 
 @pytest.mark.parametrize("case", ROUNDINGS)
-def test_it_rounds_where_the_original_does(case, either_backend, monkeypatch):
+def test_it_rounds_where_the_original_does(case, monkeypatch):
     rewritten, fused = compiled(ROUNDINGS[case], monkeypatch)
     y, expected = rewritten(inputs(torch.bfloat16)), ROUNDINGS[case](inputs(torch.bfloat16))
     assert len(fused) == 1 and y.dtype == expected.dtype

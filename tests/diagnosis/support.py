@@ -5,7 +5,7 @@ import torch
 from torch import nn
 
 import normkit
-from tests.surgery.models import TEXT
+from tests.models import TEXT
 
 
 def batch(samples=16):

@@ -13,7 +13,7 @@ from torch import nn
 import normkit
 from normkit.lab.doctor import examine_model
 from tests.diagnosis.support import Lambda, batch, codes, healthy, llama, tokens
-from tests.surgery.models import MODELS
+from tests.models import MODELS
 
 
 def test_nothing_is_touched():

@@ -5,7 +5,7 @@ import torch
 
 import normkit
 from tests.diagnosis.support import codes, found, found_and_fixed
-from tests.surgery.models import photos
+from tests.models import photos
 
 pytestmark = pytest.mark.heavy
 

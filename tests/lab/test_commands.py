@@ -16,7 +16,7 @@ from normkit.lab.bench.cases import SETS, Case
 from normkit.lab.bench.layers import bench_layers
 from normkit.lab.explain import shared_cells
 from tests.lab.test_folders import write_images
-from tests.surgery.models import MODELS
+from tests.models import MODELS
 
 FACTORY = "tests.lab.test_commands:network"
 

@@ -12,8 +12,8 @@ from torch.nn.utils import parametrizations
 from torch.utils.checkpoint import checkpoint
 
 import normkit
+from normkit.acceleration.torch_calls import has_rules_at_stake
 from normkit.internals import has_autocast_rule
-from normkit.surgery.sites import has_rules_at_stake
 from tests import formulas
 from tests.ops.costs import Launches, cost_of
 from tests.support import assert_matches, assert_near

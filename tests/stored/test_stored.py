@@ -8,9 +8,9 @@ import pytest
 import torch
 
 import normkit
+from tests.models import operators_in
 from tests.stored.models import Network, build, exercise
 from tests.stored.write import compare
-from tests.surgery.models import operators_in
 
 each_format = pytest.mark.parametrize("folder", sorted(Path(__file__).parent.glob("format_*")), ids=lambda p: p.name)
 

@@ -71,7 +71,7 @@ def test_only_that_kind_size_and_mode(reaches_triton):
 def test_a_layer_that_has_a_shortcut_still_goes_by_size(reaches_triton, first):
     store("layer float32 contiguous")
     norm = normkit.LayerNorm(8)
-    for shape in (first, first, first, (64, 8), (8, 8), (7, 8), first):
+    for shape in (first, first, first, (64, 8), (8, 8), (7, 8), *[first] * 5):
         assert reaches_triton(lambda shape=shape: norm(torch.randn(shape))) == (shape == (8, 8))
     assert norm._shortcut.take(norm, (torch.randn(first),), {}) is not None
 

@@ -1,5 +1,6 @@
 """Showing a kernel's call to a torch function mode, which otherwise sees only torch's own functions."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -12,12 +13,12 @@ from normkit.internals import function_modes
 class Observer(TorchFunctionMode):
     def attaching(self, attach: Callable[..., Any], call: tuple[Any, ...], *tensors: Tensor) -> Any:
         """Must return `attach(call, *tensors)`, which gives computed results their derivative."""
-        raise NotImplementedError
+        return attach(call, *tensors)
 
 
 def observed(attach: Callable[..., Any], call: tuple[Any, ...], *tensors: Any) -> Any:
-    """`attach(call, *tensors)`, through the innermost observer if there is one."""
-    for mode in reversed(function_modes()):
+    """`attach(call, *tensors)`, through each observer, from the inside out."""
+    for mode in function_modes():
         if isinstance(mode, Observer):
-            return mode.attaching(attach, call, *tensors)
+            attach = functools.partial(mode.attaching, attach)
     return attach(call, *tensors)

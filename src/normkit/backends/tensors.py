@@ -11,6 +11,8 @@ from normkit.spec.operands import PLAIN_TYPES, Operands
 from normkit.spec.options import Options
 from normkit.spec.shapes import input_of, output_dtype
 
+UNDER_TRANSFORMS = "the kernels cannot serve torch.func transforms and forward-mode derivatives"
+
 
 def is_plain(tensor: Any) -> bool:
     """Whether it is a `Tensor` or a `Parameter` with memory of its own, and so neither nested nor batched."""
@@ -46,7 +48,7 @@ def limit_of_kernels(family: Family, options: Options, operands: Operands) -> Li
     """For checked operands."""
     x, present = input_of(operands), {name: tensor for name, tensor in operands.items() if tensor is not None}
     if is_transformed():
-        return Limit("the kernels cannot serve torch.func transforms and forward-mode derivatives", True)
+        return Limit(UNDER_TRANSFORMS, True)
     if is_exported():
         return Limit("the kernels cannot serve export and tracing", False)
     if x.is_nested or any(has_own_dispatch(tensor) for tensor in present.values()):

@@ -1,16 +1,38 @@
 """The function that torch finds under the name "normkit"."""
 
+import logging
 from collections.abc import Callable, Mapping, Sequence
 
 from torch.fx import GraphModule
 
 from normkit import fallback, internals
+from normkit.analysis.graph import fusing
+from normkit.analysis.graph.match import Match
+from normkit.analysis.graph.nodes import example
+from normkit.analysis.graph.soundness import is_on_kernels
+from normkit.analysis.patterns import local_response
+from normkit.compile import metatensor
 from normkit.compile.checkpoints import checkpoints_in, run_as_checkpoints
-from normkit.compile.rewrite import fuse_norms
 from normkit.errors import ArgumentError
 from normkit.memory.recorder import recording
 
 OPTIONS = ("inductor", "save_memory")
+
+_log = logging.getLogger("normkit.compile")
+metatensor.make_traceable()  # torch imports this module before it traces
+
+
+def fuse_norms(module: GraphModule) -> list[Match]:
+    """Rewrites the graph in place, and gives what was replaced."""
+    for node in module.graph.nodes:
+        local_response.retarget(node)
+    matches = fusing.fuse_norms(module.graph, pays=is_on_kernels)
+    module.graph.lint()
+    module.recompile()
+    for match in matches:
+        shape, neighbours = tuple(example(match.x).shape), ", ".join(match.fused) or "alone"
+        _log.info("%s norm of %s %s: %s", match.method, match.x, shape, neighbours)
+    return matches
 
 
 def backend(
@@ -32,6 +54,7 @@ def backend(
     Example:
         >>> model = torch.compile(torch.nn.LayerNorm(8), backend="normkit")
     """
+    metatensor.make_traceable()  # for the graphs to come, if MONAI was imported later
     options = options or {}
     if unknown := set(options) - set(OPTIONS):
         raise ArgumentError(f"the normkit backend has no option {min(unknown)!r}; it has {', '.join(OPTIONS)}")

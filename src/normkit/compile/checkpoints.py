@@ -7,7 +7,7 @@ from torch.fx import GraphModule, Node
 from torch.utils.checkpoint import checkpoint
 
 from normkit import internals
-from normkit.compile.buffers import is_buffer
+from normkit.analysis.graph.buffers import is_buffer
 
 
 def checkpoints_in(module: GraphModule) -> dict[Node, GraphModule]:

@@ -6,12 +6,12 @@ from collections.abc import Iterator, Mapping
 
 from torch import Tensor, nn
 
+from normkit.analysis.recognize import Found
 from normkit.diagnosis.findings import SEVERITIES, Finding
 from normkit.diagnosis.observation.examine import nonfinite_names
 from normkit.diagnosis.observation.records import Examination, NormVisit
 from normkit.diagnosis.report import Diagnosis
 from normkit.diagnosis.rules import precision, scales, statistics
-from normkit.surgery.recognize import Found
 from normkit.weights.spectral_vectors import SpectralVectors
 
 _RULES = statistics.nonfinite_statistics, statistics.never_updated, precision.low_precision_statistics

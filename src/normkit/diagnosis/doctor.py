@@ -7,6 +7,8 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from normkit.analysis.checking import require_values
+from normkit.analysis.recognize import find_norms
 from normkit.diagnosis.findings import named
 from normkit.diagnosis.observation.examine import Step, examine
 from normkit.diagnosis.observation.records import Examination
@@ -14,8 +16,6 @@ from normkit.diagnosis.report import Diagnosis
 from normkit.diagnosis.rules import findings_in
 from normkit.errors import ArgumentError
 from normkit.state import Example, require_module
-from normkit.surgery.recognize import find_norms
-from normkit.surgery.rewrite import require_values
 
 
 def doctor(

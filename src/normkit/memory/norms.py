@@ -78,11 +78,11 @@ def _batch_norm(
     input: Tensor,
     running_mean: Any,
     running_var: Any,
-    weight: Any = None,
-    bias: Any = None,
-    training: bool = False,
-    momentum: float = 0.1,
-    eps: float = 1e-5,
+    weight: Any,
+    bias: Any,
+    training: bool,
+    eps: float,
+    **_: Any,
 ) -> Recipes:
     if training:
         yield from _of_planes(y, y.grad_fn, weight, bias, eps)
@@ -92,15 +92,7 @@ def _batch_norm(
 
 
 def _instance_norm(
-    y: Tensor,
-    input: Tensor,
-    running_mean: Any = None,
-    running_var: Any = None,
-    weight: Any = None,
-    bias: Any = None,
-    use_input_stats: bool = True,
-    momentum: float = 0.1,
-    eps: float = 1e-5,
+    y: Tensor, running_mean: Any, running_var: Any, weight: Any, bias: Any, use_input_stats: bool, eps: float, **_: Any
 ) -> Recipes:
     """torch computes it as a view of a Batch Norm."""
     if y.grad_fn is None or y.grad_fn.name() != "ViewBackward0":
@@ -138,9 +130,7 @@ def _saved_input(y: Tensor, input: Tensor) -> Tensor:
     return saved if saved is not None and saved.shape == input.shape else input
 
 
-def _group_norm(
-    y: Tensor, input: Tensor, num_groups: int, weight: Any = None, bias: Any = None, eps: float = 1e-5, *_: Any
-) -> Recipes:
+def _group_norm(y: Tensor, input: Tensor, num_groups: int, weight: Any, bias: Any, eps: float, **_: Any) -> Recipes:
     x, mean, inverse_spread = _saved_input(y, input), saved_on(y.grad_fn, "result1"), saved_on(y.grad_fn, "result2")
     is_wide = x.dtype.itemsize >= 4 and all(t is not None and t.dtype is x.dtype for t in (weight, bias, mean))
     if is_wide and x.is_contiguous() and x.device.type in _SAVES_INVERSE_SPREAD:
@@ -154,13 +144,14 @@ def _group_norm(
         yield y, repeating(torch.group_norm, (x, num_groups, weight, bias, eps), {})
 
 
-def _layer_norm(y: Tensor, input: Tensor, *args: Any, **kwargs: Any) -> Recipes:
+def _layer_norm(
+    y: Tensor, input: Tensor, normalized_shape: Any, weight: Any, bias: Any, eps: float, **_: Any
+) -> Recipes:
     """The operator's one pass is cheaper than the two that applying saved statistics takes."""
-    kwargs.pop("cudnn_enable", None)
-    yield y, repeating(F.layer_norm, (_saved_input(y, input), *args[:4]), kwargs)
+    yield y, repeating(F.layer_norm, (_saved_input(y, input), normalized_shape, weight, bias, eps), {})
 
 
-def _rms_norm(y: Tensor, input: Tensor, normalized_shape: Any, weight: Any = None, eps: Any = None) -> Recipes:
+def _rms_norm(y: Tensor, input: Tensor, normalized_shape: Any, weight: Any, eps: Any) -> Recipes:
     """Where torch has no fused operator, it multiplies by the inverse root and then by the weight, in float32."""
     node: Any = y.grad_fn
     node = node.next_functions[0][0] if node.name() == "ToCopyBackward0" else node
@@ -179,13 +170,11 @@ def _rms_norm(y: Tensor, input: Tensor, normalized_shape: Any, weight: Any = Non
     yield y, Recipe(lambda x, inverse_root, weight: x * inverse_root * weight, [*factors, weight])
 
 
-NORMS: dict[Callable[..., Any], Callable[..., Recipes]] = {
-    F.batch_norm: _batch_norm,
-    F.instance_norm: _instance_norm,
-    F.group_norm: _group_norm,
-    torch.group_norm: _group_norm,
-    F.layer_norm: _layer_norm,
-    torch.layer_norm: _layer_norm,
-    F.rms_norm: _rms_norm,
-    torch.rms_norm: _rms_norm,
+# Each takes the result, and then the arguments of torch's function by name.
+BY_METHOD: dict[str, Callable[..., Recipes]] = {
+    "batch": _batch_norm,
+    "instance": _instance_norm,
+    "group": _group_norm,
+    "layer": _layer_norm,
+    "rms": _rms_norm,
 }

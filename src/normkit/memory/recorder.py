@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 
 from normkit import fallback, internals
+from normkit.analysis.functions import TORCH_NORMS
 from normkit.backends.observer import Observer
 from normkit.internals import base_of, is_watched, version_of, without_torch_function
 from normkit.memory import norms, recipes
@@ -22,7 +23,7 @@ from normkit.memory.recipes import COPIES, REPEATABLE, Edge, Effect, Function, e
 from normkit.memory.values import Hooks, Kept, PlainSlot, Slot, Source
 from normkit.ops.saving import Saving
 
-_REBUILT = REPEATABLE | COPIES | norms.NORMS.keys()
+_REBUILT = REPEATABLE | COPIES | TORCH_NORMS.keys()
 _OUR_CALLS = "normkit.ops", "normkit.spec", "normkit.backends"
 
 
@@ -202,8 +203,8 @@ class Recorder(Observer):
             self.ledger.note_kept(tensor, kept)
 
     def _note_result(self, function: Function, args: Any, kwargs: Any, result: Tensor, first: Source | None) -> None:
-        if function in norms.NORMS:
-            for tensor, recipe in norms.NORMS[function](result, *args, **kwargs):
+        if (norm := TORCH_NORMS.get(function)) is not None:
+            for tensor, recipe in norms.BY_METHOD[norm.method](result, **norm.bind(args, kwargs) or {}):
                 self.ledger.note_rebuilt(tensor, recipe)
         elif function in REPEATABLE:
             self.ledger.note_rebuilt(result, recipes.repeating(function, args, kwargs), first)

@@ -13,13 +13,13 @@ from normkit.backends.cache import cache, remember, signature
 from normkit.backends.cpu import CPU
 from normkit.backends.formula import REFERENCE
 from normkit.backends.native import NATIVE
-from normkit.backends.tensors import Limit, are_plain, has_own_dispatch, limit_of_kernels
+from normkit.backends.tensors import UNDER_TRANSFORMS, Limit, are_plain, has_own_dispatch, limit_of_kernels
 from normkit.backends.triton import TRITON, tuned
 from normkit.errors import ArgumentError, BackendError
 from normkit.internals import is_watched
 from normkit.spec import checks
 from normkit.spec.families import Family
-from normkit.spec.operands import Operands
+from normkit.spec.operands import KERNEL_DTYPES, Operands
 from normkit.spec.options import Options
 from normkit.spec.shapes import input_of
 
@@ -110,17 +110,34 @@ def _why_not(kernels: Backend, family: Family, options: Options, operands: Opera
         return f"its tensors are on {device}"
     if kernels is TRITON and forced.name != TRITON.name:
         if device.type == "cpu" and not tuned.has_any_faster(device):
-            return f"the CPU kernels are off ({CPU.why_unavailable()})"
+            return _why_cpu_is_off()
         if (reason := tuned.why_not_faster(family, options, operands)) is not None:
             return reason
     return kernels.why_unsupported(family, options, operands) or kernels.why_unavailable()
 
 
-def may_get_kernels(x: Tensor) -> bool:
-    """Whether `select` could give a kernel for any norm of x. It spares a caller the work of describing its call."""
+def why_no_kernels(x: Tensor) -> str | None:
+    """What `select` would say of any norm of x, or None if it may give a kernel. This spares describing the call."""
+    if x.dtype not in KERNEL_DTYPES:
+        return f"the kernels do not serve {str(x.dtype).removeprefix('torch.')} on the {x.device.type} device here"
+    if internals.is_transformed():
+        return UNDER_TRANSFORMS
     if forced.name in BACKENDS:
-        return BACKENDS[forced.name].implementation == "kernel"
-    return (x.is_cpu and CPU.why_unavailable() is None) or tuned.may_be_faster(x)
+        return None if BACKENDS[forced.name].implementation == "kernel" else f"the {forced.name} backend is forced"
+    if (x.is_cpu and CPU.why_unavailable() is None) or tuned.may_be_faster(x):
+        return None
+    if x.is_cpu and not tuned.has_any_faster(x.device):
+        return _why_cpu_is_off()
+    return f"`normkit tune` has found no kernel faster than torch's operator on the {x.device.type} device at this size"
+
+
+def _why_cpu_is_off() -> str:
+    return f"the CPU kernels are off ({CPU.why_unavailable()})"
+
+
+def goes_by_tuning(x: Tensor) -> bool:
+    """Whether a norm of x gets a kernel only if `tune` found that faster."""
+    return forced.name == "auto" and not (x.is_cpu and CPU.why_unavailable() is None)
 
 
 def prefers_torchs_operators(x: Tensor) -> bool:

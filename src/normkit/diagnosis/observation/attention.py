@@ -1,5 +1,6 @@
 """Seeing the logits of attention, whether a model computes them itself or leaves that to torch."""
 
+import inspect
 import math
 from collections.abc import Callable
 from typing import Any
@@ -9,7 +10,6 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from normkit.diagnosis.observation.records import Attention
-from normkit.surgery.redirect import arguments_of
 
 PRODUCTS = {"matmul", "__matmul__", "bmm", "baddbmm", "baddbmm_", "einsum"}
 ONE_HOT = 0.99  # the weight of a single key
@@ -39,7 +39,9 @@ class AttentionWatch:
         elif function is F.scaled_dot_product_attention:
             logits = _logits(*args, **kwargs)
         elif function is F.multi_head_attention_forward:
-            logits = _logits_of_layer(arguments_of(function, args, kwargs))
+            bound = inspect.signature(function).bind(*args, **kwargs)
+            bound.apply_defaults()
+            logits = _logits_of_layer(bound.arguments)
         return None if logits is None else _summary(layer, logits.float())
 
     def _see_softmax(self, layer: str, x: Tensor, dim: int | None) -> Attention | None:

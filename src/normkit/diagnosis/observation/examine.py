@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from normkit.analysis.recognize import Found
 from normkit.diagnosis.observation.backward import readers_of_nodes, roots_of, run_backward
 from normkit.diagnosis.observation.functions import FunctionWatch
 from normkit.diagnosis.observation.lending import lend
@@ -18,9 +19,8 @@ from normkit.diagnosis.observation.nonfinite import extremes
 from normkit.diagnosis.observation.recorder import Recorder, is_measurable
 from normkit.diagnosis.observation.records import Change, Examination, NormVisit
 from normkit.reference.moments import Moments
+from normkit.rewrites.freeze import tracks_statistics
 from normkit.state import Example, tensors_in, uncompiled, untouched, unwrapped
-from normkit.surgery.freeze import tracks_statistics
-from normkit.surgery.recognize import Found
 from normkit.weights.spectral_vectors import spectral_vectors
 
 _ADDED = re.compile(r"bias|token|embed|pos")  # these start at zero too, and hold nothing back

@@ -1,14 +1,13 @@
 """Watching the functions of torch that a forward pass calls between and inside its modules."""
 
 import math
-from collections.abc import Callable
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from normkit.backends.observer import Observer
+from normkit.analysis.watcher import NormCall, Watcher
 from normkit.diagnosis.observation.attention import PRODUCTS, AttentionWatch
 from normkit.diagnosis.observation.nonfinite import extremes
 from normkit.diagnosis.observation.norm_input import nonzero_median
@@ -17,37 +16,28 @@ from normkit.diagnosis.observation.records import Dropout, NormVisit
 from normkit.internals import is_transformed, unwatched
 from normkit.recomputation import is_recomputing
 from normkit.state import tensors_in
-from normkit.surgery.redirect import arguments_of
 
 _DROPOUTS = F.dropout, F.dropout1d, F.dropout2d, F.dropout3d  # alpha dropout keeps the variance
-_NORMS = F.batch_norm, F.instance_norm, F.group_norm, F.layer_norm, F.rms_norm
 _LARGEST_EPS = 0.01  # that is taken for one, among the numbers that a norm adds
 _DIFFERENTIATIONS = torch.autograd.grad, torch.autograd.backward, Tensor.backward
 _FOLLOW_THE_FIRST = {*PRODUCTS, "scaled_dot_product_attention", "multi_head_attention_forward"}  # which is the query
 _SUMS = {"add", "add_", "__add__", "__iadd__", "__radd__", "addcmul"}
 
 
-class FunctionWatch(Observer):
-    """As an `Observer`, and not any other mode, it leaves accelerated norms on their kernels."""
-
+class FunctionWatch(Watcher):
     def __init__(self, recorder: Recorder, flips_dropout: bool) -> None:
         super().__init__()
         self._recorder, self._flips_dropout = recorder, flips_dropout
         self._lineages, self._attention = recorder.lineages, AttentionWatch()
 
-    def attaching(self, attach: Callable[..., Any], call: tuple[Any, ...], *tensors: Tensor) -> Any:
-        return attach(call, *tensors)
-
-    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        call, kwargs = self._recorder.current_call, kwargs or {}
+    def on_function(self, function: Any, args: Any, kwargs: Any) -> Any:
+        call = self._recorder.current_call
         if call is None or is_transformed() or is_recomputing():
             return function(*args, **kwargs)
         if function in _DIFFERENTIATIONS:  # the step's own backward pass is still to come
             return function(*args, **kwargs | {"retain_graph": True})
-        if function in _DROPOUTS:
-            return self._drop(call, function, arguments_of(function, args, kwargs))
-        if function in _NORMS and call.visit is not None:
-            self._see_norm(call.visit, function, arguments_of(function, args, kwargs))
+        if function in _DROPOUTS:  # which pass all but their input on by name
+            return self._drop(call, function, {"input": args[0], **kwargs})
 
         result = function(*args, **kwargs)
         results = args[:1] if function is Tensor.__setitem__ else result if type(result) in (tuple, list) else [result]
@@ -85,14 +75,16 @@ class FunctionWatch(Observer):
             self._recorder.nonfinite.see(call.name, "inside", y)
             self._recorder.nonfinite.settle(math.isfinite(low) and math.isfinite(high))
 
-    def _see_norm(self, visit: NormVisit, function: Any, arguments: dict[str, Any]) -> None:
-        visit.is_held_by_call = function is F.batch_norm and not arguments["training"]
-        x, norm = arguments["input"], visit.found.norm
-        visit.called = {name: arguments.get(name) for name in ("eps", "momentum")}
-        visit.called["method"] = function.__name__.removesuffix("_norm")
+    def on_norm(self, call: NormCall) -> None:
+        visit = getattr(self._recorder.current_call, "visit", None)
+        if visit is None or is_transformed() or is_recomputing():
+            return
+        visit.is_held_by_call = call.method == "batch" and not call.uses_input
+        x, norm = call.arguments["input"], visit.found.norm
+        visit.called = {name: call.arguments.get(name) for name in ("eps", "momentum")} | {"method": call.method}
         if is_measurable(x) and (norm is None or norm.tail is None):
             with unseen(x):
-                self._recorder.measure(visit, x, None)
+                self._recorder.measure(visit, x, call.mask)
 
     def _drop(self, call: Call, function: Any, arguments: dict[str, Any]) -> Tensor:
         x, rate, is_active = arguments["input"], arguments["p"], arguments["training"]

@@ -8,7 +8,7 @@ from torch import Tensor
 from normkit.diagnosis.observation.records import Lineage, NormInput, NormVisit, Outlier
 from normkit.internals import InstanceNormBase, unbatched_rank
 from normkit.reference.moments import widened
-from normkit.surgery.observe import batch_moments
+from normkit.statistics.pooling import planes_of
 
 _ROWS = 1024  # that are looked at
 _FEWEST_CHANNELS = 8  # for their median to say what is usual
@@ -63,11 +63,11 @@ def _measure_planes(visit: NormVisit, x: Tensor, mask: Tensor | None, seen: Norm
     if visit.method == "group" and isinstance(groups, int) and x.shape[1] % groups == 0 and mask is None:
         seen.variance = nonzero_median(widened(x).reshape(len(x), groups, -1).var(2, correction=0))
     elif visit.method == "instance" and x.dim() > 2:
-        planes = batch_moments(x, mask, per_instance=True)
+        planes = planes_of(x, mask, per_instance=True)
         within = planes._replace(mean=torch.zeros_like(planes.mean)).pool(0).variance  # which is what it tracks
         seen.moments, seen.variance = planes.pool(0)._replace(variance=within), nonzero_median(planes.variance)
     elif visit.method == "batch" or visit.statistics:
-        seen.moments = batch_moments(x, mask, per_instance=False)
+        seen.moments = planes_of(x, mask, per_instance=False)
         seen.variance = nonzero_median(seen.moments.variance)
     if seen.moments is not None and [buffer.numel() for buffer in visit.statistics] != [x.shape[1]] * 2:
         seen.moments = None

@@ -11,6 +11,7 @@ from typing import Any, TypeGuard
 import torch
 from torch import Tensor, nn
 
+from normkit.analysis.blocks import mask_in_force
 from normkit.diagnosis.observation import depths, norm_input
 from normkit.diagnosis.observation.lineage import Lineages
 from normkit.diagnosis.observation.nonfinite import NonFiniteWatch, extremes
@@ -20,7 +21,6 @@ from normkit.errors import ArgumentError
 from normkit.internals import ConvolutionBase, is_transformed, unwatched, version_of
 from normkit.recomputation import is_recomputing
 from normkit.state import LINEAR_LAYERS
-from normkit.surgery.masked import mask_in_force
 
 
 @dataclasses.dataclass

@@ -8,9 +8,9 @@ from typing import Any, Literal, NamedTuple
 import torch
 from torch import Tensor
 
+from normkit.analysis.recognize import Found
 from normkit.reference.moments import Moments
 from normkit.registry import method_of
-from normkit.surgery.recognize import Found
 from normkit.weights.spectral_vectors import SpectralVectors
 
 Change = Literal["dropout flipped", "norms in eval"]

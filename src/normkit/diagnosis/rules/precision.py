@@ -8,7 +8,7 @@ from normkit.diagnosis.findings import Finding, Verdict, dtype_name, first_of, f
 from normkit.diagnosis.observation.records import Examination, NormVisit, Origin
 from normkit.diagnosis.rules.scales import rescaling
 from normkit.diagnosis.rules.statistics import broken_channels
-from normkit.surgery.freeze import Frozen, tracks_statistics
+from normkit.rewrites.freeze import Frozen, tracks_statistics
 
 FLOAT16_LIMIT = torch.finfo(torch.float16).max
 # The largest activation varies with the input, and grows in fine-tuning. Two doublings are kept in hand.

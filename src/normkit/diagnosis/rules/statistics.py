@@ -17,7 +17,7 @@ from normkit.diagnosis.rules.batches import (
 )
 from normkit.internals import NormBase
 from normkit.reference.moments import Moments
-from normkit.surgery.freeze import Frozen, tracks_statistics
+from normkit.rewrites.freeze import Frozen, tracks_statistics
 
 RECALIBRATE = "normkit.recalibrate(model, batches)"
 

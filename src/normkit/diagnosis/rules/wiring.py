@@ -9,7 +9,7 @@ from normkit.diagnosis.rules.batches import has_learned_statistics, ranks_of, us
 from normkit.diagnosis.rules.statistics import is_updating, recalibration
 from normkit.internals import InstanceNormBase, unbatched_rank
 from normkit.registry import names_with_weight_along
-from normkit.surgery.freeze import Frozen, tracks_statistics
+from normkit.rewrites.freeze import Frozen, tracks_statistics
 
 # The ratio of variances with and without dropout, in the median channel. At 1.2, each output is 9% smaller in eval
 # than in training. A rate of p gives at least 1/(1 − p) straight before the norm.

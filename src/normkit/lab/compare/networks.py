@@ -8,11 +8,11 @@ import torch
 from torch import nn
 
 import normkit
+from normkit.analysis.recognize import find_norms
 from normkit.errors import ArgumentError, RewriteError
 from normkit.lab.compare.data import Data
+from normkit.rewrites.convert import ensure_bias, remove, why_not_convertible
 from normkit.state import LINEAR_LAYERS
-from normkit.surgery.convert import ensure_bias, obstacle_to_converting, remove
-from normkit.surgery.recognize import find_norms
 
 Model = nn.Module | Callable[[], nn.Module] | None
 
@@ -69,7 +69,7 @@ def build(model: Model, data: Data, method: str, init_scale: float) -> nn.Module
     if not norms:
         raise ArgumentError("the model has no BatchNorm layer; build it with BatchNorm where the methods should go")
     for found in norms:
-        if (obstacle := obstacle_to_converting(found)) is not None:
+        if (obstacle := why_not_convertible(found)) is not None:
             raise ArgumentError(f"cannot replace the norm {found.name!r}: {obstacle}")
 
     *hidden, _classifier = linear_layers(network)

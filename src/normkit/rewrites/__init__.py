@@ -1,0 +1,1 @@
+"""`fold`, `swap`, `freeze` and `sync`: changing a model's norms in place."""

@@ -1,0 +1,1 @@
+"""Giving a model's norms their statistics from the right data."""

@@ -6,7 +6,8 @@
 | fuse what surrounds a norm | the keywords that `normkit.functional` lists; `Sequential`, `PreNorm`, `PostNorm` |
 | normalize weights | `weight_norm`, `spectral_norm`, `weight_standardization`, `NFBlock` |
 | speed up or shrink a model | `accelerate`, `save_memory`, `restore`, `tune` |
-| change a model's norms | `fold`, `freeze`, `swap`, `sync` |
+| change a model's norms | `fold`, `freeze`, `swap`, `load_swapped`, `sync` |
+| ship without normkit | `to_torch` |
 | take statistics from the right data | `recalibrate`, `adapting`, `measure` and `pinned`, `masked` |
 | diagnose and choose | `doctor`, `compare`, `explain` |
 | write a method | `normkit.extend` |
@@ -48,8 +49,9 @@ if TYPE_CHECKING:
     from normkit.memory.save import save_memory
     from normkit.rewrites.fold import fold
     from normkit.rewrites.freeze import freeze, unfreeze
-    from normkit.rewrites.swap import swap
+    from normkit.rewrites.swap import load_swapped, swap
     from normkit.rewrites.sync import sync
+    from normkit.rewrites.to_torch import to_torch
     from normkit.statistics.adapting import adapting
     from normkit.statistics.masked import masked
     from normkit.statistics.recalibrate import recalibrate
@@ -76,6 +78,8 @@ _TOOLS = {
     "masked": "statistics.masked",
     "recalibrate": "statistics.recalibrate",
     "swap": "rewrites.swap",
+    "load_swapped": "rewrites.swap",
+    "to_torch": "rewrites.to_torch",
     "sync": "rewrites.sync",
     "tune": "tuning.tune",
 }
@@ -127,6 +131,7 @@ __all__ = [
     "freeze",
     "functional",
     "init_weight_norm",
+    "load_swapped",
     "masked",
     "measure",
     "pinned",
@@ -136,6 +141,7 @@ __all__ = [
     "spectral_norm",
     "swap",
     "sync",
+    "to_torch",
     "tune",
     "unfreeze",
     "weight_norm",

@@ -90,9 +90,12 @@ METHODS = {
 }
 
 
+_BY_CLASS = {kind: method for method in METHODS.values() for kind in method.classes}
+
+
 def method_of(module: nn.Module) -> Method | None:
     """By its class alone. A subclass that overrides `forward` may compute anything."""
-    return next((method for method in METHODS.values() if isinstance(module, method.classes)), None)
+    return next((_BY_CLASS[kind] for kind in type(module).__mro__ if kind in _BY_CLASS), None)
 
 
 def names_with_weight_along(axes: str) -> tuple[str, ...]:

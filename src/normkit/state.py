@@ -23,6 +23,7 @@ LINEAR_LAYERS = (nn.Linear, ConvolutionBase)
 Result = TypeVar("Result")
 
 _CONTAINERS = (dict, list, set, deque)
+_ATOMS = {str, int, float, bool, type(None)}
 # A model may refer to its trainer, and that to a data set, so the search for state has to end somewhere.
 _DEEPEST_OBJECT, _LONGEST_SEARCHED = 3, 4096
 _MOST_BYTES_COPIED = 2**30
@@ -52,8 +53,12 @@ def _copied(argument: Any) -> Any:
     if isinstance(argument, Tensor):
         leaf = argument.detach().clone()
         return leaf.requires_grad_().clone() if argument.requires_grad else leaf
+    return argument if callable(argument) else deep_copy(argument)
+
+
+def deep_copy(original: Result) -> Result:
     with _CopyingValues():
-        return argument if callable(argument) else copy.deepcopy(argument)
+        return copy.deepcopy(original)
 
 
 class _CopyingValues(TorchFunctionMode):
@@ -134,9 +139,12 @@ class _Containers:
     """What some dicts, lists, sets and deques hold."""
 
     def __init__(self, containers: list[Any]) -> None:
-        self._held = [(container, _contents(container)) for container in containers]
+        self._held = [(container, _contents(container)) for container in containers if container]
+        self._empty = [container for container in containers if not container]  # most are a module's tables of hooks
 
     def restore(self) -> None:
+        for container in filter(None, self._empty):
+            container.clear()
         for container, before in self._held:
             now, half = _contents(container), len(before) // 2
             if len(now) == len(before) and all(map(operator.is_, now, before)):
@@ -225,7 +233,8 @@ def _held_by(model: nn.Module) -> Iterator[Any]:
         seen.add(id(value))
         yield value
         if isinstance(value, (*_CONTAINERS, tuple)):
-            pending.extend((part, depth) for part in (_contents(value) if len(value) <= _LONGEST_SEARCHED else ()))
+            if 0 < len(value) <= _LONGEST_SEARCHED:
+                pending += [(part, depth) for part in _contents(value) if type(part) not in _ATOMS]
         elif depth <= _DEEPEST_OBJECT and not isinstance(value, (Tensor, type)) and _is_plain_object(value):
             pending.append((vars(value), depth + 1))
 

@@ -13,7 +13,7 @@ from typing import Any
 _TODAYS_NAMES = {
     # Formats 1 and 2
     "surgery.convert:WithTail": "rewrites.convert:WithTail",
-    "surgery.freeze:Frozen": "rewrites.freeze:Frozen",
+    "surgery.freeze:Frozen": "stored:_Frozen",
     "surgery.rewrite:Entry": "analysis.report:Entry",
     "surgery.rewrite:Report": "analysis.report:Report",
     "surgery.traits:_blank": "stored:_blank",
@@ -26,8 +26,8 @@ _TODAYS_NAMES = {
     "surgery.convert:InWeightDtype": "rewrites.convert:InWeightDtype",
     "surgery.guards:RankCheck": "rewrites.guards:RankCheck",
     "surgery.interception:rebuild": "stored:_accelerated",
-    "surgery.paths.closing:ClosedMethod": "analysis.source.closing:ClosedMethod",
-    "surgery.paths.settings:Pinned": "analysis.source.settings:Pinned",
+    "surgery.paths.closing:ClosedMethod": "rewrites.closing:ClosedMethod",
+    "surgery.paths.settings:Pinned": "rewrites.settings:Pinned",
 }
 
 
@@ -58,15 +58,26 @@ class _FusesOnlyResiduals:
     """It marked a block written by hand, which now runs its own forward."""
 
 
+class _Frozen:
+    """Formats 1 and 2 marked a frozen module by this mixin."""
+
+
 def _blank(base: type, mixins: Any) -> Any:
-    module = _today("analysis.mixins:blank")(base, [m for m in mixins if m not in (_Accelerated, _FusesOnlyResiduals)])
+    module = _today("analysis.mixins:blank")(
+        base, [m for m in mixins if m not in (_Accelerated, _FusesOnlyResiduals, _Frozen)]
+    )
 
     def set_state(state: Any) -> None:
         del vars(module)["__setstate__"]
         module.__setstate__(state)
-        _today("acceleration.accelerate:accelerate_alone")(module)
+        if _Frozen in mixins:
+            _today("rewrites.freeze:hold")(module, state["training_when_unfrozen"], state["frozen_parameters"])
+        if _Accelerated in mixins:
+            _today("acceleration.accelerate:accelerate_alone")(module)
 
-    if _Accelerated in mixins:  # pickle looks this up on the instance, once the children are complete
+    if (
+        _Accelerated in mixins or _Frozen in mixins
+    ):  # pickle looks this up on the instance, once the children are complete
         vars(module)["__setstate__"] = set_state
     return module
 

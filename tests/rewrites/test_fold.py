@@ -36,8 +36,13 @@ def test_fold(build, norm, shape):
     model[1].weight.data[0] = 0
     expected = model(x)
     assert normkit.fold(model, (torch.randn(shape),)).changed == ["1"]
-    assert set(model.state_dict()) == {"0.weight", "0.bias"}
-    torch.testing.assert_close(model(x), expected)
+    assert set(dict(model.named_parameters())) == {"0.weight", "0.bias"}
+    original, folded = (normkit.Sequential(build(), norm(6), nn.ReLU()).eval() for _ in range(2))
+    normkit.fold(folded, (x,))
+    for other in (original, folded):
+        other.load_state_dict(pickle.loads(pickle.dumps(model)).state_dict())
+    for each in (model, original, folded):
+        torch.testing.assert_close(each(x), expected)
 
 
 def stores(m, x):

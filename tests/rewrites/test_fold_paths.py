@@ -512,7 +512,7 @@ def test_a_convolution_without_a_batch_axis():
 
 def test_a_trusted_example_leaves_no_guard():
     model = linear_stack()
-    assert normkit.fold(model, (X[0],), trust_example=True).changed and b"normkit" not in pickle.dumps(model)
+    assert normkit.fold(model, (X[0],), trust_example=True).changed and not model[1]._modules
     model[1] = nn.Identity()
 
 

@@ -189,8 +189,14 @@ def _run_norm(handlers: list[_Entry], module: Any, method: Any, /, *args: Any, *
         return _run_global_layer_norm(handlers, module, method, args[0])
     if has_own_running_formula(found) and not module.training and args and isinstance(args[0], Tensor):
         _offer(handlers, NormCall("custom", {"input": args[0], "training": False}))
-    with _InsideNorm(handlers, module._buffers.get("num_batches_tracked")):
-        return method(*args, **kwargs)
+    inside = _InsideNorm(handlers, module._buffers.get("num_batches_tracked"))  # under Dynamo, `as` would give None
+    with inside:
+        result = method(*args, **kwargs)
+    if isinstance(module, nn.SyncBatchNorm) and not inside.has_seen_norm:
+        raise ArgumentError(
+            f"{label(found)} synchronizes in a way that normkit.{handlers[0].block.name} cannot reach; convert it with normkit.sync"
+        )
+    return result
 
 
 def _synchronized(module: Any, x: Tensor, keywords: Any) -> Tensor:
@@ -259,9 +265,10 @@ class _InsideNorm(Watcher):
 
     def __init__(self, handlers: list[_Entry], counter: Tensor | None) -> None:
         super().__init__(counter)
-        self.handlers = handlers
+        self.handlers, self.has_seen_norm = handlers, False
 
     def on_norm(self, call: NormCall) -> None:
+        self.has_seen_norm = True
         if call.run is None:  # otherwise it belongs to a norm inside this one
             _offer(self.handlers, call)
             call.run = call.run or (None if call.mask is None else _with_mask)

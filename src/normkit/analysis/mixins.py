@@ -14,6 +14,8 @@ from torch.nn.utils import parametrize
 class Mixin:
     """A mixin that goes in front of a module's class."""
 
+    comes_last = False  # or else behind it, where it changes nothing but what `isinstance` says
+
     def __reduce_ex__(self, protocol: Any) -> Any:
         return blank, (original_class(self), mixins_of(self)), self.__getstate__()
 
@@ -28,7 +30,8 @@ def _subclass(base: type, mixins: tuple[type[Mixin], ...]) -> type:
     if not mixins:
         return base
     names = {"__module__": base.__module__, "__qualname__": base.__qualname__, "__doc__": base.__doc__}
-    return type(base)(base.__name__, (*mixins, base), {**names, "_derived_from": (base, mixins)})
+    bases = *[m for m in mixins if not m.comes_last], base, *[m for m in mixins if m.comes_last]
+    return type(base)(base.__name__, bases, {**names, "_derived_from": (base, mixins)})
 
 
 def original_class(module: Any) -> Any:

@@ -108,7 +108,8 @@ def loose_tensors(module: nn.Module, dependencies: Dependencies) -> tuple[str, .
 def _shallow_copy(module: nn.Module) -> nn.Module:
     copy = object.__new__(type(module))
     vars(copy).update(vars(module), _parameters=dict(module._parameters), _buffers=dict(module._buffers))
-    vars(copy).pop(CALL, None)
+    for name in (CALL, "named_modules"):  # which would lead back to the original
+        vars(copy).pop(name, None)
     copy._modules = {name: None if child is None else _shallow_copy(child) for name, child in module._modules.items()}
     return copy
 
@@ -172,8 +173,8 @@ class Recording(Watcher):
         operands, keywords = self.symbolic(args), {key: self.symbolic(value) for key, value in kwargs.items()}
         if name in _FIXED_FACTS or name in _SIZES:
             return self._answer(name, operands[0], function(*args, **kwargs))
-        if function is assertion and args[0] is True:
-            return None
+        if function is assertion and type(args[0]) is bool:
+            return function(*args, **kwargs)
         if name in ("__float__", "__bool__") and self._only_counts(operands[0]):
             return self._read_counter(operands[0], function(*args))
         if (torch.is_grad_enabled(), is_any_autocast_enabled()) != self._modes:

@@ -113,9 +113,16 @@ class RMSNorm(RowwiseLayer, NotALayerNorm, nn.RMSNorm):
             nn.init.zeros_(self.bias)
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, metadata: Any, *args: Any) -> None:
-        if self.has_bias and metadata.get("version", 1) < 2 and prefix + "weight" in state_dict:
-            state_dict.setdefault(prefix + "bias", torch.zeros_like(state_dict[prefix + "weight"]))
         super()._load_from_state_dict(state_dict, prefix, metadata, *args)
+        if (
+            self.has_bias
+            and metadata.get("version", 1) < 2
+            and prefix + "weight" in state_dict
+            and prefix + "bias" not in state_dict
+        ):
+            self.bias = nn.Parameter(torch.zeros_like(self.weight)) if self.bias.is_meta else self.bias
+            nn.init.zeros_(self.bias)
+            args[1][:] = [key for key in args[1] if key != prefix + "bias"]  # the missing keys
 
     def run(self, input: Tensor, keywords: Any) -> Any:
         weight, bias = affine_of(self) if self.has_bias else (parameter(self, "weight"), None)

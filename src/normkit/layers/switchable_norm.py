@@ -74,7 +74,7 @@ class _SwitchableNorm(TrackingLayer):
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, metadata: Any, *args: Any) -> None:
         """The authors' checkpoints, known by their weight of shape (1, C, ...), are converted as they load."""
         weight = state_dict.get(prefix + "weight")
-        if isinstance(weight, Tensor) and weight.dim() > 1:
+        if isinstance(weight, Tensor) and weight.dim() > 1 and prefix + "swapped_to" not in state_dict:
             if self.correction != 1:
                 args[-1].append(f"{prefix}weight has the authors' shape; their checkpoints need correction=1")
                 return

@@ -1,9 +1,12 @@
 """Replacing a weight that is computed for each call, as by weight or spectral norm, with a plain parameter."""
 
+import copy
 from collections.abc import Iterator
+from types import SimpleNamespace
 from typing import Any
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 from torch.nn.utils import parametrize
 from torch.nn.utils.spectral_norm import SpectralNorm as HookedSpectralNorm
 from torch.nn.utils.spectral_norm import SpectralNormLoadStateDictPreHook
@@ -37,6 +40,30 @@ def current_value(layer: Any, name: str) -> Any:
         if isinstance(hook, HOOKED_NORMS):
             hook(layer, ())
     return getattr(layer, name)
+
+
+class Recipe(nn.Module):
+    """How a layer's tensors were computed before `bake`, and from entries of which names. Pickles name this class."""
+
+    def __init__(self, layer: Any) -> None:
+        super().__init__()
+        self.hooks = [hook for _, hook in computations(layer) if isinstance(hook, HOOKED_NORMS)]
+        self.parametrizations = copy.deepcopy(getattr(layer, "parametrizations", nn.ModuleDict())).eval()
+        self.parametrizations.to("meta")  # the values come with each call
+
+    def baked(self, state: dict[str, Tensor]) -> dict[str, Tensor]:
+        """The entries of the plain layer, from those of the original."""
+        state = {key: value.detach().cpu() for key, value in state.items()}
+        for hook in self.hooks:
+            parts = SimpleNamespace(**state)
+            is_spectral = isinstance(hook, HookedSpectralNorm)
+            state = {key: value for key, value in state.items() if not key.startswith(f"{hook.name}_")}
+            state[hook.name] = hook.compute_weight(parts, *[False] * is_spectral)  # type: ignore[arg-type]
+        for name, steps in self.parametrizations.items():
+            prefix = f"parametrizations.{name}."
+            own = {key.removeprefix(prefix): state.pop(key) for key in list(state) if key.startswith(prefix)}
+            state[name] = torch.func.functional_call(steps, own)
+        return state
 
 
 def bake(layer: Any) -> None:

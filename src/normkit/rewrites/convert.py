@@ -1,6 +1,6 @@
 """Turning a norm into another layer in place, with the activation that it may hold."""
 
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable
 from typing import Any
 
 import torch
@@ -8,12 +8,14 @@ from torch import Tensor, nn
 from torch.nn.utils import parametrize
 
 from normkit.acceleration.interception import uninstall
-from normkit.analysis.mixins import Mixin, become, mixins_of, original_class
+from normkit.analysis.mixins import Mixin, add_mixin, become, mixins_of, original_class
 from normkit.analysis.recognize import Found, Norm, instance_forward, output_dtype
-from normkit.analysis.report import Report
+from normkit.internals import ConvolutionBase
 from normkit.layers.base import ChannelwiseLayer, is_unobserved
 from normkit.registry import METHODS, Site
-from normkit.rewrites.freeze import Frozen
+from normkit.rewrites import converters
+from normkit.rewrites.folded import Folded
+from normkit.rewrites.freeze import release_statistics
 from normkit.spec.activations import identify
 
 OFFLOADED = "it is offloaded; rewrite the model before offloading it"
@@ -40,6 +42,22 @@ class WithTail(Mixin):
         for piece in pieces:
             output = piece(output)
         return output
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)  # type: ignore[misc]
+        _pass_on_tail(self)
+
+
+def _pass_on_tail(module: Any) -> None:
+    converters.on_conversion(module, _inherit_tail)
+
+
+def _inherit_tail(old: Any, new: nn.Module) -> None:
+    """The converters hand on the children, and would then never call them."""
+    if isinstance(old, WithTail) and type(new).forward in (nn.SyncBatchNorm.forward, nn.BatchNorm2d.forward):
+        vars(new)["tail_names"] = old.tail_names
+        add_mixin(new, WithTail)
+        _pass_on_tail(new)
 
 
 class InWeightDtype(Mixin):
@@ -114,30 +132,28 @@ def convert(
     for name in ("forward", "has_bias", "dimensions", "takes_only_batches", "_shortcut"):
         vars(module).pop(name, None)
     vars(module).update({name: value for name, value in vars(template).items() if name not in _PLAIN_MODULE})
-    mixins = [*mixins, *{Frozen, InWeightDtype}.intersection(mixins_of(module))]
+    mixins = [*mixins, *{InWeightDtype}.intersection(mixins_of(module))]
     if tail:
         vars(module)["tail_names"] = tail
         mixins.append(WithTail)
+        _pass_on_tail(module)
     become(module, type(template), mixins)
 
 
 def remove(module: nn.Module, norm: Norm) -> None:
     """Leave nothing of the norm but what followed it."""
     tail = _named_tail(module, norm)
+    release_statistics(module)
     convert(module, Norm(norm.method), nn.Identity(), {})
     vars(module)["_modules"] = {name: module._modules[name] for name in tail}
-    for name in ("skipped_updates", "frozen_parameters"):
+    for name in ("skipped_updates", "frozen_parameters", "tail_names"):
         vars(module).pop(name, None)
-    become(module, nn.Sequential if tail else nn.Identity)
+    vars(module).update(num_features=norm.running_mean.numel(), eps=norm.eps, layers=[], lent_biases=[])  # type: ignore[union-attr]
+    become(module, Folded)
 
 
 def ensure_bias(layer: Any) -> None:
     """Give a linear or convolution layer a bias of zeros, if it has none."""
     if layer.bias is None:
-        outputs = layer.out_features if isinstance(layer, nn.Linear) else layer.out_channels
+        outputs = layer.out_channels if isinstance(layer, ConvolutionBase) else layer.weight.shape[0]
         layer.bias = nn.Parameter(next(layer.parameters()).new_zeros(outputs))
-
-
-def loading_note(model: nn.Module, report: Report) -> Iterator[str]:
-    if report.changed and hasattr(model, "save_pretrained"):
-        yield "from_pretrained builds the original layers, so what is saved from now on needs the same rewrite to load."

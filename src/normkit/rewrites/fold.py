@@ -1,34 +1,31 @@
-"""Merging eval-mode Batch Norm into the layer before it, and weight and spectral norm into their weights."""
+"""Merging eval-mode Batch Norm into the layers next to it, and weight and spectral norm into their weights."""
 
 import functools
-from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 from torch.nn.utils import parametrize
 
 from normkit.acceleration.accelerate import decelerate
 from normkit.analysis.checking import all_or_nothing, outputs_of, require_values, verify
 from normkit.analysis.dependencies import names_in_methods
-from normkit.analysis.recognize import Found, Norm, instance_forward
+from normkit.analysis.recognize import Found
 from normkit.analysis.report import Only, Report, selected_norms
-from normkit.analysis.source.closing import close, is_any_held
-from normkit.analysis.source.settings import pin, switches_of
 from normkit.errors import ArgumentError
 from normkit.ops.select import backend
-from normkit.registry import METHODS
-from normkit.rewrites.baking import HOOKED_NORMS, bake, computations, current_value, is_weight_norm
-from normkit.rewrites.convert import OFFLOADED, ensure_bias, loading_note, remove, why_not_convertible
-from normkit.rewrites.dataflow import Dataflow
+from normkit.rewrites import merging
+from normkit.rewrites.baking import Recipe, bake, computations, current_value, is_weight_norm
+from normkit.rewrites.candidates import IN_TRAINING, Candidates
+from normkit.rewrites.closing import close, forbid, is_any_held
+from normkit.rewrites.convert import OFFLOADED, ensure_bias, remove
+from normkit.rewrites.dataflow import Dataflow, is_layer
+from normkit.rewrites.folded import ROLES
 from normkit.rewrites.guards import hold_places, hold_ranks
-from normkit.rewrites.pairing import Members, Pairs, check_other_paths
-from normkit.state import LINEAR_LAYERS, Example, offloaded_modules, uncompiled, untouched, with_gradients_if_needed
-from normkit.weights.parametrization import Units
-
-_FOLDABLE = [name for name, method in METHODS.items() if method.is_affine_in_eval]
-_IN_TRAINING = "it is in training mode; call model.eval() first"
+from normkit.rewrites.merging import Merge
+from normkit.rewrites.pairing import Conditions, Link, Members, check_other_paths
+from normkit.rewrites.settings import pin, switches_of
+from normkit.state import Example, offloaded_modules, uncompiled, untouched, with_gradients_if_needed
 
 
 def fold(
@@ -39,10 +36,11 @@ def fold(
     only: Only = None,
     trust_example: bool = False,
 ) -> Report:
-    """Merge each eval-mode Batch Norm into the convolution or linear layer that feeds it, where that is exact.
+    """Merge each eval-mode Batch Norm into the layers that feed it, or the one that it feeds, where that is exact.
 
     Weights under weight norm, spectral norm or weight standardization become plain parameters. The example shows which
-    layer feeds which norm, and the model's source must show that this holds on its other paths too.
+    layer feeds which norm, and the model's source must show that this holds on its other paths too. The state dict
+    still fits the model as it was built.
 
     Args:
         model: Changed in place.
@@ -65,46 +63,76 @@ def fold(
         norms = [found for found in selected if found not in weight_norms]
         before, offloaded = outputs_of(model, example), offloaded_modules(model)
         flow = with_gradients_if_needed(functools.partial(_observe, model, example, {found.module for found in norms}))
-        owners = Counter(p.data_ptr() for module in model.modules() for p in module.parameters(recurse=False))
-        skip_reasons = {
-            found.module: _skip_reason_in_norm(found, offloaded)
-            or _skip_reason_in_flow(found.module, flow, owners, offloaded)
-            for found in norms
-        }
-        sources: Any = {
-            norm: flow.sources[norm][0] for norm, skip_reason in skip_reasons.items() if skip_reason is None
-        }
-        settings: Members = []
-        if sources and not trust_example:
-            pairs = {norm: source.output.layer for norm, source in sources.items()}
-            on_other_paths, settings, closed = check_other_paths(
-                model, pairs, functools.partial(_can_do_without, model, example)
-            )
-            skip_reasons |= on_other_paths
-            report.notes += _close(closed)
+        candidates = Candidates(model, flow, offloaded)
+        plans = {found.module: candidates.merges_for(found) for found in norms}
+        links = {norm: _link(plan) for norm, plan in plans.items() if not isinstance(plan, str)}
+        conditions = Conditions({}, [], [], [])
+        if links and not trust_example:
+            conditions = check_other_paths(model, links, functools.partial(_can_do_without, model, example))
+            plans |= conditions.skip_reasons
 
-        names, touched = {module: name for name, module in model.named_modules()}, []
-        folded: dict[nn.Module, nn.Module] = {}  # each norm's layer
+        names, folder = {module: name or "the model" for name, module in model.named_modules()}, _Folder(assign)
         for found in norms:
-            skip_reason, source = skip_reasons[found.module], sources.get(found.module)
-            if skip_reason is None and found.norm is not None:
-                skip_reason = _merge(source.output.layer, found.norm, source.channels, assign)
-                if skip_reason is None:
-                    settings += [] if trust_example else [(found.module, name) for name in switches_of(found.module)]
-                    remove(found.module, found.norm)
-                    touched.append(source.output.layer)
-                    folded[found.module] = source.output.layer
-            report.add(found, skip_reason is None, skip_reason or f"into {names[touched[-1]] or 'the model'}")
-        if not trust_example:
-            _guard(model, folded, flow)
+            plan, switches = plans[found.module], switches_of(found.module)
+            if isinstance(plan, str) or (plan := folder.merge(found, plan)) is not None:
+                report.add(found, False, plan)
+            else:
+                report.add(found, True, f"into {' and '.join(names[layer] for layer in links[found.module].layers)}")
+                conditions.settings.extend((found.module, name) for name in switches if not trust_example)
         for found in selected:
-            if found in weight_norms and found.module not in touched:
+            if found in weight_norms and found.module not in folder.originals:
                 if (skip_reason := _why_not_bakeable(model, found, offloaded)) is None:
-                    bake(found.module)
-                    touched.append(found.module)
+                    folder.bake(found.module)
                 report.add(found, skip_reason is None, skip_reason or "into a plain weight")
-        report.notes += [*_pin(settings), verify(model, example, before, touched), *loading_note(model, report)]
+        if not trust_example:
+            report.notes += _guard(model, folder.merges, flow, conditions)
+        merging.record(model, folder.merges, folder.originals, folder.keys, folder.recipes)
+        report.notes.append(verify(model, example, before, folder.originals.keys() - folder.keys.keys()))
     return report
+
+
+def _link(merges: list[Merge]) -> Link:
+    return Link(tuple(merge.layer for merge in merges), merges[0].norm_is_first)
+
+
+class _Folder:
+    """Changes the modules, and keeps what they held before."""
+
+    def __init__(self, assign: Callable[[Tensor, Tensor], None]) -> None:
+        self._assign = assign
+        self.merges: list[Merge] = []
+        self.originals: dict[nn.Module, dict[str, Tensor]] = {}
+        self.keys: dict[nn.Module, dict[str, str]] = {}
+        self.recipes: dict[nn.Module, Recipe] = {}
+
+    def bake(self, layer: nn.Module) -> None:
+        self.originals.setdefault(layer, dict(layer.state_dict()))
+        if any(computations(layer)):
+            self.recipes[layer] = Recipe(layer)
+            bake(layer)
+
+    def merge(self, found: Found, merges: list[Merge]) -> str | None:
+        """Gives the skip reason, if there is one."""
+        module, norm, results = found.module, found.norm, []
+        assert norm is not None
+        tensors = {role: getattr(norm, role) for role in ROLES}
+        for merge in merges:
+            old = current_value(merge.layer, "weight"), current_value(merge.layer, "bias")
+            results.append([values.to(old[0].dtype) for values in merge.applied(*old, tensors, norm.eps)])
+            if not all(values.isfinite().all() for values in results[-1]):
+                return f"the merged weights would not be finite in {str(old[0].dtype).removeprefix('torch.')}"
+        for (_, layer, _, _), (weight, bias) in zip(merges, results, strict=True):
+            self.bake(layer)
+            self._assign(layer.weight, weight)
+            if layer.bias is None:
+                layer.bias = nn.Parameter(bias.to(layer.weight), layer.weight.requires_grad)
+            else:
+                self._assign(layer.bias, bias)
+        own = {key: value for key, value in module.state_dict(keep_vars=True).items() if "." not in key}
+        self.keys[module] = {role: key for role in ROLES for key, value in own.items() if value is tensors[role]}
+        self.originals[module], self.merges = own, self.merges + merges
+        remove(module, norm)
+        return None
 
 
 def _observe(model: nn.Module, example: Example, norms: set[nn.Module]) -> Dataflow:
@@ -114,32 +142,29 @@ def _observe(model: nn.Module, example: Example, norms: set[nn.Module]) -> Dataf
         decelerate(model)
         for module in model.modules():
             # A stand-in shows whether the layer's forward would use the bias that folding gives it.
-            if isinstance(module, LINEAR_LAYERS) and module not in offloaded:
+            if is_layer(module) and module not in offloaded:
                 ensure_bias(module)
         with flow.watching(model, norms):
             _result = example.run(model)  # held, so that an output of the model counts as a use
     return flow
 
 
-def _guard(model: nn.Module, folded: Pairs, flow: Dataflow) -> None:
-    for norm, layer in folded.items():
-        if isinstance(layer, (nn.Linear, nn.Conv1d)):  # BatchNorm1d takes their output at two ranks
-            hold_ranks(norm, {source.rank for source in flow.sources[norm] if source is not None})
-    hold_places(model, folded)
-
-
-def _pin(settings: Members) -> list[str]:
-    """Gives the note for the report."""
-    for module, name in settings:
+def _guard(model: nn.Module, merges: list[Merge], flow: Dataflow, conditions: Conditions) -> Iterator[str]:
+    """Gives the notes for the report."""
+    layers = {merge.norm: merge.layer for merge in merges}
+    for norm, layer in layers.items():
+        if layer.weight.dim() <= 3:  # BatchNorm1d takes the output of these at two ranks
+            ranks = {output.rank for output in flow.outputs[norm]}
+            hold_ranks(norm, ranks)
+    hold_places(model, layers)
+    for module, name in conditions.settings:
         pin(module, name)
-    return [f"The fold relies on {_listed(settings)}, which can no longer be changed."] * bool(settings)
-
-
-def _close(methods: Members) -> list[str]:
-    """Gives the note for the report."""
-    for module, name in methods:
-        close(module, name)
-    return [f"{_listed(methods)} would part a folded pair, and can no longer be called."] * bool(methods)
+    if conditions.settings:
+        yield f"The fold relies on {_listed(conditions.settings)}, which can no longer be changed."
+    for method in conditions.closed:
+        close(*method, fuses=method in conditions.fusing)
+    if closed := [method for method in conditions.closed if method not in conditions.fusing]:
+        yield f"{_listed(closed)} would part a folded pair, and can no longer be called."
 
 
 def _listed(members: Members) -> str:
@@ -151,86 +176,13 @@ def _can_do_without(model: nn.Module, example: Example, methods: Members) -> boo
     if is_any_held(methods):
         return False
     with untouched(model):
-        _close(methods)
+        for module, name in methods:
+            forbid(module, name)
         try:
             outputs_of(model, example)
         except ArgumentError:
             return False
     return True
-
-
-def _has_hooks(module: nn.Module) -> bool:
-    before = [hook for hook in module._forward_pre_hooks.values() if not isinstance(hook, HOOKED_NORMS)]
-    return bool(before or module._forward_hooks or module._backward_hooks or instance_forward(module))
-
-
-def _skip_reason_in_norm(found: Found, offloaded: set[nn.Module]) -> str | None:
-    norm, module = found.norm, found.module
-    if norm is None:
-        return found.reason
-    is_untracked = norm.method == "instance" and not getattr(module, "track_running_stats", True)
-    if norm.method not in _FOLDABLE or norm.running_mean is None or norm.ignores_mode or is_untracked:
-        return "it takes its statistics from its input"
-    if (skip_reason := why_not_convertible(found, offloaded)) is not None:
-        return skip_reason
-    if module.training and not norm.is_fixed:
-        return _IN_TRAINING
-    variance: Any = norm.running_var
-    if not (norm.running_mean.isfinite().all() and variance.isfinite().all()):
-        return "its statistics are not finite; normkit.recalibrate mends them"
-    if (variance < 0).any() or (variance.cpu().double() + norm.eps <= 0).any():
-        return "its running variance is negative, or zero without an eps; normkit.recalibrate mends it"
-    return "it has hooks" if _has_hooks(module) else None
-
-
-def _skip_reason_in_flow(
-    norm: nn.Module, flow: Dataflow, owners: Counter[int], offloaded: set[nn.Module]
-) -> str | None:
-    sources = [source for source in flow.sources[norm] if source is not None]
-    if not flow.sources[norm]:
-        return "the example did not run it"
-    if len(sources) < len(flow.sources[norm]):
-        return "its input does not come straight from a convolution or linear layer"
-    layer, channels = sources[0].output.layer, sources[0].channels
-    if not offloaded.isdisjoint(layer.modules()):
-        return f"the layer before {OFFLOADED}"
-    if norm in flow.read_elsewhere or norm in flow.given_more:
-        return "other code uses its tensors, or passes it more than its input"
-    if any(source.output.layer is not layer for source in sources):
-        return "several layers feed it"
-    outputs = flow.outputs[layer]
-    if len(outputs) != flow.calls[layer] or any(output.readers != [norm] for output in outputs):
-        return "the output of the layer before it is also used elsewhere"
-    if channels is None or any(each.channels is None or not torch.equal(each.channels, channels) for each in sources):
-        return "it normalizes another axis than the one that the layer before it computes"
-    own = [p for p in layer.parameters() if all(p is not theirs for theirs in norm.parameters())]
-    if layer in flow.read_elsewhere or any(owners[parameter.data_ptr()] > 1 for parameter in own):
-        return "the layer before it shares its weights"
-    if layer.training and any(computations(layer)):
-        return "the layer before it computes its weight, and is in training mode; call model.eval() first"
-    return "the layer before it has hooks" if _has_hooks(layer) else None
-
-
-def _merge(layer: Any, norm: Norm, channels: Tensor, assign: Callable[[Tensor, Tensor], None]) -> str | None:
-    """`channels` holds the norm's channel for each unit of the layer. Gives the skip reason, if there is one."""
-
-    def of_units(tensor: Tensor | None, absent: float = 0.0) -> Any:
-        return absent if tensor is None else tensor.detach().cpu().double().flatten()[channels]
-
-    weight, old_bias = current_value(layer, "weight"), current_value(layer, "bias")
-    old_bias = 0.0 if old_bias is None else old_bias.cpu().double()
-    scale = of_units(norm.weight, 1.0) / (of_units(norm.running_var) + norm.eps).sqrt()
-    bias = ((old_bias - of_units(norm.running_mean)) * scale + of_units(norm.bias)).to(weight.dtype)
-    weight = Units.of(layer).scaled(weight.cpu().double(), scale).to(weight.dtype)
-    if not (weight.isfinite().all() and bias.isfinite().all()):
-        return f"the merged weights would not be finite in {str(weight.dtype).removeprefix('torch.')}"
-    bake(layer)
-    assign(layer.weight, weight)
-    if layer.bias is None:
-        layer.bias = nn.Parameter(bias.to(layer.weight), layer.weight.requires_grad)
-    else:
-        assign(layer.bias, bias)
-    return None
 
 
 def _weight_norms(model: nn.Module) -> Iterator[Found]:
@@ -248,7 +200,7 @@ def _why_not_bakeable(model: nn.Module, found: Found, offloaded: set[nn.Module])
     if not offloaded.isdisjoint(layer.modules()):
         return OFFLOADED
     if layer.training:
-        return _IN_TRAINING
+        return IN_TRAINING
     if not all(is_weight_norm(step) for _, step in steps):
         return "the layer has other parametrizations too"
     parts = {"parametrizations", *[f"{name}_{part}" for name, _ in steps for part in ("g", "u", "v", "orig")]}

@@ -1,76 +1,104 @@
 """Holding running statistics still."""
 
 import ast
-import functools
-import weakref
 from collections.abc import Iterator
-from typing import Any, Self
+from typing import Any
 
-import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from normkit.analysis.checking import all_or_nothing
 from normkit.analysis.dependencies import names_in_methods
 from normkit.analysis.functions import TORCH_NORMS
-from normkit.analysis.mixins import Mixin, add_mixin, remove_mixin
+from normkit.analysis.mixins import Mixin, add_mixin, original_forward, remove_mixin
 from normkit.analysis.recognize import Found, has_running_statistics
 from normkit.analysis.report import Only, Report, selected_norms
 from normkit.analysis.source.sources import definitions_of, methods_of
-from normkit.internals import BatchNormBase
+from normkit.errors import ArgumentError
+from normkit.layers.averaging import is_walked_by_averaging
+from normkit.rewrites import converters
 from normkit.state import offloaded_modules
 
 _FUNCTIONS = {norm.name for norm in TORCH_NORMS.values() if "running_mean" in norm.parameters}
 
 
-class Frozen(Mixin):
-    """Stays in eval mode, and remembers the mode that it was last asked for."""
+class Freeze:
+    """Holds a module in eval mode. Pickles name this class.
 
-    training: bool
+    Its methods stand on the instance, in front of the module's own, because quantization fuses by the exact class.
+    """
 
-    @torch.jit.ignore  # which also gives this method to the module that torch.jit.script makes
-    def train(self, mode: bool = True) -> Self:
-        if isinstance(self, Frozen):
-            super().train(mode)  # type: ignore[misc]
-        else:
-            nn.Module.train(self, mode)
-        self.training, self.training_when_unfrozen = False, mode
-        return self
+    METHODS = "train", "reset_running_stats", "named_modules", "__prepare_scriptable__"
+
+    def __init__(self, module: nn.Module) -> None:
+        self._module: Any = module
+        converters.on_conversion(module, _inherit_freeze)
+
+    def __reduce__(self) -> Any:
+        return Freeze, (self._module,)
+
+    def train(self, mode: bool = True) -> nn.Module:
+        module = self._module
+        _drop_scripted_form(module)
+        type(module).train(module, mode)
+        module.training, module.training_when_unfrozen = False, mode
+        return module
 
     def reset_running_stats(self) -> None:
-        """Ignored. Tools such as torch's `update_bn` would wipe the statistics and never refill them."""
+        """Ignored, since nothing would refill them."""
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)  # type: ignore[misc]
-        _frozen_modules().add(self)
+    def named_modules(self, *args: Any, **kwargs: Any) -> Iterator[tuple[str, nn.Module]]:
+        """Weight averaging would replace the statistics of every Batch Norm that it finds."""
+        module = self._module
+        for name, each in type(module).named_modules(module, *args, **kwargs):
+            if not (vars(each) is vars(module) and is_walked_by_averaging()):
+                yield name, each
 
-
-@functools.cache
-def _frozen_modules() -> "weakref.WeakSet[Any]":
-    """The sync converters of torch, timm and Lightning build a new layer, and give it the buffers of the old one."""
-    modules: weakref.WeakSet[Any] = weakref.WeakSet()
-
-    def inherit_freeze(new: nn.Module, name: str, buffer: Tensor | None) -> None:
-        if name == "running_mean" and buffer is not None and isinstance(new, BatchNormBase):
-            for old in list(modules):
-                is_conversion = isinstance(new, nn.SyncBatchNorm) or isinstance(old, nn.SyncBatchNorm)
-                if is_conversion and isinstance(old, Frozen) and old._buffers.get(name) is buffer:  # type: ignore[attr-defined]
-                    _hold(new, vars(old)["training_when_unfrozen"], vars(old)["frozen_parameters"])
-
-    nn.modules.module.register_module_buffer_registration_hook(inherit_freeze)
-    return modules
+    def __prepare_scriptable__(self) -> nn.Module:
+        module = self._module
+        if original_forward(module) is not nn.BatchNorm2d.forward or "tail_names" in vars(module):
+            raise ArgumentError(
+                f"TorchScript would lose the freeze of a {type(module).__name__}; script normkit.to_torch(model), or "
+                "unfreeze the model first"
+            )
+        add_mixin(module, _ForScripting)
+        return module
 
 
-def _hold(module: nn.Module, mode: bool, parameters: tuple[str, ...]) -> None:
-    if not isinstance(module, Frozen):
-        add_mixin(module, Frozen)
-        vars(module).update(training=False, training_when_unfrozen=mode, frozen_parameters=parameters)
-        _frozen_modules().add(module)
+class _ForScripting(Mixin):
+    """A scripted module keeps nothing but its forward, so there that must ignore the mode."""
+
+    def forward(self, input: Tensor) -> Tensor:
+        self._check_input_dim(input)  # type: ignore[attr-defined]
+        return F.batch_norm(input, self.running_mean, self.running_var, self.weight, self.bias, False, 0.0, self.eps)  # type: ignore[attr-defined]
+
+
+def _drop_scripted_form(module: nn.Module) -> None:
+    if isinstance(module, _ForScripting):
+        remove_mixin(module, _ForScripting)
+
+
+def is_frozen(module: nn.Module) -> bool:
+    return "training_when_unfrozen" in vars(module)
+
+
+def _inherit_freeze(old: nn.Module, new: nn.Module) -> None:
+    if is_frozen(old) and not is_frozen(new):
+        hold(new, vars(old)["training_when_unfrozen"], vars(old)["frozen_parameters"])
+
+
+def hold(module: nn.Module, mode: bool, parameters: tuple[str, ...]) -> None:
+    freeze = Freeze(module)
+    vars(module).update({name: getattr(freeze, name) for name in Freeze.METHODS})
+    vars(module).update(training=False, training_when_unfrozen=mode, frozen_parameters=parameters)
 
 
 def release_statistics(module: nn.Module) -> None:
     """Its weight and bias stay frozen, if they are."""
-    if isinstance(module, Frozen):
-        remove_mixin(module, Frozen)
+    if is_frozen(module):
+        _drop_scripted_form(module)
+        for name in Freeze.METHODS:
+            del vars(module)[name]
         module.training = vars(module).pop("training_when_unfrozen")
         if not vars(module)["frozen_parameters"]:
             del vars(module)["frozen_parameters"]
@@ -127,7 +155,8 @@ def freeze(model: nn.Module, only: Only = None, *, affine: bool = False) -> Repo
                 skip_reason = "its weight and bias are offloaded; freeze the model before offloading it"
             if skip_reason is None:
                 for each in (module, *parents):
-                    _hold(each, each.training, vars(each).get("frozen_parameters", ()))
+                    mode = vars(each).get("training_when_unfrozen", each.training)
+                    hold(each, mode, vars(each).get("frozen_parameters", ()))
                 trained = {name: p for name, p in module.named_parameters() if affine and p.requires_grad}
                 vars(module)["frozen_parameters"] += tuple(trained)
                 fixed += trained.values()
@@ -169,7 +198,7 @@ def unfreeze(model: nn.Module, only: Only = None) -> Report:
     with all_or_nothing(model):
         borrowers = list(_borrowers(model))
         for found in list(selected_norms(model, only, report)):
-            was_frozen = isinstance(found.module, Frozen) or "frozen_parameters" in vars(found.module)
+            was_frozen = is_frozen(found.module) or "frozen_parameters" in vars(found.module)
             parents = [parent for parent in borrowers if found.module in parent.modules()]
             for module in (found.module, *parents) if was_frozen else ():
                 release_statistics(module)

@@ -9,11 +9,11 @@ from torch import Tensor, nn
 from normkit.errors import ArgumentError
 
 # Both hold the layer's name as a plain string, so that a pickle needs nothing for them.
-_NORM_MARK, _LAYER_MARK = "folded_into", "holds_folded_norm"
+NORM_MARK, LAYER_MARK = "folded_into", "holds_folded_norm"
 
 
 class RankCheck(nn.Identity):
-    """Stands for a norm that was folded into a linear layer or a Conv1d. At another rank the two would differ in axis.
+    """Part of a norm that was folded into a linear layer or a Conv1d. At another rank the two would differ in axis.
 
     Pickles name this class. Its forward can be scripted, and adds nothing to an exported graph.
     """
@@ -32,12 +32,8 @@ class RankCheck(nn.Identity):
         return input
 
 
-def hold_ranks(removed: nn.Module, ranks: set[int]) -> None:
-    """`removed` is what is left of a norm: an `nn.Identity`, or an `nn.Sequential` of its activations."""
-    if isinstance(removed, nn.Sequential):
-        vars(removed)["_modules"] = {"rank_check": (check := RankCheck().train(removed.training)), **removed._modules}
-    else:
-        removed.__class__, check = RankCheck, removed  # type: ignore[assignment]
+def hold_ranks(folded: nn.Module, ranks: set[int]) -> None:
+    vars(folded)["_modules"] = {"rank_check": (check := RankCheck().train(folded.training)), **folded._modules}
     check.ranks = tuple(sorted(ranks))
 
 
@@ -47,8 +43,8 @@ def hold_places(model: nn.Module, layers: Mapping[nn.Module, nn.Module]) -> None
     for module in names:
         inside = dict.fromkeys(module.modules())
         for layer in (layers[each] for each in inside if each in layers and layers[each] not in inside):
-            vars(layer)[_LAYER_MARK] = names[layer] or "the model"
-            vars(module).setdefault(_NORM_MARK, vars(layer)[_LAYER_MARK])
+            vars(layer)[LAYER_MARK] = names[layer] or "the model"
+            vars(module).setdefault(NORM_MARK, vars(layer)[LAYER_MARK])
             _watch_replacements()
 
 
@@ -61,16 +57,16 @@ def _watch_replacements() -> None:
 def _refuse_replacement(parent: nn.Module, name: str, new: nn.Module | None) -> None:
     """A copy, or a wrapper around it, may take a folded norm's place. So may anything, once its layer has gone."""
     old = parent._modules.get(name)
-    layer = getattr(old, _NORM_MARK, None)
-    if isinstance(layer, str) and not _holds(new, _NORM_MARK, layer):
+    layer = getattr(old, NORM_MARK, None)
+    if isinstance(layer, str) and not _holds(new, NORM_MARK, layer):
         raise ArgumentError(
             f"{type(parent).__name__}.{name} cannot be replaced after normkit.fold, since its norm would go on working "
             f"inside {layer}; replace it before folding, or leave that norm out with only="
         )
-    if isinstance(layer := getattr(old, _LAYER_MARK, None), str) and not _holds(new, _LAYER_MARK, layer):
+    if isinstance(layer := getattr(old, LAYER_MARK, None), str) and not _holds(new, LAYER_MARK, layer):
         for module in parent.modules():
-            if vars(module).get(_NORM_MARK) == layer:
-                del vars(module)[_NORM_MARK]
+            if vars(module).get(NORM_MARK) == layer:
+                del vars(module)[NORM_MARK]
 
 
 def _holds(module: nn.Module | None, mark: str, layer: str) -> bool:

@@ -1,4 +1,4 @@
-"""Proving that a norm and the layer before it go together on every path through a model's code."""
+"""Proving that a norm and the layers next to it go together on every path through a model's code."""
 
 import functools
 import itertools
@@ -9,20 +9,31 @@ from torch import nn
 
 from normkit.analysis.source.events import Event, Place
 from normkit.analysis.source.functions import REACHING_IN
-from normkit.analysis.source.settings import can_be_pinned, is_structural, switches_of
 from normkit.analysis.source.survey import Survey
 from normkit.analysis.source.values import Output
+from normkit.rewrites.requirements import fusing_methods
+from normkit.rewrites.settings import can_be_pinned, is_structural, switches_of
 
-Pairs = Mapping[nn.Module, nn.Module]  # each norm's layer
 Members = list[tuple[nn.Module, str]]
+
+
+class Link(NamedTuple):
+    """The layers that feed a norm, or the one that it feeds."""
+
+    layers: tuple[nn.Module, ...]
+    norm_is_first: bool = False
+
+
+Pairs = Mapping[nn.Module, Link]  # by the norm
 
 _UNCHECKED = "so its other paths cannot be checked; see trust_example="
 
 
-class Verdict(NamedTuple):
-    obstacles: dict[nn.Module, str]  # why norms may part from their layers
+class Conditions(NamedTuple):
+    skip_reasons: dict[nn.Module, str]  # why norms may part from their layers
     settings: Members  # the attributes that must stay as they are, for the rest not to
-    closed: Members  # and the methods that must not be called
+    closed: Members  # the methods that must not be called
+    fusing: Members  # those among them that merge norms themselves
 
 
 class _Obstacle(NamedTuple):
@@ -36,7 +47,7 @@ class _Obstacle(NamedTuple):
 _Obstacles = dict[nn.Module, _Obstacle]
 
 
-def check_other_paths(model: nn.Module, pairs: Pairs, can_do_without: Callable[[Members], bool]) -> Verdict:
+def check_other_paths(model: nn.Module, pairs: Pairs, can_do_without: Callable[[Members], bool]) -> Conditions:
     """`can_do_without` tells whether those methods may be closed."""
 
     def survey_of(norms: Collection[nn.Module], loose: Collection[str] = ()) -> Survey:
@@ -45,17 +56,22 @@ def check_other_paths(model: nn.Module, pairs: Pairs, can_do_without: Callable[[
         def is_fixed(module: nn.Module, name: str) -> bool:
             return name not in loose and is_structural(module, name, first.stored)
 
-        return Survey(model, [pairs[norm] for norm in norms], norms, is_fixed, closed)
+        return Survey(model, layers_of(norms), norms, is_fixed, closed, feeding)
 
-    first = Survey(model, pairs.values(), pairs)
+    def layers_of(norms: Collection[nn.Module]) -> list[nn.Module]:
+        return [layer for norm in norms for layer in pairs[norm].layers]
+
+    feeding = [norm for norm, link in pairs.items() if link.norm_is_first]
+    first = Survey(model, layers_of(pairs), pairs, feeding_norms=feeding)
+    fusing = [method for norm in pairs for method in fusing_methods(first, norm)]
     obstacles, closed = _close_side_methods(first, pairs, [], can_do_without)
     settings: Members = []
     if obstacles:
         apart = {norm: pairs[norm] for norm in obstacles}
         obstacles, closed = _close_side_methods(survey := survey_of(apart), apart, closed, can_do_without)
-        if freed := {norm: layer for norm, layer in apart.items() if norm not in obstacles}:
+        if freed := {norm: link for norm, link in apart.items() if norm not in obstacles}:
             settings = _needed_settings(survey, freed, functools.partial(survey_of, freed))
-    return Verdict({norm: str(obstacle) for norm, obstacle in obstacles.items()}, settings, closed)
+    return Conditions({norm: str(obstacle) for norm, obstacle in obstacles.items()}, settings, closed, fusing)
 
 
 def _close_side_methods(
@@ -100,46 +116,49 @@ def _needed_settings(survey: Survey, pairs: Pairs, survey_without: Callable[[set
 
 def _obstacles(survey: Survey, pairs: Pairs) -> _Obstacles:
     """The first of each norm's."""
-    return {norm: found for norm, layer in pairs.items() if (found := next(_obstacles_to(survey, layer, norm), None))}
+    return {norm: found for norm, link in pairs.items() if (found := next(_obstacles_to(survey, link, norm), None))}
 
 
-def _obstacles_to(survey: Survey, layer: nn.Module, norm: nn.Module) -> Iterator[_Obstacle]:
-    for reason, _ in survey.events(Event.UNREAD, layer, norm):
+def _obstacles_to(survey: Survey, link: Link, norm: nn.Module) -> Iterator[_Obstacle]:
+    layers, side = link.layers, "after" if link.norm_is_first else "before"
+    for reason, _ in survey.events(Event.UNREAD, *layers, norm):
         yield _Obstacle(f"{reason}, {_UNCHECKED}")
     for name in switches_of(norm):
         if not can_be_pinned(norm, name):
             yield _Obstacle(f"its forward depends on its {name}, which may change; see trust_example=")
-    yield from _in_the_flow(survey, layer, norm)
-    for name, place in survey.events(Event.READ, layer):
-        yield _Obstacle(f"other code uses the {name} of the layer before it", place)
+    for name, place in survey.events(Event.KEYWORD, norm):
+        yield _Obstacle(f"on another path it is called with {name}=", place)
+    yield from _in_the_flow(survey, (norm,), layers[0]) if link.norm_is_first else _in_the_flow(survey, layers, norm)
+    for name, place in survey.events(Event.READ, *layers):
+        yield _Obstacle(f"other code uses the {name} of the layer {side} it", place)
     for name, place in survey.events(Event.READ, norm):
         if name in REACHING_IN or not (name in vars(norm) or name in norm._modules or hasattr(nn.Module, name)):
             yield _Obstacle(f"other code uses its {name}", place)
     for kinds, place in survey.events(Event.CLASS_TEST, norm):
-        if not issubclass(nn.Identity, kinds):
+        if not issubclass(nn.Sequential, kinds):
             yield _Obstacle("other code asks for its class", place)
     for _, place in survey.events(Event.RESET, norm):
         yield _Obstacle("other code changes its mode or its eps", place)
-    for _, place in survey.events(Event.DISPLACEMENT, layer, norm):
+    for _, place in survey.events(Event.DISPLACEMENT, *layers, norm):
         yield _Obstacle("other code changes which modules stand in its place, or beside it", place)
-    for function, place in survey.events(Event.RENEWAL, layer):
+    for function, place in survey.events(Event.RENEWAL, *layers):
         if function not in dict(survey.events(Event.RENEWAL, norm)):
-            yield _Obstacle("other code replaces the layer before it", place)
+            yield _Obstacle(f"other code replaces the layer {side} it", place)
 
 
-def _in_the_flow(survey: Survey, layer: nn.Module, norm: nn.Module) -> Iterator[_Obstacle]:
-    for name, place in survey.events(Event.KEYWORD, norm):
-        yield _Obstacle(f"on another path it is called with {name}=", place)
+def _in_the_flow(survey: Survey, sources: tuple[nn.Module, ...], reader: nn.Module) -> Iterator[_Obstacle]:
+    """Can the reader get anything else, or the output of a source reach anything but the reader?"""
     ways = set()
-    for given, place in survey.events(Event.FEED, norm):
-        if isinstance(given, Output) and given.layer is layer:
-            ways.add(given.reshapes)
-        elif survey.is_whole_path(place.entry, layer, norm):
-            yield _Obstacle("on another path it may get another input", place)
-    for reader, place in survey.events(Event.USE, layer):
-        if reader is not norm and (reader is not None or survey.is_whole_path(place.entry, layer, norm)):
-            yield _Obstacle("on another path the output of the layer before it may be used without it", place)
-    if len(ways) > 1:
+    for given, place in survey.events(Event.FEED, reader):
+        if isinstance(given, Output) and given.layer in sources:
+            ways.add((given.layer, given.reshapes))
+        elif survey.is_whole_path(place.entry, sources[0], reader):
+            yield _Obstacle("on another path the second of the two may get another input", place)
+    for source in sources:
+        for other, place in survey.events(Event.USE, source):
+            if other is not reader and (other is not None or survey.is_whole_path(place.entry, source, reader)):
+                yield _Obstacle("on another path the output of the first of the two may be used alone", place)
+    if len(ways) > len(sources):
         yield _Obstacle("on another path its input may be reshaped in another way")
-    if not ways and not (survey.events(Event.STRAIGHT, layer) and survey.events(Event.STRAIGHT, norm)):
+    if len(ways) < len(sources) and not all(survey.events(Event.STRAIGHT, each) for each in (*sources, reader)):
         yield _Obstacle(f"the code that calls it could not be followed, {_UNCHECKED}")

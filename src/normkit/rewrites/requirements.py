@@ -10,11 +10,11 @@ from torch import Tensor, nn
 from normkit.analysis.dependencies import names_in_methods
 from normkit.analysis.recognize import Found
 from normkit.analysis.source.events import Event
-from normkit.analysis.source.settings import is_structural, switches_of
 from normkit.analysis.source.survey import Survey
 from normkit.analysis.source.values import Data, shape_of
 from normkit.internals import ConvolutionBase
 from normkit.layers.base import ChannelwiseLayer
+from normkit.rewrites.settings import is_structural, switches_of
 from normkit.state import Example, untouched, with_gradients_if_needed
 
 _RANK_SUFFIXES = ("1d", "2d", "3d")
@@ -28,7 +28,7 @@ def rank_of_class(module: nn.Module) -> int | None:
     return next((int(kind.__name__[-2]) for kind in kinds if kind.__name__.endswith(_RANK_SUFFIXES)), None)
 
 
-def _fusing_methods(survey: Survey, norm: nn.Module) -> set[tuple[nn.Module, str]]:
+def fusing_methods(survey: Survey, norm: nn.Module) -> set[tuple[nn.Module, str]]:
     reads = defaultdict(set)
     for name, place in survey.events(Event.READ, norm):
         reads[place.entry, place.side_method].add(name)
@@ -39,7 +39,7 @@ class Requirements:
     def __init__(self, model: nn.Module, norms: Collection[nn.Module], example: Example | None = None) -> None:
         self._model, self._survey = model, Survey(model, (), norms)
         fusing: set[tuple[nn.Module, str]] = set()  # these would rule out every swap in a RepVGG
-        while more := {method for norm in norms for method in _fusing_methods(self._survey, norm)}:
+        while more := {method for norm in norms for method in fusing_methods(self._survey, norm)}:
             self._survey.leave_out(fusing := fusing | more)
         self._shapes: dict[nn.Module, list[tuple[int, ...]]] = defaultdict(list)  # of the example's calls
         if example is not None:

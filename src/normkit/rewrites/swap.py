@@ -1,8 +1,11 @@
 """Replacing one method with another."""
 
 import dataclasses
+import functools
 import math
-from collections import Counter
+import os
+import re
+from collections import Counter, defaultdict
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -10,13 +13,16 @@ import torch
 from torch import Tensor, nn
 
 from normkit.analysis.checking import all_or_nothing, outputs_of, require_values
-from normkit.analysis.recognize import Found, Norm, output_dtype
+from normkit.analysis.mixins import Mixin, add_mixin
+from normkit.analysis.recognize import Found, Norm, find_norms, output_dtype
 from normkit.analysis.report import Only, Report, selected_norms
 from normkit.errors import ArgumentError, RewriteError
 from normkit.layers.encoder import leave_fast_path
 from normkit.layers.rowwise import RMSNorm
-from normkit.registry import METHODS, Site, names_with_weight_along
-from normkit.rewrites.convert import STATISTICS, InWeightDtype, convert, loading_note, why_not_convertible
+from normkit.registry import METHODS, Site, method_of, names_with_weight_along
+from normkit.rewrites import labels
+from normkit.rewrites.checkpoints import load_whole, read_state_dict
+from normkit.rewrites.convert import STATISTICS, InWeightDtype, convert, why_not_convertible
 from normkit.rewrites.freeze import release_statistics
 from normkit.rewrites.requirements import Requirements, rank_of_class
 from normkit.spec import checks
@@ -70,8 +76,21 @@ def swap(
     checks.integer("groups", groups)
     checks.integer("ghost_size", ghost_size)
 
-    report = Report("swapped")
     example = None if example_inputs is None and kwargs is None else Example.of(example_inputs, kwargs)
+    return _swap(model, source, target, only, groups, ghost_size, example)
+
+
+def _swap(
+    model: nn.Module,
+    source: str,
+    target: str,
+    only: Only,
+    groups: int = 32,
+    ghost_size: int = 32,
+    example: Example | None = None,
+    is_known_to_fit: bool = False,
+) -> Report:
+    report, is_rowwise = Report("swapped"), not {source, target} <= set(_PER_CHANNEL)
     with all_or_nothing(model) as assign, uncompiled():
         if example is not None:
             require_values(model)
@@ -83,13 +102,35 @@ def swap(
         requirements = Requirements(
             model, [module for module, skip_reason in skip_reasons.items() if skip_reason is None], example
         )
-        swapper, before = _Swapper(model, requirements, assign, groups, ghost_size), list(model.parameters())
+        swapper, before = (
+            _Swapper(model, requirements, assign, groups, ghost_size, is_known_to_fit),
+            list(model.parameters()),
+        )
         for found in norms:
+            was_layer_norm = isinstance(found.module, nn.LayerNorm)
             skip_reason = skip_reasons[found.module] or swapper.swap(found, target, is_rowwise)
+            if was_layer_norm and not isinstance(found.module, nn.LayerNorm):
+                report.notes += _exempt_from_decay(model, found, report)
             now = f"now {type(found.module).__name__}({found.module.extra_repr().split(', eps')[0]})"
             report.add(found, skip_reason is None, skip_reason or now)
+        swapped = {*map(model.get_submodule, report.changed)}
         if is_rowwise:
-            _leave_fast_paths(model, {*map(model.get_submodule, report.changed)})
+            _leave_fast_paths(model, swapped)
+        _stop_fusing(
+            model, {found.module for found in norms if found.module in swapped and found.norm.running_mean is not None}
+        )  # type: ignore[union-attr]
+        for module in model.modules() if swapped else ():
+            inside = (
+                [each for each in module.modules() if each in swapped]
+                if hasattr(type(module), "save_pretrained")
+                else []
+            )
+            if (
+                inside
+                and swapper.with_weights.isdisjoint(inside)
+                and not any(map(_has_labelled_weight, set(module.modules()) - swapped))
+            ):
+                vars(module)["save_pretrained"] = labels.refuse_saving
         if example is not None:
             try:
                 outputs_of(model, example)
@@ -99,10 +140,90 @@ def swap(
                 ) from error
     if report.changed:
         report.notes.append("The model now computes another function and needs fine-tuning.")
+        report.notes.append("What it saves from now on loads with normkit.load_swapped, and not with from_pretrained.")
         if not {*map(id, model.parameters())} <= {*map(id, before)}:
             report.notes.append("Add the new parameters to the optimizer.")
-    report.notes += loading_note(model, report)
     return report
+
+
+def load_swapped(model: nn.Module, state_dict: Mapping[str, Tensor] | str | os.PathLike[str]) -> Report:
+    """Repeat the swaps that a checkpoint was saved after, and load it.
+
+    Args:
+        model: As it was built, or swapped already. It is changed in place.
+        state_dict: Or the path of a file that `torch.save` or safetensors wrote, or of a folder from `save_pretrained`.
+            One that an older normkit saved does not name its swaps, so the model must have had them.
+
+    Example:
+        >>> trained, fresh = torch.nn.LayerNorm(8), torch.nn.LayerNorm(8)
+        >>> report = normkit.swap(trained, "layer", "rms")
+        >>> normkit.load_swapped(fresh, trained.state_dict()).changed
+        ['']
+    """
+    state, report = read_state_dict(state_dict), Report("swapped")
+    with all_or_nothing(model):
+        wanted: dict[tuple[str, str], set[str]] = defaultdict(set)
+        for found in map(_as_rms, find_norms(model)):
+            key, own = f"{found.name}.{labels.LABEL}".lstrip("."), vars(found.module).get(labels.LABEL)
+            if (
+                own is not None
+                and key not in state
+                and any(name.startswith(key.removesuffix(labels.LABEL)) for name in state)
+            ):
+                state[key] = own
+            if (
+                key in state
+                and found.norm is not None
+                and (own is None or labels.decoded(own) != labels.decoded(state[key]))
+            ):
+                wanted[found.norm.method, labels.decoded(state[key])].add(found.name)
+        for (source, text), names in wanted.items():
+            target, _, size = text.partition(" ")
+            source, target = ("rms", "layer") if source == target == "channel" else (source, target)
+            sizes: Any = {"groups" if target == "group" else "ghost_size": int(size)} if size else {}
+            done = _swap(model, source, target, names.__contains__, is_known_to_fit=True, **sizes)
+            report.entries += [entry for entry in done if entry.layer in names]
+        load_whole(model, state)
+    return report
+
+
+def _has_labelled_weight(module: nn.Module) -> bool:
+    return labels.LABEL in vars(module) and module._parameters.get("weight") is not None
+
+
+class InPlaceOfLayerNorm(Mixin, nn.LayerNorm):
+    """Trainer exempts a norm from weight decay by this class, unless its name says "norm". Pickles name it."""
+
+    comes_last = True
+
+
+def _exempt_from_decay(model: nn.Module, found: Found, report: Report) -> list[str]:
+    if re.search(r"(?i)(layer|rms|_|\b)norm\b", found.name) is None and any(
+        hasattr(each, "save_pretrained") for each in model.modules()
+    ):
+        add_mixin(found.module, InPlaceOfLayerNorm)
+        return []
+    note = "Code that exempts nn.LayerNorm from weight decay must now name the new class too."
+    return [note] * (note not in report.notes and not hasattr(model, "save_pretrained"))
+
+
+def _stop_fusing(model: nn.Module, had_statistics: set[nn.Module]) -> None:
+    """A library's `fuse()`, which YOLO calls before it predicts, would ask the new norms for running statistics."""
+    unfusable = {
+        norm
+        for norm in had_statistics
+        if not getattr(method_of(norm), "is_affine_in_eval", False) or norm.running_mean is None
+    }
+    holder = next(
+        (m for m in model.modules() if hasattr(type(m), "fuse") and not unfusable.isdisjoint(m.modules())), None
+    )
+    if holder is not None and hasattr(type(holder), "is_fused"):
+        vars(holder)["fuse"] = functools.partial(_unchanged, holder)
+
+
+def _unchanged(model: nn.Module, *args: Any, **kwargs: Any) -> nn.Module:
+    """Pickles name this function."""
+    return model
 
 
 def _leave_fast_paths(model: nn.Module, swapped: set[nn.Module]) -> None:
@@ -151,11 +272,14 @@ class _Swapper:
         assign: Callable[[Tensor, Tensor], None],
         groups: int,
         ghost_size: int,
+        is_known_to_fit: bool,
     ) -> None:
+        self.is_known_to_fit = is_known_to_fit
         self._requirements, self._assign, self._groups, self._ghost_size = requirements, assign, groups, ghost_size
         self._owners = Counter(id(p) for module in model.modules() for p in module.parameters(recurse=False))
         floats = (tensor for tensor in model.parameters() if tensor.is_floating_point())
         self._reference = next(floats, None)
+        self.with_weights: set[nn.Module] = set()  # those that had a tensor named "weight" before, and have one now
 
     def swap(self, found: Found, target: str, is_rowwise: bool) -> str | None:
         """Gives the skip reason, if there is one."""
@@ -166,7 +290,11 @@ class _Swapper:
         width = self._row(found) if is_rowwise else _channels(found)
         if width is None:
             return "its width is unknown" + "; example_inputs= would tell" * is_rowwise
-        if target in _OVER_THE_POSITIONS and (skip_reason := self._requirements.lack_of_space(module)):
+        if (
+            target in _OVER_THE_POSITIONS
+            and not self.is_known_to_fit
+            and (skip_reason := self._requirements.lack_of_space(module))
+        ):
             return skip_reason
         template = self._template(found, target, width, is_rowwise)
         if skip_reason := self._requirements.unmet_by(found, template):
@@ -183,7 +311,18 @@ class _Swapper:
             vars(module)["frozen_parameters"] = tuple(
                 roles.get(name, name) for name in vars(module)["frozen_parameters"]
             )
+        source, version = _described(norm.method, module, norm.num_groups), module._version
+        if "weight" in kept and getattr(module, "weight", None) is norm.weight:
+            self.with_weights.add(module)
         convert(module, norm, template, kept, [InWeightDtype] * follows_weight)
+        text = _described(method_of(template).name, template, getattr(template, "num_groups", None))  # type: ignore[union-attr]
+        labels.label(
+            module,
+            text,
+            source + "*" * (norm.method == "channel" and not norm.is_centred),
+            norm.unit_offset or norm.factor != 1,
+            version,
+        )
         return None
 
     def _row(self, found: Found) -> Any:
@@ -252,6 +391,11 @@ class _Swapper:
                 weight = nn.Parameter(weight.data, weight.requires_grad)
             self._assign(weight, (weight + norm.unit_offset) * norm.factor)
         return weight
+
+
+def _described(method: str, module: nn.Module, groups: int | None) -> str:
+    size = groups if method == "group" else getattr(module, "ghost_size", None) if method == "ghost-batch" else None
+    return method if size is None else f"{method} {size}"
 
 
 def _channels(found: Found) -> Any:

@@ -11,7 +11,7 @@ from normkit.analysis.report import Only, Report, selected_norms
 from normkit.internals import BatchNormBase
 from normkit.layers.batch_norm import SyncBatchNorm
 from normkit.rewrites.convert import STATISTICS, convert, why_not_convertible
-from normkit.rewrites.requirements import Requirements
+from normkit.rewrites.requirements import Requirements, rank_of_class
 from normkit.state import offloaded_modules
 
 
@@ -61,5 +61,6 @@ def _synchronize(found: Found, process_group: Any, requirements: Requirements) -
     template = SyncBatchNorm(module.num_features, *options, device=device)
     skip_reason = requirements.unmet_by(found, template)
     if skip_reason is None:
+        vars(module)["rank_before_sync"] = rank_of_class(module)  # for `to_torch`
         convert(module, norm, template, {name: getattr(module, name) for name in ("weight", "bias", *STATISTICS)})
     return skip_reason

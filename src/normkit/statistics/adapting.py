@@ -15,7 +15,7 @@ from normkit.errors import ArgumentError
 from normkit.ops.pooled import pool_and_apply, with_arguments
 from normkit.reference.moments import Moments, inverse_root
 from normkit.reference.pooled import Pooling
-from normkit.rewrites.freeze import Frozen, tracks_statistics
+from normkit.rewrites.freeze import is_frozen, tracks_statistics
 from normkit.spec import checks
 from normkit.state import require_module
 from normkit.statistics.pooling import pooled
@@ -42,7 +42,7 @@ def adapting(model: nn.Module, prior: float = 16, only: Only = None) -> Iterator
     require_module(model)
     checks.number("prior", prior)
     norms = selected_norms(model, only, Report("adapted"))
-    tracking = [found for found in norms if tracks_statistics(found) and not isinstance(found.module, Frozen)]
+    tracking = [found for found in norms if tracks_statistics(found) and not is_frozen(found.module)]
     if not tracking:
         where = "model" if only is None else "selection"
         raise ArgumentError(f"found no norm in the {where} that has running statistics and is not frozen")

@@ -16,7 +16,7 @@ from normkit.analysis.checking import all_or_nothing, require_values
 from normkit.analysis.recognize import Found
 from normkit.analysis.report import Only, Report, selected_norms
 from normkit.errors import ArgumentError
-from normkit.rewrites.freeze import Frozen, tracks_statistics
+from normkit.rewrites.freeze import is_frozen, tracks_statistics
 from normkit.spec import checks
 from normkit.state import offloaded_in_groups, uncompiled, untouched, unwrapped
 from normkit.statistics.batches import Feeder, Replay
@@ -114,7 +114,7 @@ def _skip_reason(found: Found, is_training: bool, in_groups: set[nn.Module]) -> 
         return "its track_running_stats is off"
     if found.module in in_groups or any(buffer.is_meta for buffer in found.module.buffers(recurse=False)):
         return "its statistics are offloaded; offload the model without its buffers, or afterwards"
-    if isinstance(found.module, Frozen):
+    if is_frozen(found.module):
         return "it is frozen"
     return "it is held in eval mode inside a training model" if is_training and not found.module.training else None
 
@@ -144,7 +144,8 @@ def _sweep_until_settled(
         for number in range(1, sweeps + 1):
             count = 0
             with progress(f"recalibrate, sweep {number}", size, show_progress) as begin:
-                for count, batch in enumerate(batches.read(again=number < sweeps), 1):
+                for batch in batches.read(again=number < sweeps):
+                    count += 1
                     begin("")
                     if not active:
                         return Sweep({}, Counter(), Counter(), Counter([None]))

@@ -34,7 +34,8 @@ def _rows(node: Node, given: dict[str, Any]) -> Match | None:
 def _unit_length(node: Node, given: dict[str, Any]) -> Match | None:
     if number(given["p"]) != 2 or type(given["dim"]) is not int:
         return None
-    return along_axes(given["input"], node, [given["dim"]], "clamped_length", real(given["eps"]))
+    found = along_axes(given["input"], node, [given["dim"]], "clamped_length", real(given["eps"]))
+    return found and dataclasses.replace(found, unrounded=frozenset([example(node).dtype]))  # torch rounds the length
 
 
 def _groups(node: Node, given: dict[str, Any]) -> Match:

@@ -9,6 +9,4 @@ functions.py    the functions and methods of Python and torch that pass modules 
 events.py       what can happen to a layer or a norm, and where
 attributes.py   the attributes of real objects as values
 survey.py       the ways into a model, its calls, and the record of what they do
-settings.py     the options that a proof may rely on
-closing.py      the methods that a proof may leave out
 """

@@ -51,14 +51,16 @@ class Attributes(Builtins):
         is_fixed: Callable[[nn.Module, str], bool],
     ) -> None:
         self._record = Record()
-        self.stored: set[str] = set()  # the names of attributes that some method sets
+        self.stored: set[str] = set()  # the names of attributes that the model sets as it runs
         self.relied_on: dict[tuple[nn.Module, str], None] = {}  # the fixed attributes that were read
 
+        self._holding: dict[int, tuple[Any, bool]] = {}  # by identity; the object is kept so that its id stays its own
         self._layers, self._norms, self._is_fixed = set(layers), set(norms), is_fixed
         self._followed = self._layers | self._norms
         self._relevant = {module for module in model.modules() if not self._followed.isdisjoint(module.modules())}
         holders = {module for module in model.modules() if any(map(self._holds_relevant, _attributes_of(module)))}
         self._relevant |= {module for module in model.modules() if not holders.isdisjoint(module.modules())}
+        self._holding.clear()
         self._aliases: dict[tuple[nn.Module, str], Value] = {}  # other modules that methods put into an attribute
         self._open: list[Any] = []
         self._entry, self._is_forward = model, True
@@ -76,6 +78,13 @@ class Attributes(Builtins):
             return thing in self._relevant
         if isinstance(thing, (ModuleType, Tensor, type)) or depth == 0:
             return False
+        if depth == 3:
+            if id(thing) not in self._holding:
+                self._holding[id(thing)] = thing, self._has_relevant_part(thing, depth)
+            return self._holding[id(thing)][1]
+        return self._has_relevant_part(thing, depth)
+
+    def _has_relevant_part(self, thing: Any, depth: int) -> bool:
         if isinstance(thing, FunctionType):
             parts: Any = closure_of(thing).values()
         elif isinstance(thing, MethodType):
@@ -204,7 +213,8 @@ class Attributes(Builtins):
         return one(Bound(known(partial.func), (*instance, *map(self._value, partial.args)), keywords))
 
     def store_attribute(self, owner: Value, name: str, value: Value) -> None:
-        self.stored.add(name)
+        if self._side_method is None and (self._is_forward or things_in(owner, nn.Module)):
+            self.stored.add(name)
         self.use(outputs_in(leaves(value)), owner if name == "data" else UNKNOWN)
         self.store_item(owner, known(name), value)
         for module in things_in(owner, nn.Module):

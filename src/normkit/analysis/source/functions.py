@@ -12,6 +12,7 @@ from normkit.analysis.source.values import (
     UNKNOWN,
     Bag,
     Bound,
+    Data,
     Items,
     Known,
     Super,
@@ -38,6 +39,7 @@ RESHAPES = {"view", "view_as", "reshape", "reshape_as", "flatten", "unflatten", 
 RESHAPES |= {"permute", "transpose", "swapaxes", "swapdims", "movedim", "moveaxis", "t", "T", "mT"}
 # They read only the shape or the dtype of their second argument.
 LIKE_ANOTHER = {"view_as", "reshape_as", "expand_as", "type_as"}
+CONCATENATIONS = {"cat", "concat", "concatenate"}
 LINEAR_MAPS = {"linear", "conv1d", "conv2d", "conv3d", "conv_transpose1d", "conv_transpose2d", "conv_transpose3d"}
 # They keep the number of axes. So do the layers of torch's that are defined in these files.
 SAME_RANK = {"relu", "relu6", "leaky_relu", "elu", "gelu", "silu", "mish", "hardswish", "tanh", "sigmoid", "dropout"}
@@ -46,6 +48,13 @@ SAME_RANK_FILES = {"activation", "dropout", "padding", "pooling", "upsampling", 
 
 _INSPECTING = len, type, id, repr, print, callable, issubclass, hash, dir, vars
 _MOST_ROUNDS = 2048  # of the loops that are open in one function
+
+
+def is_plain_layer(module: nn.Module) -> bool:
+    """Whether it is a linear layer or a convolution that runs only torch's code."""
+    kinds = [kind for kind in (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d) if isinstance(module, kind)]
+    names = "forward", "_conv_forward"
+    return any(all(getattr(type(module), name, None) is getattr(kind, name, None) for name in names) for kind in kinds)
 
 
 class Builtins(Interpreter):
@@ -118,11 +127,12 @@ class Builtins(Interpreter):
         is_open = stop is ...
         if is_open:
             tables = [each._modules for m in things_in(self.frame.instance, nn.Module) for each in (m, *m.children())]
-            stop = 2 + max(map(len, tables), default=0)
+            stop = 1 + max(map(len, tables), default=0)
         if not all(type(bound) is int for bound in (start, stop, step)) or step == 0 or (is_open and step < 0):
             return UNKNOWN
         numbers = range(start, max(stop, start + 2) if is_open else stop, step)
-        return items(map(known, numbers), is_open) if len(numbers) * self.frame.repeats <= _MOST_ROUNDS else UNKNOWN
+        values = [*map(known, numbers), *[one(Data.LARGE)] * is_open]
+        return items(values, is_open) if len(numbers) * self.frame.repeats <= _MOST_ROUNDS else UNKNOWN
 
     def _zip(self, sequences: list[Items | Bag]) -> Value:
         listed = [sequence for sequence in sequences if isinstance(sequence, Items)]

@@ -3,6 +3,8 @@
 import ast
 import dataclasses
 import fnmatch
+import functools
+import itertools
 import operator
 import sys
 from collections.abc import Callable, Iterable, Mapping
@@ -32,6 +34,7 @@ from normkit.analysis.source.values import (
     is_exact,
     items,
     known,
+    leaves,
     members,
     one,
     outputs_in,
@@ -41,6 +44,8 @@ from normkit.analysis.source.values import (
 )
 
 Variables = dict[str, Value]
+
+_MOST_COUNTED, _ROUNDS_IN_DETAIL = 16, 2
 
 _OPERATORS: dict[type, Callable[..., Any]] = {
     ast.Add: operator.add,
@@ -200,7 +205,7 @@ class Interpreter:
                     ends += frame.state()
                 frame.resume(ends)
             case ast.While(test, body, orelse):
-                self._loop(None, Bag(UNKNOWN), lambda: self._block(body if True in self._ways(test) else ()), orelse)
+                self._loop(None, Bag(UNKNOWN), lambda: self._block(body), orelse, test)
             case ast.With(contexts, body):
                 for context in contexts:
                     self._assign(context.optional_vars, self.use(self.value_of(context.context_expr)))
@@ -259,24 +264,51 @@ class Interpreter:
         self.use(outputs_in(value))
         return as_sequence(value)
 
-    def _loop(self, target: Any, sequence: Items | Bag, body: Callable[[], None], orelse: Any = ()) -> None:
-        """A loop of unknown length runs twice, which shows what one round hands to the next."""
-        frame, ends, breaks = self.frame, [], []
-        rounds = sequence.values if isinstance(sequence, Items) else (sequence.member,) * 2
-        jumps, repeats = frame.jumps, frame.repeats
-        frame.repeats *= max(1, len(rounds))
-        for value in rounds:
-            ends += [] if is_exact(sequence) else frame.state()
+    def _loop(
+        self, target: Any, sequence: Items | Bag, body: Callable[[], None], orelse: Any = (), test: Any = None
+    ) -> None:
+        """Rounds that can be counted are read one by one, and the rest until they bring nothing new."""
+        frame, jumps, repeats = self.frame, self.frame.jumps, self.frame.repeats
+        ends: list[Variables] = []
+        breaks: list[Variables] = []
+
+        def read_round(value: Value) -> None:
             frame.jumps = {ast.Break: [], ast.Continue: []}
-            if frame.is_live:
+            if frame.is_live and (test is None or True in self._ways(test)):
                 self._assign(target, value)
                 body()
-                breaks += frame.jumps[ast.Break]
+                breaks.extend(frame.jumps[ast.Break])
                 frame.resume(frame.state() + frame.jumps[ast.Continue])
+
+        counted = [*sequence.values] if isinstance(sequence, Items) else []
+        is_endless = isinstance(sequence, Bag) or Data.LARGE in leaves(*counted[-1:])
+        rest = sequence.member if isinstance(sequence, Bag) else counted.pop() if is_endless else None
+        frame.repeats *= max(2, len(counted))
+        for value in counted:
+            ends += [] if is_exact(sequence) else frame.state()
+            read_round(value)
+        for _ in range(_MOST_COUNTED if test is not None else 0):
+            if frame.is_live and self._ways(test) == {True}:
+                read_round(UNKNOWN)
+        if rest is not None:
+            self._until_unchanged(functools.partial(read_round, rest))
         frame.jumps, frame.repeats = jumps, repeats
         frame.resume(ends + frame.state())
         self._block(orelse)
         frame.resume(frame.state() + breaks)
+
+    def _until_unchanged(self, read_round: Callable[[], None]) -> None:
+        for rounds in itertools.count(1):
+            before = self.frame.state()
+            read_round()
+            self.frame.resume(before + self.frame.state())
+            if self.frame.state() == before:
+                return
+            for name, value in self.frame.variables.items() if rounds >= _ROUNDS_IN_DETAIL else ():
+                old = before[0].get(name, frozenset())  # what still changes is given up, so that the reading ends
+                self.frame.variables[name] = value if value == old else old | self.use(value - old)
+            if rounds >= _ROUNDS_IN_DETAIL and self.frame.state() == before:
+                return
 
     def _assign(self, target: ast.expr | None, value: Value) -> None:
         match target:
@@ -393,6 +425,8 @@ class Interpreter:
                 return union(known(_OPERATORS[type(sign)](*way)) for way in ways)
             except (TypeError, ValueError, ArithmeticError):
                 return UNKNOWN
+        if isinstance(sign, (ast.Add, ast.Sub)) and operands[0] == one(Data.LARGE) and type(constants[-1]) is int:
+            return operands[0]
         if isinstance(sign, (ast.Is, ast.IsNot)):
             is_something = all(isinstance(each, Output | Items) or _is_object(each) for each in operands[0])
             return known(isinstance(sign, ast.IsNot)) if is_something and constants[1] is None else UNKNOWN
@@ -459,7 +493,9 @@ def joined(parts: Iterable[Value]) -> Value:
     texts = []
     for part in parts:
         only = next(iter(part)) if len(part) == 1 else None
-        texts.append(only.glob if isinstance(only, Pattern) else str(constant(part, "*")))
+        texts.append(
+            only.glob if isinstance(only, Pattern) else str(constant(part, sys.maxsize if only is Data.LARGE else "*"))
+        )
     text = "".join(texts)
     return one(Pattern(text)) if "*" in text else known(text)
 
@@ -489,7 +525,8 @@ def sliced(sequence: Items | Bag, start: Any, stop: Any, step: Any) -> Value:
 def _item(collection: Any, keys: Value) -> Value:
     if isinstance(collection, Known) and isinstance(collection.thing, (nn.ModuleDict, dict)):
         return lookup(dict(collection.thing.items()), keys)
-    sequence, index = as_sequence(one(collection)), constant(keys)
+    sequence = as_sequence(one(collection))
+    index = sys.maxsize if keys == one(Data.LARGE) and isinstance(collection, Known) else constant(keys)
     if isinstance(sequence, Bag) or type(index) is not int or (index < 0 and sequence.may_end_early):
         return members(sequence)
     return sequence.values[index] if -len(sequence.values) <= index < len(sequence.values) else frozenset()

@@ -10,6 +10,8 @@ from collections.abc import Iterator
 from types import CellType, CodeType, FunctionType
 from typing import Any
 
+from torch import nn
+
 Definition = ast.FunctionDef | ast.Lambda
 
 _INSTALLED = *site.getsitepackages(), site.getusersitepackages()
@@ -75,3 +77,16 @@ def codes_in(code: CodeType) -> Iterator[CodeType]:
 def closure_of(function: FunctionType) -> dict[str, Any]:
     cells = zip(function.__code__.co_freevars, function.__closure__ or (), strict=True)
     return {name: cell.cell_contents for name, cell in cells if cell != CellType()}
+
+
+def can_be_closed(module: nn.Module, name: str) -> bool:
+    """Not a property, a method that is called on the class, nor one that Python or torch calls."""
+    member = inspect.getattr_static(module, name)
+    is_method = isinstance(member, (FunctionType, functools.partialmethod)) and name not in vars(module)
+    return is_method and not name.startswith("__") and not hasattr(nn.Module, name)
+
+
+def flags_of(function: Any) -> dict[str, bool]:
+    """The parameters whose default is True or False."""
+    parameters = inspect.signature(function).parameters.items()
+    return {name: parameter.default for name, parameter in parameters if type(parameter.default) is bool}

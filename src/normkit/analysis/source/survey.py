@@ -16,14 +16,23 @@ from torch import Tensor, nn
 
 from normkit.analysis.dependencies import names_in_methods
 from normkit.analysis.source.attributes import Attributes
-from normkit.analysis.source.closing import can_be_closed, is_closed
 from normkit.analysis.source.events import Event, Place, Record
-from normkit.analysis.source.functions import LIKE_ANOTHER, LINEAR_MAPS, RESHAPES, SAME_RANK, SAME_RANK_FILES
+from normkit.analysis.source.functions import (
+    CONCATENATIONS,
+    LIKE_ANOTHER,
+    LINEAR_MAPS,
+    RESHAPES,
+    SAME_RANK,
+    SAME_RANK_FILES,
+    is_plain_layer,
+)
 from normkit.analysis.source.interpreter import Arguments, Frame
 from normkit.analysis.source.sources import (
+    can_be_closed,
     closure_of,
     codes_in,
     definitions_of,
+    flags_of,
     is_installed,
     methods_of,
     package_of,
@@ -44,6 +53,7 @@ from normkit.analysis.source.values import (
     Value,
     as_sequence,
     constant,
+    is_exact,
     items,
     known,
     leaves,
@@ -75,12 +85,16 @@ class Survey(Attributes):
         norms: Collection[nn.Module],
         is_fixed: Callable[[nn.Module, str], bool] = lambda module, name: False,
         closed: Collection[tuple[nn.Module, str]] = (),
+        feeding_norms: Collection[nn.Module] = (),
     ) -> None:
+        """The output of each layer is followed, and that of the `feeding_norms`."""
         super().__init__(model, layers, norms, is_fixed)
+        self._feeding_norms = set(feeding_norms)
         self._called: set[nn.Module] = set()  # by the code of another module
         self._places = Counter(module for _, module in model.named_modules(remove_duplicate=False))
         self._model, self._counts, self._last_return = model, Counter(map(type, model.modules())), ("", 0)
         self._definitions_of = functools.cache(definitions_of)
+        self._modules_of = functools.cache(lambda module: set(module.modules()))
         self._own_methods: Callable[..., list[tuple[str, FunctionType]]] = functools.cache(_own_methods)
         # A side method has a record of its own, so that leaving it out takes no second reading of the rest.
         self._common = Record()
@@ -107,7 +121,7 @@ class Survey(Attributes):
         """A module that holds just one of them is used together with the other, unless it is a second, idle holder."""
         is_shared = self._places[layer] > 1 or self._places[norm] > 1
         is_idle = entry not in self._called and entry not in (layer, norm)
-        return (is_shared and is_idle) or {layer, norm} <= set(entry.modules())
+        return (is_shared and is_idle) or {layer, norm} <= self._modules_of(entry)
 
     def _enter_all(self, closed: set[tuple[nn.Module, str]]) -> list[Record]:
         """Gives the records of the side methods that are ways into the model."""
@@ -118,7 +132,7 @@ class Survey(Attributes):
                 self._enter_forward(module)
             methods = [] if module in self._norms else self._own_methods(type(module), frozenset(module._modules))
             for name, function in methods:
-                if (module, name) not in closed and not is_closed(module, name):
+                if (module, name) not in closed and name not in vars(module):
                     record = self._enter_method(module, name, function, entered_by_them)
                     if record is not self._common:
                         records.append(record)
@@ -132,12 +146,19 @@ class Survey(Attributes):
         self._record = self._records[module, "forward"] = self._common
         for hook in (*module._forward_pre_hooks.values(), *module._forward_hooks.values()):
             self._call_from_outside(known(hook), itself)
-        if module not in self._norms:
-            self._call_from_outside(itself)
+        if module not in self._norms and not is_plain_layer(module):
+            self._call_from_outside(one(Bound(itself, (), self._fixed_defaults(module))))
             self._is_forward = False
             for thing in vars(module).values():
                 if isinstance(thing, (FunctionType, MethodType, functools.partial)):
                     self._call_from_outside(known(thing))
+
+    def _fixed_defaults(self, module: nn.Module) -> tuple[tuple[str, Value], ...]:
+        """The flags of an inner module's forward that no call from outside may set. Their names end in "="."""
+        flags = {} if module is self._model else flags_of(type(module).forward)
+        fixed = [name for name in flags if self._is_fixed(module, f"{name}=")]
+        self.relied_on |= {(module, f"{name}="): None for name in fixed}
+        return tuple((name, known(flags[name])) for name in fixed)
 
     def _enter_method(self, module: nn.Module, name: str, function: FunctionType, entered: Collection[Any]) -> Record:
         """`entered` holds the calls that side methods make."""
@@ -275,15 +296,17 @@ class Survey(Attributes):
     def _call_module(self, module: nn.Module, arguments: Arguments) -> Value:
         if module is not self._entry:
             self._called.add(module)
-        if module in self._norms:
+        if module in self._norms or (module in self._layers and is_plain_layer(module)):
             for each in arguments.first:
                 self._note(Event.FEED, module, each)
                 if isinstance(each, Output):
                     self._note(Event.USE, each.layer, module)
             for name in dict(arguments.keywords).keys() - {"input"}:
                 self._note(Event.KEYWORD, module, name)
-            self.use(*arguments.values[1:])
-            return shape_of(arguments.first)
+            self.use(*arguments.values[1:], frozenset(each for each in arguments.first if isinstance(each, Held)))
+            if module in self._norms and module not in self._feeding_norms:
+                return shape_of(arguments.first)
+            return one(Output(module, Data.ANYTHING))
         forward = type(module).forward
         if forward is Sequential.forward:  # whose fusing changes no result
             return self._call(Items(tuple(map(known, module))), arguments, None)  # type: ignore[call-overload]
@@ -305,6 +328,10 @@ class Survey(Attributes):
             return self.call(first, Arguments(arguments.args[1 + is_whole :], has_more=arguments.has_more))
         if name == "requires_grad_":
             return first
+        if name in CONCATENATIONS and all(map(_is_decided, rest)) and (parts := _listed_outputs(first)):
+            return frozenset(
+                each.reshaped((name, rest, at, len(parts))) for at, part in enumerate(parts) for each in part
+            )
         if name in LIKE_ANOTHER:
             rest, first = (), first if site is not None else UNKNOWN
         shape = Data.POOLED if name in ("view", "reshape") and rest[-2:] == (known(1), known(1)) else Data.ANYTHING
@@ -445,6 +472,13 @@ def _is_read(function: FunctionType) -> bool:
 def _is_checkpoint(name: str) -> bool:
     """torch's, timm's and transformers' ways to call a module and keep less."""
     return name in ("checkpoint", "checkpoint_sequential", "checkpoint_seq", "_gradient_checkpointing_func")
+
+
+def _listed_outputs(value: Value) -> tuple[Value, ...]:
+    """The members of a list that holds nothing else."""
+    sequence = as_sequence(value)
+    is_plain = len(value) == 1 and is_exact(sequence) and all(part == outputs_in(part) for part in sequence.values)
+    return sequence.values if is_plain else ()  # type: ignore[union-attr]
 
 
 def _is_decided(value: Value) -> bool:

@@ -19,7 +19,8 @@ Value = frozenset[Any]
 class Data(enum.Enum):
     ANYTHING = enum.auto()  # but none of the model's modules, and nothing that is being followed
     SPATIAL = enum.auto()  # a tensor of shape (N, C, *), with at least one further axis
-    POOLED = enum.auto()  # likewise, but with a single position
+    POOLED = enum.auto()  # the same with a single position
+    LARGE = enum.auto()  # a counter that has passed the end of every container of the module
 
 
 UNKNOWN: Value = frozenset([Data.ANYTHING])
@@ -49,7 +50,7 @@ class Pattern:
 
 @dataclasses.dataclass(frozen=True)
 class Output:
-    """The result of a convolution or linear layer."""
+    """The result of a layer or a norm that is being followed."""
 
     layer: nn.Module
     shape: Data
@@ -215,7 +216,7 @@ def as_sequence(value: Value) -> Items | Bag:
 def shape_of(value: Value) -> Value:
     """What is known of a tensor of the same shape."""
     shapes = (each.shape if isinstance(each, Output) else each for each in value)
-    return frozenset(shape if isinstance(shape, Data) else Data.ANYTHING for shape in shapes)
+    return frozenset(shape if shape in (Data.SPATIAL, Data.POOLED) else Data.ANYTHING for shape in shapes)
 
 
 def truths(value: Value) -> set[bool]:

@@ -8,7 +8,7 @@ from normkit.diagnosis.findings import Finding, Verdict, dtype_name, first_of, f
 from normkit.diagnosis.observation.records import Examination, NormVisit, Origin
 from normkit.diagnosis.rules.scales import rescaling
 from normkit.diagnosis.rules.statistics import broken_channels
-from normkit.rewrites.freeze import Frozen, tracks_statistics
+from normkit.rewrites.freeze import is_frozen, tracks_statistics
 
 FLOAT16_LIMIT = torch.finfo(torch.float16).max
 # The largest activation varies with the input, and grows in fine-tuning. Two doublings are kept in hand.
@@ -82,7 +82,7 @@ def large_activations(examination: Examination) -> Iterator[Finding]:
 @for_each_norm
 def low_precision_statistics(visit: NormVisit) -> Verdict:
     dtypes = [buffer.dtype for buffer in visit.statistics if buffer.dtype.itemsize < 4]
-    if not dtypes or not tracks_statistics(visit.found) or isinstance(visit.found.module, Frozen):
+    if not dtypes or not tracks_statistics(visit.found) or is_frozen(visit.found.module):
         return None
     stall = torch.finfo(dtypes[0]).eps / 2 / (getattr(visit.found.module, "momentum", None) or 0.1)
     message = (

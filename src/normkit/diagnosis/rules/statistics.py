@@ -17,7 +17,7 @@ from normkit.diagnosis.rules.batches import (
 )
 from normkit.internals import NormBase
 from normkit.reference.moments import Moments
-from normkit.rewrites.freeze import Frozen, tracks_statistics
+from normkit.rewrites.freeze import is_frozen, tracks_statistics
 
 RECALIBRATE = "normkit.recalibrate(model, batches)"
 
@@ -47,7 +47,7 @@ def recalibration(visit: NormVisit) -> str:
         return "Reset its statistics, and run training batches through it in training mode."
     if visit.is_model_training and not getattr(module, "training_when_unfrozen", module.training):
         fix = f"{path(visit.name)}.train(); {fix}; {path(visit.name)}.eval()"
-    if isinstance(module, Frozen):
+    if is_frozen(module):
         affine = ", affine=True" if vars(module)["frozen_parameters"] else ""
         fix = f"normkit.unfreeze(model, {only(visit)}); {fix}; normkit.freeze(model, {only(visit)}{affine})"
     return fix

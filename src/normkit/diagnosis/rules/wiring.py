@@ -9,7 +9,7 @@ from normkit.diagnosis.rules.batches import has_learned_statistics, ranks_of, us
 from normkit.diagnosis.rules.statistics import is_updating, recalibration
 from normkit.internals import InstanceNormBase, unbatched_rank
 from normkit.registry import names_with_weight_along
-from normkit.rewrites.freeze import Frozen, tracks_statistics
+from normkit.rewrites.freeze import is_frozen, tracks_statistics
 
 # The ratio of variances with and without dropout, in the median channel. At 1.2, each output is 9% smaller in eval
 # than in training. A rate of p gives at least 1/(1 − p) straight before the norm.
@@ -125,7 +125,7 @@ def dropout_before_norm(examination: Examination) -> Iterator[Finding]:
 @for_each_norm
 def bias_before_norm(visit: NormVisit) -> Verdict:
     norm, source, module = visit.found.norm, visit.biased_source, visit.found.module
-    if norm is None or source is None or norm.is_fixed or isinstance(module, Frozen) or _is_unbatched(visit):
+    if norm is None or source is None or norm.is_fixed or is_frozen(module) or _is_unbatched(visit):
         return None
     if norm.method not in ("batch", "instance") and norm.num_groups != visit.shape[1]:
         return None

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from normkit.analysis.dependencies import names_in_methods
 from normkit.analysis.mixins import Mixin, add_mixin, original_class, original_forward
-from normkit.analysis.source.sources import definitions_of
+from normkit.analysis.source.sources import definitions_of, flags_of
 from normkit.analysis.source.values import is_setting
 from normkit.errors import ArgumentError
 
@@ -41,8 +41,10 @@ def _options_that_build(kind: type) -> set[str]:
 def is_structural(module: nn.Module, name: str, stored: set[str]) -> bool:
     """Whether the attribute tells how the module was built, as against a switch that its user may flip.
 
-    `stored` holds the names of the attributes that the model's methods set.
+    `stored` holds the names of the attributes that the model sets as it runs.
     """
+    if name.endswith("="):  # a flag of its forward
+        return True
     value = vars(module)[name]
     kind: type = type(module)
     if isinstance(value, (list, tuple, set, dict)):  # such as the places at which features are taken
@@ -65,14 +67,14 @@ def can_be_pinned(module: nn.Module, name: str) -> bool:
 
 
 class Pinned(Mixin):
-    """Refuses a change to the attributes in `pinned_settings`, which holds copies of them."""
+    """Refuses a change to the attributes in `pinned_settings`, which holds copies of them, or to the flags there."""
 
     pinned_settings: dict[str, Any]
 
     def _require_pinned(self, name: str, value: Any) -> None:
         if value != self.pinned_settings[name]:
             raise ArgumentError(
-                f"a norm was folded on the path that {type(self).__name__}.{name} = {self.pinned_settings[name]!r} "
+                f"a norm was folded on the path that {type(self).__name__}.{name.rstrip('=')} = {self.pinned_settings[name]!r} "
                 "chooses; to change it, do so before normkit.fold"
             )
 
@@ -83,12 +85,15 @@ class Pinned(Mixin):
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         for name in self.pinned_settings:  # a list or a dict can change in place
-            self._require_pinned(name, getattr(self, name))
+            if name.endswith("="):
+                given = inspect.signature(self.forward).bind(*args, **kwargs).arguments  # type: ignore[attr-defined]
+                self._require_pinned(name, given.get(name[:-1], self.pinned_settings[name]))
+            else:
+                self._require_pinned(name, getattr(self, name))
         return super().__call__(*args, **kwargs)  # type: ignore[misc]
 
 
 def pin(module: nn.Module, name: str) -> None:
     add_mixin(module, Pinned)
-    vars(module)["pinned_settings"] = vars(module).get("pinned_settings", {}) | {
-        name: copy.deepcopy(vars(module)[name])
-    }
+    value = flags_of(type(module).forward)[name[:-1]] if name.endswith("=") else copy.deepcopy(vars(module)[name])
+    vars(module)["pinned_settings"] = vars(module).get("pinned_settings", {}) | {name: value}

@@ -27,7 +27,8 @@ TORCHVISION = """resnet50 resnext50_32x4d densenet121 mobilenet_v2 mobilenet_v3_
     shufflenet_v2_x1_0 mnasnet1_0 googlenet vgg11_bn lraspp_mobilenet_v3_large"""
 TIMM = """resnet26d seresnet50 ghostnet_100 repvgg_a0 mobileone_s0 mixnet_s rexnet_100 dla34 cspresnet50 hrnet_w18_small
     res2net50_26w_4s mobilevit_xs tf_efficientnetv2_b0 xception41 ese_vovnet19b_dw skresnet18 lcnet_100"""
-TRANSFORMERS = "ResNet RegNet MobileNetV1 MobileNetV2 MobileViT EfficientNet Cvt SwiftFormer HGNetV2Backbone Detr RTDetrResNetBackbone"
+TRANSFORMERS = """ResNet RegNet MobileNetV1 MobileNetV2 MobileViT EfficientNet Cvt SwiftFormer HGNetV2Backbone Detr
+    RTDetrResNetBackbone"""
 ULTRALYTICS = "yolov8n yolo11n yolov5n yolov9t yolov10n"
 
 

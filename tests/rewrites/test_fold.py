@@ -200,3 +200,97 @@ def test_only_picks_norms_and_weights():
     model = nn.Sequential(network(), parametrizations.weight_norm(nn.Conv2d(100, 2, 1))).eval()
     assert normkit.fold(model, (torch.randn(2, 3, 2, 2),), only="0.1").changed == ["0.1"]
     assert normkit.fold(model, (torch.randn(2, 3, 2, 2),), only="1").changed == ["1"]
+
+
+def branches(m, x):
+    return m.norm(torch.cat([m.left(x), m.right(x)], 1))
+
+
+NEIGHBOURS = {
+    "into a linear layer": (lambda: nn.Sequential(nn.BatchNorm1d(4), nn.Flatten(), nn.Linear(20, 3)), 1),
+    "without a bias": (lambda: nn.Sequential(nn.BatchNorm1d(4), nn.Conv1d(4, 6, 3, groups=2, bias=False)), 1),
+    "reflected padding": (
+        lambda: nn.Sequential(nn.BatchNorm1d(4), nn.Conv1d(4, 6, 3, padding=1, padding_mode="reflect")),
+        1,
+    ),
+    "padding of zeros": (lambda: nn.Sequential(nn.BatchNorm1d(4), nn.Conv1d(4, 6, 3, padding="same")), 0),
+    "along another axis": (lambda: nn.Sequential(nn.BatchNorm1d(4), nn.Linear(5, 5)), 0),
+    "both sides": (lambda: nn.Sequential(nn.BatchNorm1d(4), nn.Conv1d(4, 6, 1, bias=False), nn.BatchNorm1d(6)), 2),
+    "through cat": (
+        lambda: module_with(
+            branches, left=nn.Conv1d(4, 2, 1, bias=False), right=nn.Conv1d(4, 3, 1), norm=nn.BatchNorm1d(5)
+        ),
+        1,
+    ),
+    "cat with the input": (
+        lambda: module_with(branches, left=nn.Identity(), right=nn.Conv1d(4, 3, 1), norm=nn.BatchNorm1d(7)),
+        0,
+    ),
+}
+
+
+@pytest.mark.parametrize("build, count", NEIGHBOURS.values(), ids=NEIGHBOURS)
+def test_fold_forward_and_through_cat(build, count):
+    model, original, x = with_random_statistics(build()).eval(), build().eval(), torch.randn(3, 4, 5)
+    expected = copy.deepcopy(model).double()(x.double())
+    assert len(normkit.fold(model, (torch.randn(2, 4, 5),)).changed) == count
+    original.load_state_dict(model.state_dict())
+    for each in (model, original):
+        torch.testing.assert_close(each(x), expected.float())
+
+
+def test_a_norm_whose_output_has_another_use_on_another_path():
+    model = folding_block(lambda m, x, raw=False: m.norm(x) if raw else m.conv(m.norm(x)))
+    x = torch.randn(2, 4, 4)
+    assert not normkit.fold(model, (x,)).changed and normkit.fold(model, (x,), trust_example=True).changed
+
+
+def test_a_reshape_that_is_right_only_at_the_examples_length():
+    model = folding_block(lambda m, x: m.norm(m.conv(x).reshape(-1, 4, 8)))
+    assert "at other sizes" in normkit.fold(model, (torch.randn(2, 4, 8),)).entries[0].detail
+
+
+class FusesItself(nn.Module):
+    """As RepVGG's blocks do, it knows that its convolution has no bias."""
+
+    def __init__(self):
+        super().__init__()
+        self.conv, self.bn = nn.Conv1d(4, 4, 1, bias=False), nn.BatchNorm1d(4)
+
+    def forward(self, x):
+        return self.bn(self.conv(x))
+
+    def forward_fused(self, x):
+        return self.conv(x)
+
+    def fuse(self):
+        scale = self.bn.weight / (self.bn.running_var + self.bn.eps).sqrt()
+        self.conv.weight.data *= scale[:, None, None]
+        self.conv.bias = nn.Parameter(self.bn.bias - self.bn.running_mean * scale)
+        del self.bn
+        self.forward = self.forward_fused
+
+
+def test_a_model_can_still_be_fused_by_its_own_method_or_by_torchs():
+    model, x = with_random_statistics(FusesItself()).eval(), torch.randn(2, 4, 3)
+    expected = model(x)
+    assert normkit.fold(model, (x,)).changed
+    torch.testing.assert_close(nn.utils.fuse_conv_bn_eval(model.conv, model.bn)(x), expected)
+    model.fuse()
+    torch.testing.assert_close(model(x), expected)
+
+
+def test_a_folded_norm_leaves_nothing_in_a_trace():
+    model = network().eval()
+    normkit.fold(model, (torch.randn(1, 3, 2, 2),))
+    called = {node.target for node in torch.fx.symbolic_trace(model).graph.nodes if node.op == "call_module"}
+    assert called == {name for name, _ in model.named_children()} - {"1", "5"}
+
+
+def test_a_linear_layer_that_is_not_torchs_class():
+    linear = module_with(lambda m, x: nn.functional.linear(x, m.weight, m.bias), weight=nn.Parameter(torch.randn(3, 4)))
+    linear.register_parameter("bias", None)
+    model, x = with_random_statistics(nn.Sequential(linear, nn.BatchNorm1d(3))).eval(), torch.randn(5, 4)
+    expected = model(x)
+    assert normkit.fold(model, (x,)).changed == ["1"]
+    torch.testing.assert_close(model(x), expected)

@@ -85,6 +85,21 @@ def carried_over(m, x, other=False):
     return x
 
 
+def in_a_late_round(m, x, other=False):
+    oldest = older = old = 0
+    for _ in range(1 + 9 * other):
+        y = m.conv(x)
+        total, oldest, older, old = m.norm(y) + oldest, older, old, y
+    return total
+
+
+def at_a_late_count(m, x, other=False):
+    for index in range(1 + 50 * other):
+        y = m.conv(x)
+        y = y if index == 50 else m.norm(y)
+    return y
+
+
 def through_a_closure(m, x, other=False):
     y = m.conv(x)
 
@@ -178,6 +193,7 @@ PARTING = {
     "a dict": lambda m, x, other=False: {False: m.norm, True: abs}[other](m.conv(x)),
 }
 FUNCTIONS = early_return, collected, broken_off, in_place, after_an_error, carried_over, through_a_closure
+FUNCTIONS += in_a_late_round, at_a_late_count
 FUNCTIONS += through_a_filled_list, by_class, through_a_default, hooked, suppressed, imported_inside
 PARTING |= {function.__name__: function for function in FUNCTIONS}
 
@@ -625,3 +641,10 @@ def test_code_without_source():
     branching = built(eval("lambda m, x, other=False: m.conv(x) if other else m.norm(m.conv(x))"))
     assert "not available" in normkit.fold(branching, (X,)).entries[0].detail
     assert normkit.fold(branching, (X,), trust_example=True).changed == ["norm"]
+
+
+def test_a_flag_of_an_inner_block_that_the_model_never_sets():
+    model = nn.Sequential(built(early_return))
+    assert "Net.other" in str(report := normkit.fold(model, (X,))) and report.changed == ["0.norm"]
+    with pytest.raises(normkit.ArgumentError, match="other = False"):
+        model[0](X, other=True)

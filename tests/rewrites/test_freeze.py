@@ -43,7 +43,21 @@ def test_a_freeze_survives_scripting():
     assert model[1].num_batches_tracked == 0 and model[5].num_batches_tracked == 1
     torch.jit.save(scripted.eval(), file := io.BytesIO())
     loaded = torch.jit.load(io.BytesIO(file.getvalue()))
+    loaded.train()(x)
+    assert torch.equal(loaded.state_dict()["1.running_mean"], model[1].running_mean)
+    loaded = torch.jit.load(io.BytesIO(file.getvalue()))
     torch.testing.assert_close(torch.jit.freeze(loaded.eval())(x), model.eval()(x))
+    assert type(model[1]) is nn.BatchNorm2d  # which quantization needs, to fuse it
+
+
+def test_weight_averaging_does_not_find_a_frozen_norm():
+    model = network()
+    normkit.freeze(model, "1")
+    model[1].running_mean.fill_(5)
+    swa = pytest.importorskip("lightning.pytorch.callbacks").StochasticWeightAveraging(0.1)
+    model.device = "cpu"
+    swa.reset_batch_norm_and_save_state(model)
+    assert model[1].running_mean.eq(5).all() and list(swa.momenta) == [model[5]]
 
 
 def lightnings_revert(model):

@@ -319,3 +319,13 @@ def test_a_model_that_diffusers_offloads_in_groups(tmp_path):
     x = torch.randn(2, 3, 2, 2)
     for report in (normkit.swap(model, "batch", "group"), normkit.fold(model, (x,)), normkit.recalibrate(model, [x])):
         assert len(report) == 2 and all("offloaded" in entry.detail for entry in report)
+
+
+@pytest.mark.parametrize("converter", ["timm.layers.convert_sync_batchnorm", None])
+def test_a_sync_converter_keeps_the_activation(converter):
+    norm, x = library_norm("timm.layers.GroupNormAct", 8, 2).eval(), torch.randn(4, 8, 3, 3)
+    normkit.swap(norm, "group", "batch")
+    norm = pickle.loads(pickle.dumps(norm))
+    converted = library_norm(converter, norm) if converter else nn.SyncBatchNorm.convert_sync_batchnorm(norm)
+    assert isinstance(converted, nn.SyncBatchNorm)
+    torch.testing.assert_close(converted.eval()(x), (x / (1 + 1e-5) ** 0.5).relu())

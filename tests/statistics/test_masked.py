@@ -11,6 +11,7 @@ from torch.utils.checkpoint import checkpoint
 
 import normkit
 from normkit.compile.backend import backend
+from tests.hand_written import module_with
 from tests.support import assert_near
 
 VALID = (torch.arange(12) < 7).expand(3, 12)
@@ -172,3 +173,46 @@ def test_padding_no_longer_moves_a_conformer():
     with normkit.masked(model, [(torch.arange(159) < 79).expand(2, -1), (torch.arange(79) < 39).expand(2, -1)]):
         assert error() < 1e-5
     assert error() > 0.05
+
+
+@pytest.mark.parametrize("shape", [(12,), (1, 12), (3, 1, 12), (3, 1, 1, 12)])
+def test_a_mask_that_broadcasts(shape):
+    norm, x = nn.GroupNorm(2, 4), torch.randn(3, 4, 3, 12)
+    with normkit.masked(norm, (torch.arange(12) < 7).expand(shape)):
+        assert_near(norm(x)[..., :7], nn.functional.group_norm(x[..., :7].double(), 2))
+    with pytest.raises(normkit.ArgumentError, match="needs one mask"), normkit.masked(norm, VALID):
+        norm(x)  # its first axis could be the rows
+
+
+def global_layer_norm(m, x):
+    mean = x.mean((1, 2), keepdim=True)
+    return m.w[:, None] * (x - mean) / ((x - mean).pow(2).mean((1, 2), keepdim=True) + 1e-8).sqrt()
+
+
+OTHER_LAYOUTS = {
+    "global Layer Norm": lambda: module_with(global_layer_norm, w=nn.Parameter(torch.linspace(-1, 1, 4))),
+    "RevIN": lambda: module_with(lambda m, x: m.norm(x.mT)[0].mT, norm=normkit.RevIN(4)),
+    "GRN": lambda: module_with(
+        lambda m, x: m.norm(x.mT).mT, norm=with_weights(normkit.GlobalResponseNorm(4, channels_last=True))
+    ),
+}
+
+
+def with_weights(layer):
+    nn.init.ones_(layer.weight)
+    return layer
+
+
+@pytest.mark.parametrize("given", [{"mask": VALID}, {"lengths": [7] * 3}], ids=["mask", "lengths"])
+@pytest.mark.parametrize("build", OTHER_LAYOUTS.values(), ids=OTHER_LAYOUTS)
+def test_norms_by_hand_and_with_channels_last(build, given, either_backend):
+    model, x = build(), padded()
+    with normkit.masked(model, **given):
+        y = model(x)
+    assert_near(y[..., :7], build().double()(x[..., :7].double()))
+
+
+def test_a_layer_norm_over_the_positions_is_not_passed_over():
+    model = nn.Sequential(nn.BatchNorm1d(4), nn.LayerNorm((4, 12)))
+    with pytest.raises(normkit.ArgumentError, match="1 normalizes over padded"), normkit.masked(model, VALID):
+        model(padded())

@@ -18,6 +18,8 @@ from tests.models import (
 )
 from tests.support import assert_near
 
+pytestmark = pytest.mark.filterwarnings("ignore:The statistics now rest on")
+
 
 @pytest.mark.parametrize("wrap", [lambda x: x, lambda x: [x, torch.zeros(3)], lambda x: {"input": x, "label": 1}])
 @pytest.mark.parametrize("norm", [nn.BatchNorm1d(3), normkit.SwitchableNorm1d(3), Transposing(3)], ids=str)
@@ -222,3 +224,59 @@ def test_a_scripted_norm_is_reported_and_left_as_it_was():
     scripted, plain = normkit.recalibrate(model, [torch.randn(9, 4) + 1])
     assert plain.changed and not scripted.changed and "scripted" in scripted.detail
     assert model[0].training and not model[0].running_mean.any()
+
+
+def deep(norm=nn.BatchNorm1d):
+    return nn.Sequential(*[layer for _ in range(4) for layer in (nn.Conv1d(6, 6, 1), norm(6), nn.Tanh())]).eval()
+
+
+def varied(count, steps=4):
+    return torch.randn(count, 6, steps) * (torch.rand(count, 1, 1) + 0.5) + torch.randn(count, 6, 1)
+
+
+def in_one_batch(model, x):
+    """The layers in float64, each with the statistics of what it gets."""
+    x = x.double()
+    for layer in copy.deepcopy(model).double():
+        if isinstance(layer, (nn.Conv1d, nn.Tanh)):
+            x = layer(x)
+        else:
+            variance, mean = torch.var_mean(x, (0, 2), correction=0, keepdim=True)
+            x = (x - mean) / (variance + 1e-5).sqrt()
+    return x
+
+
+@pytest.mark.parametrize("norm", [nn.BatchNorm1d, normkit.BatchNorm1d, normkit.BatchRenorm])
+@pytest.mark.parametrize("count, steps", [(40, 4), (150, 1)])
+def test_the_result_does_not_depend_on_the_batch_size(norm, count, steps):
+    model, x = deep(norm), varied(count, steps)
+    normkit.recalibrate(model, iter(x[x.mean((1, 2)).argsort()].split(1)), show_progress=False)
+    expected = in_one_batch(model, x)
+    assert (model(x) - expected).norm() < 0.02 * expected.norm()
+
+
+def test_large_batches_are_read_once():
+    model, calls = deep(), []
+    model.register_forward_pre_hook(lambda *_: calls.append(1))
+    normkit.recalibrate(model, varied(20000).split(5000))
+    assert len(calls) == 4
+
+
+def test_a_long_iterator_that_has_not_settled_is_refused(monkeypatch):
+    monkeypatch.setattr("normkit.statistics.batches._MOST_BYTES_KEPT", 2000)
+    model = deep()
+    with pytest.raises(normkit.ArgumentError, match="only once"):
+        normkit.recalibrate(model, iter(varied(40).split(1)))
+    assert not model[1].running_mean.any()
+    assert "may still be" in str(normkit.recalibrate(model, iter(varied(40).split(1)), sweeps=1))
+
+
+def test_the_prior_counts_the_old_statistics_as_samples():
+    norm, old, new = nn.BatchNorm1d(6), varied(48), varied(2) + 3
+    normkit.recalibrate(norm, [old])
+    with pytest.warns(UserWarning, match="2 samples alone"):
+        normkit.recalibrate(copy.deepcopy(norm), [new])
+    normkit.recalibrate(norm, new.split(1), prior=48)
+    variance, mean = torch.var_mean(torch.cat([old, new]).double(), (0, 2), correction=0)
+    assert_near(norm.running_mean, mean)
+    assert_near(norm.running_var, variance)

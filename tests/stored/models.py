@@ -167,4 +167,4 @@ def since_format_2(image):
 def exercise(model, inputs):
     """The output in eval, then the output and the state after a training call."""
     outputs = [model.train(training)(*inputs).detach() for training in (False, True)]
-    return outputs, {name: tensor.clone() for name, tensor in model.state_dict().items()}
+    return outputs, {name: tensor.detach().clone() for name, tensor in model.state_dict(keep_vars=True).items()}

@@ -194,7 +194,7 @@ def _run_norm(handlers: list[_Entry], module: Any, method: Any, /, *args: Any, *
         result = method(*args, **kwargs)
     if isinstance(module, nn.SyncBatchNorm) and not inside.has_seen_norm:
         raise ArgumentError(
-            f"{label(found)} synchronizes in a way that normkit.{handlers[0].block.name} cannot reach; convert it with normkit.sync"
+            f"{label(found)} synchronizes in a way that no block can reach; convert it with normkit.sync"
         )
     return result
 

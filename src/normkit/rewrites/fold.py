@@ -74,8 +74,8 @@ def fold(
         names, folder = {module: name or "the model" for name, module in model.named_modules()}, _Folder(assign)
         for found in norms:
             plan, switches = plans[found.module], switches_of(found.module)
-            if isinstance(plan, str) or (plan := folder.merge(found, plan)) is not None:
-                report.add(found, False, plan)
+            if (skip_reason := plan if isinstance(plan, str) else folder.merge(found, plan)) is not None:
+                report.add(found, False, skip_reason)
             else:
                 report.add(found, True, f"into {' and '.join(names[layer] for layer in links[found.module].layers)}")
                 conditions.settings.extend((found.module, name) for name in switches if not trust_example)

@@ -150,7 +150,7 @@ class Folding:
         for (module, key), value in given.items():
             if value.shape != states[module][key].shape:
                 errors.append(
-                    f"size mismatch for {paths[module][0]}{key}: got {tuple(value.shape)}, expected {tuple(states[module][key].shape)}"
+                    f"size mismatch for {paths[module][0]}{key}: {value.shape} and {states[module][key].shape}"
                 )
                 return
             states[module][key] = value
@@ -158,7 +158,7 @@ class Folding:
         for _, _, name in places:
             state.pop(name, None)
         for layer, own in self._folded(states).items():
-            like = next((value for (module, _), value in given.items() if module is layer), layer.weight)
+            like: Any = next((value for (module, _), value in given.items() if module is layer), layer.weight)
             state.update({path + key: _like(value, like) for path in paths[layer] for key, value in own.items()})
         if self.keeps_originals:
             self.originals = {module: kept(own) for module, own in states.items()}

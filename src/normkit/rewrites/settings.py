@@ -74,8 +74,8 @@ class Pinned(Mixin):
     def _require_pinned(self, name: str, value: Any) -> None:
         if value != self.pinned_settings[name]:
             raise ArgumentError(
-                f"a norm was folded on the path that {type(self).__name__}.{name.rstrip('=')} = {self.pinned_settings[name]!r} "
-                "chooses; to change it, do so before normkit.fold"
+                f"a norm was folded on the path that {type(self).__name__}.{name.rstrip('=')} = "
+                f"{self.pinned_settings[name]!r} chooses; to change it, do so before normkit.fold"
             )
 
     def __setattr__(self, name: str, value: Any) -> None:

@@ -116,21 +116,8 @@ def _swap(
         swapped = {*map(model.get_submodule, report.changed)}
         if is_rowwise:
             _leave_fast_paths(model, swapped)
-        _stop_fusing(
-            model, {found.module for found in norms if found.module in swapped and found.norm.running_mean is not None}
-        )  # type: ignore[union-attr]
-        for module in model.modules() if swapped else ():
-            inside = (
-                [each for each in module.modules() if each in swapped]
-                if hasattr(type(module), "save_pretrained")
-                else []
-            )
-            if (
-                inside
-                and swapper.with_weights.isdisjoint(inside)
-                and not any(map(_has_labelled_weight, set(module.modules()) - swapped))
-            ):
-                vars(module)["save_pretrained"] = labels.refuse_saving
+        _stop_fusing(model, swapper.had_statistics)
+        _refuse_unsafe_saving(model, swapped, swapper.with_weights)
         if example is not None:
             try:
                 outputs_of(model, example)
@@ -187,8 +174,13 @@ def load_swapped(model: nn.Module, state_dict: Mapping[str, Tensor] | str | os.P
     return report
 
 
-def _has_labelled_weight(module: nn.Module) -> bool:
-    return labels.LABEL in vars(module) and module._parameters.get("weight") is not None
+def _refuse_unsafe_saving(model: nn.Module, swapped: set[nn.Module], with_weights: set[nn.Module]) -> None:
+    """`from_pretrained` notices a swap only by the shape of a weight that it knows."""
+    for holder in (module for module in model.modules() if hasattr(type(module), "save_pretrained")):
+        inside = set(holder.modules())
+        earlier = {each for each in inside - swapped if labels.LABEL in vars(each) and each.weight is not None}
+        if inside & swapped and not (inside & with_weights or earlier):
+            vars(holder)["save_pretrained"] = labels.refuse_saving
 
 
 class InPlaceOfLayerNorm(Mixin, nn.LayerNorm):
@@ -279,6 +271,7 @@ class _Swapper:
         self._owners = Counter(id(p) for module in model.modules() for p in module.parameters(recurse=False))
         floats = (tensor for tensor in model.parameters() if tensor.is_floating_point())
         self._reference = next(floats, None)
+        self.had_statistics: set[nn.Module] = set()
         self.with_weights: set[nn.Module] = set()  # those that had a tensor named "weight" before, and have one now
 
     def swap(self, found: Found, target: str, is_rowwise: bool) -> str | None:
@@ -314,6 +307,8 @@ class _Swapper:
         source, version = _described(norm.method, module, norm.num_groups), module._version
         if "weight" in kept and getattr(module, "weight", None) is norm.weight:
             self.with_weights.add(module)
+        if norm.running_mean is not None:
+            self.had_statistics.add(module)
         convert(module, norm, template, kept, [InWeightDtype] * follows_weight)
         text = _described(method_of(template).name, template, getattr(template, "num_groups", None))  # type: ignore[union-attr]
         labels.label(

@@ -127,8 +127,8 @@ def _strip(module: nn.Module) -> None:
         elif key in _BOOKKEEPING or (_is_ours(value) and callable(value)):
             del attributes[key]
     for table in (module._state_dict_hooks, module._load_state_dict_pre_hooks):
-        for key in [key for key, hook in table.items() if _is_ours(hook)]:
-            del table[key]
+        for handle in [handle for handle, hook in table.items() if _is_ours(hook)]:
+            del table[handle]
 
 
 def _hold_in_eval(module: nn.Module) -> None:

@@ -161,7 +161,7 @@ def _embedded(function: Any, x: Tensor, args: Any, kwargs: Any) -> Tensor:
 
 def _spatial(function: Any, x: Tensor) -> tuple[Track | None, int]:
     """The track that a convolution or a pooling slides along, and the place of time among the kernel's axes."""
-    first = x.dim() - int(next(character for character in function_name(function) if character.isdigit()))
+    first = x.dim() - max(rank for rank in (1, 2, 3) if f"{rank}d" in function_name(function))
     tracks = [track for track in tracks_of(x) if track.time >= first > track.batch]
     track = the_only(tracks, x) if tracks else None
     return track, 0 if track is None else track.time - first

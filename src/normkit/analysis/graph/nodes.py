@@ -133,7 +133,7 @@ def real(node: Any) -> Any:
     value = example(node)
     if not isinstance(value, (torch.SymInt, torch.SymFloat)) or value.node.hint is None:
         return number(node)
-    variable = Variable(float(value.node.hint))
+    variable = Variable(float(value.node.hint))  # type: ignore[arg-type]
     variable.node = node
     return variable
 

@@ -190,6 +190,8 @@ class Attributes(Builtins):
             return known(module._modules[name])
         if name in vars(module):
             thing = vars(module)[name]
+            if type(module).__module__.startswith("torch.nn.") and name in getattr(module, "__constants__", ()):
+                return self._value(thing, is_fixed=True)
             if is_fixed := (name != "training" and is_setting(thing) and self._is_fixed(module, name)):
                 self.relied_on[module, name] = None
             return self._value(thing, is_fixed)

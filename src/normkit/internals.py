@@ -269,6 +269,17 @@ def never_compile_alone(function: Any) -> Any:
     return function
 
 
+def never_compile(function: Any) -> Any:
+    """Dynamo begins no graph in it, nor in what it calls. torch's own decorator for this would import Dynamo."""
+    with contextlib.suppress(AttributeError):
+        frames = torch._C._dynamo.eval_frame
+        strategy = frames._FrameExecStrategy(frames._FrameAction.SKIP, frames._FrameAction.SKIP)
+        frames.set_code_exec_strategy(function.__code__, strategy)
+    function._torchdynamo_disable = True
+    function._torchdynamo_disable_msg = "normkit.save_memory rebuilds tensors in Python"
+    return function
+
+
 def is_tracing_a_region() -> bool:
     """Whether Dynamo is now inside a graph within its graph, such as the region of a checkpoint. Or it may be."""
     translator = find("torch._dynamo.symbolic_convert:InstructionTranslator.current_tx", None)
@@ -527,6 +538,20 @@ def base_of(tensor: Tensor) -> Tensor:
 def unsafe_view(tensor: Tensor, shape: Any) -> Tensor:
     """A view that autograd takes for a new tensor. Nothing may use `tensor` afterwards."""
     return torch.ops.aten._unsafe_view.default(tensor, shape)
+
+
+def seal(tensor: Tensor) -> None:
+    """Marks its memory copy-on-write, with no other owner. Taking a pointer to write through ends that, for free."""
+    with contextlib.suppress(RuntimeError):  # memory that torch does not own cannot be marked
+        tensor.detach()._lazy_clone()
+
+
+def is_sealed(tensor: Tensor) -> bool:
+    return torch._C._is_cow_tensor(tensor)  # type: ignore[attr-defined]
+
+
+def gradient_hooks_of(tensor: Tensor) -> dict[int, Any]:
+    return tensor._backward_hooks or {}
 
 
 def after_this_backward_pass(callback: Callable[[], None]) -> None:

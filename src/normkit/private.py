@@ -53,7 +53,8 @@ NEEDED_BY = {
         torch._C:DisableTorchFunction torch._C:_autograd._saved_tensors_hooks_is_enabled torch._C:_is_fwd_grad_enabled
         torch._C:_current_graph_task_id torch._C:_len_torch_dispatch_stack torch.autograd:Variable._execution_engine
         torch.utils._python_dispatch:_is_in_torch_dispatch_mode torch.nn:Module._compiled_call_impl
-        torch:Tensor._version torch:Tensor._base
+        torch:Tensor._version torch:Tensor._base torch:Tensor._lazy_clone torch._C:_is_cow_tensor
+        torch:Tensor._backward_hooks
     """,
 }
 

@@ -29,7 +29,7 @@ class Setting(NamedTuple):
     def run(self, model, x=None, through=None):
         x = self.x if x is None else x
         with self.block(model, x):
-            return tensors_in((through or model)(x))[0]
+            return tensors_in((model if through is None else through)(x))[0]
 
 
 def deep_copy(s):

@@ -127,5 +127,5 @@ def activation_module(act: str, negative_slope: float = 0.01) -> nn.Module:
 
 def function_name(function: Any) -> str:
     """Of what torch reports to a mode. A tensor's attribute comes as the `__get__` of its descriptor."""
-    name = getattr(function, "__name__", "")
+    name = function.__name__ if hasattr(function, "__name__") else ""  # with a default, Dynamo would find no string
     return getattr(function.__self__, "__name__", name) if name == "__get__" else name

@@ -11,9 +11,18 @@ from normkit.internals import function_modes
 
 
 class Observer(TorchFunctionMode):
+    def launching(self, operands: Any) -> None:
+        """Before a kernel takes pointers to them."""
+
     def attaching(self, attach: Callable[..., Any], call: tuple[Any, ...], *tensors: Tensor) -> Any:
         """Must return `attach(call, *tensors)`, which gives computed results their derivative."""
         return attach(call, *tensors)
+
+
+def announce(operands: Any) -> None:
+    for mode in function_modes():
+        if isinstance(mode, Observer):
+            mode.launching(operands)
 
 
 def observed(attach: Callable[..., Any], call: tuple[Any, ...], *tensors: Any) -> Any:

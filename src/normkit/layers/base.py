@@ -57,6 +57,9 @@ class FusingLayer(nn.Module):
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in super().__getstate__().items() if name != "_shortcut"}
 
+    def __prepare_scriptable__(self) -> NoReturn:
+        raise ArgumentError(f"normkit's {type(self).__name__} cannot be scripted; script normkit.to_torch(model)")
+
     def _add_guards(self, guards: Guards) -> bool:
         """Whatever else decides its launch. False if no shortcut may repeat it."""
         return True

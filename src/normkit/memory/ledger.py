@@ -4,10 +4,11 @@ The key is the storage, since a layer often saves a view of its input and not th
 """
 
 import weakref
+from collections.abc import Iterable
 
 from torch import Tensor, UntypedStorage, nn
 
-from normkit.internals import base_of, version_of
+from normkit.internals import base_of, has_storage, is_sealed, seal, version_of
 from normkit.memory.layout import Layout, fills_its_memory, is_ordinary
 from normkit.memory.values import Constant, Kept, Rebuilt, Recipe, Slot, Source, Watch, alive
 
@@ -24,8 +25,12 @@ class _Contents:
 
     def __init__(self, version: int) -> None:
         self.version = version
-        self.kept: list[tuple[weakref.ref[Kept], Layout, bool]] = []  # and whether it fills the storage
+        self.kept: list[weakref.ref[Kept]] = []
+        self.wholes: list[tuple[weakref.ref[Kept], Layout]] = []  # those that fill the storage
+        self.parts: dict[Layout, weakref.ref[Kept]] = {}
+        self.holder: weakref.ref[Tensor] | None = None  # the tensor through which the program could change it
         self.rebuilt: Rebuilt | None = None
+        self.is_sealed = False
         self.watch: Watch | None = None
 
 
@@ -37,6 +42,7 @@ def _cut(value: Kept | Rebuilt, whole: Layout, tensor: Tensor) -> Source:
 class Ledger:
     def __init__(self) -> None:
         self._contents: weakref.WeakKeyDictionary[UntypedStorage, _Contents] = weakref.WeakKeyDictionary()
+        self.step = 0  # the number of the function that is running
         self._exposed: weakref.WeakSet[UntypedStorage] = weakref.WeakSet()
 
     def _current(self, tensor: Tensor) -> _Contents | None:
@@ -50,7 +56,12 @@ class Ledger:
             contents = self._current(tensor)
             if contents is None:
                 contents = self._contents[storage] = _Contents(version_of(tensor))
-            contents.kept.append((weakref.ref(kept), Layout.of(tensor), fills_its_memory(tensor)))
+            contents.kept.append(reference := weakref.ref(kept))
+            contents.holder = weakref.ref(base_of(tensor))
+            if fills_its_memory(tensor):
+                contents.wholes.append((reference, Layout.of(tensor)))
+            else:
+                contents.parts[Layout.of(tensor)] = reference
 
     def source_of(self, tensor: Tensor) -> Source | None:
         """How backward can have this tensor without any more memory being kept."""
@@ -63,11 +74,11 @@ class Ledger:
         if contents.rebuilt is not None:
             layout = contents.rebuilt.layout
             return _cut(contents.rebuilt, layout, tensor) if layout.dtype is tensor.dtype else None
-        for reference, layout, is_whole in contents.kept:
-            kept = reference()
-            if kept is not None and (layout.dtype is tensor.dtype if is_whole else layout == Layout.of(tensor)):
+        for reference, layout in reversed(contents.wholes):
+            if (kept := reference()) is not None and layout.dtype is tensor.dtype:
                 return _cut(kept, layout, tensor)
-        return None
+        part = contents.parts.get(Layout.of(tensor))
+        return None if part is None or (kept := part()) is None else Source(kept)
 
     def note_rebuilt(self, result: Tensor, recipe: Recipe, first: Source | None = None) -> None:
         """Does nothing unless the recipe's inputs will be at hand. `first` stands for one that was overwritten."""
@@ -88,10 +99,40 @@ class Ledger:
             return
         for index, tensor in to_copy.items():
             sources[index] = Constant(tensor.detach().clone())
-        rebuilt = Rebuilt(recipe, sources, result)
+        rebuilt = Rebuilt(recipe, sources, result, self.step)
         if rebuilt.chain <= LONGEST_CHAIN and rebuilt.cost <= HIGHEST_COST:
             contents = self._contents[storage] = _Contents(version_of(result))
             contents.rebuilt = rebuilt
+            seal(result)
+            contents.is_sealed = is_sealed(result)
+
+    def note_value(self, tensor: Tensor, rebuilt: Rebuilt) -> None:
+        """For a tensor that the program never sees."""
+        contents = self._contents[tensor.untyped_storage()] = _Contents(version_of(tensor))
+        contents.rebuilt = rebuilt
+
+    def check_seals(self, tensors: Iterable[Tensor]) -> list[Tensor]:
+        """Code that torch cannot see may have written into one. Gives those that can still be rebuilt."""
+        intact = []
+        for tensor in tensors:
+            contents = self._contents.get(tensor.untyped_storage()) if has_storage(tensor) else None
+            if contents is not None and contents.is_sealed:
+                if is_sealed(tensor):
+                    intact.append(tensor)
+                else:
+                    self.expose(tensor)
+        return intact
+
+    def settle(self) -> None:
+        """At the end of the forward pass. The program may go on to change the tensors that it still holds.
+
+        What one function has saved and another was computed from, torch may never read, so it would not raise.
+        """
+        for contents in list(self._contents.values()):
+            for kept in alive(contents.kept) if contents.holder is not None and contents.holder() is not None else ():
+                for dependent in alive(kept.dependents):
+                    if dependent.step != kept.step:
+                        dependent.pin()
 
     def release(self, slot: Slot, tensor: Tensor) -> bool:
         """Make the slot let go of the tensor if that can be rebuilt, and tell whether it can."""
@@ -106,7 +147,7 @@ class Ledger:
         """Whatever would have been rebuilt from this memory is built while it still can be."""
         contents = self._contents.pop(tensor.untyped_storage(), None)
         if contents is not None and contents.version == version_of(tensor):
-            for kept in alive(reference for reference, _, _ in contents.kept):
+            for kept in alive(contents.kept):
                 for dependent in alive(kept.dependents):
                     dependent.pin()
 
@@ -116,7 +157,7 @@ class Ledger:
         if contents is not None and contents.rebuilt is not None and contents.rebuilt.slots:
             whole = contents.rebuilt.layout
             real = Kept(tensor.new_empty(0, dtype=whole.dtype).set_(storage, 0, whole.shape, whole.strides))
-            for slot in alive(contents.rebuilt.slots):
+            for slot in alive(list(contents.rebuilt.slots.values())):
                 slot.redirect(slot.source._replace(value=real), slot.watch)
         self.before_change(tensor)
         self._exposed.add(storage)

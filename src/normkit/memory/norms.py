@@ -56,7 +56,9 @@ def _from_channel_statistics(mean: Tensor, inverse_spread: Tensor, x: Tensor, we
     return torch.native_batch_norm(x, gain, bias, mean.to(dtype), torch.ones_like(gain), False, 0.0, 0.0)[0]
 
 
-def _from_batch(eps: float, x: Tensor, weight: Any, bias: Any) -> Tensor:
+def _from_batch(eps: float, dtype: torch.dtype, x: Tensor, weight: Any, bias: Any) -> Tensor:
+    """`dtype` is that of the statistics. Given no tensor of it, torch would round them to that of x."""
+    weight = x.new_ones(1, dtype=dtype) if weight is None else weight
     weight, bias = (t if t is None else t.repeat(x.shape[1] // len(t)) for t in (weight, bias))
     return F.batch_norm(x, None, None, weight, bias, True, 0.0, eps)
 
@@ -69,7 +71,7 @@ def _of_planes(y: Tensor, node: Any, weight: Any, bias: Any, eps: float) -> Reci
     if is_dense and inverse_spread is not None and x.device.type in _SAVES_INVERSE_SPREAD:
         function = functools.partial(_from_channel_statistics, mean.detach(), inverse_spread.detach())
     else:
-        function = functools.partial(_from_batch, eps)
+        function = functools.partial(_from_batch, eps, x.dtype if mean is None else mean.dtype)
     yield y, Recipe(function, [x, weight, bias])
 
 

@@ -36,6 +36,9 @@ COPIES = frozenset(_named("clone contiguous reshape flatten")) | {
 }
 
 
+SAVING_NOTHING = COPIES | frozenset(_named("add sub cat concat __rsub__"))
+
+
 class Effect(enum.Enum):
     NONE = enum.auto()  # it saves nothing that concerns us
     COMPUTES = enum.auto()
@@ -53,6 +56,8 @@ _EXPOSING = frozenset(
     )
 )
 _HARMLESS = frozenset(("__get__", "size", "dim", "numel", "stride", "is_contiguous", "backward", "grad"))
+_HARMLESS |= {"view", "view_as", "transpose", "permute", "unsqueeze", "squeeze", "expand", "chunk", "split", "unbind"}
+_HARMLESS |= {"detach", "t", "unflatten", "narrow", "select", "__len__", "is_floating_point"}
 
 
 @functools.lru_cache(maxsize=4096)

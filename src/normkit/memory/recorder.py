@@ -3,6 +3,7 @@
 import contextlib
 import sys
 import traceback
+import weakref
 from collections.abc import Callable, Iterator, Sequence
 from types import FrameType
 from typing import Any
@@ -15,15 +16,16 @@ from torch.compiler import is_dynamo_compiling
 from normkit import fallback, internals
 from normkit.analysis.functions import TORCH_NORMS
 from normkit.backends.observer import Observer
-from normkit.internals import base_of, is_watched, version_of, without_torch_function
-from normkit.memory import norms, recipes
-from normkit.memory.layout import is_ordinary
+from normkit.internals import base_of, is_any_autocast_enabled, is_watched, version_of, without_torch_function
+from normkit.memory import compact, norms, recipes, weights
+from normkit.memory.layout import fills_its_memory, is_ordinary
 from normkit.memory.ledger import Ledger
-from normkit.memory.recipes import COPIES, REPEATABLE, Edge, Effect, Function, effect_of, tensors_among
-from normkit.memory.values import Hooks, Kept, PlainSlot, Slot, Source
+from normkit.memory.recipes import COPIES, REPEATABLE, SAVING_NOTHING, Edge, Effect, Function, effect_of, tensors_among
+from normkit.memory.values import Hooks, Kept, PlainSlot, Rebuilt, Slot, Source
 from normkit.ops.saving import Saving
+from normkit.spec.operands import PLAIN_TYPES
 
-_REBUILT = REPEATABLE | COPIES | TORCH_NORMS.keys()
+_REBUILT = REPEATABLE | COPIES | TORCH_NORMS.keys() | compact.DROPOUTS
 _OUR_CALLS = "normkit.ops", "normkit.spec", "normkit.backends"
 
 
@@ -38,6 +40,7 @@ def _is_called_by_us() -> bool:
     return any(frame.f_globals.get("__name__", "").startswith(_OUR_CALLS) for frame, _ in frames)
 
 
+@internals.never_compile
 def _read(slot: Slot | PlainSlot) -> Tensor:
     return slot.read()
 
@@ -58,7 +61,7 @@ class _Saves:
         with without_torch_function():
             if self.outer_hooks is None and (type(tensor) is nn.Parameter or tensor.dim() < 2):
                 return PlainSlot(tensor)
-            slot = Slot(kept := Kept(tensor))
+            slot = Slot(kept := Kept(tensor, self.ledger.step))
             self.slots.append((slot, kept))
             if is_ordinary(tensor):
                 self.followed.append((slot, kept, tensor))
@@ -97,18 +100,21 @@ class Recorder(Observer):
 
     def __init__(self, owner: object, frame: FrameType | None) -> None:
         super().__init__()
-        self.owner, self.frame, self.outer_hooks = owner, frame, internals.saved_tensor_hooks()
-        self.ledger = Ledger()
+        # An interrupted call leaves it on the stack, where it must not keep the model alive.
+        self.owner, self._frame = id(owner), frame and (id(frame), frame.f_code)
+        self.outer_hooks, self.ledger, self._casts = internals.saved_tensor_hooks(), Ledger(), weights.Casts()
+        self._not_views: list[weakref.ref[Tensor]] = []  # what torch would have returned as a view
+        self._launched: list[Tensor] = []
         self._expected: Kept | None = None  # the ledger holds it only weakly
 
     def is_abandoned(self) -> bool:
         """A `KeyboardInterrupt` leaves a module's call without running its hooks."""
-        own, caller = self.frame, sys._getframe().f_back
-        while own is not None and caller is not own:
-            if caller is None:
-                return True
+        if self._frame is None:
+            return False
+        (own, code), caller = self._frame, sys._getframe().f_back
+        while caller is not None and not (caller.f_code is code and id(caller) == own):
             caller = caller.f_back
-        return False
+        return caller is None
 
     def _is_in_charge(self) -> bool:
         """Hooks that came after it, such as a checkpoint's, get every tensor, as they expect."""
@@ -129,32 +135,109 @@ class Recorder(Observer):
         if function is torch.batch_norm_elemt and internals.is_inside_autograd_function() and not kwargs:
             return self._synchronized_batch_norm(*args)
 
-        is_recorded = torch.is_grad_enabled() and self._is_in_charge()
         is_in_place = effect is Effect.OVERWRITES or bool(kwargs.get("inplace"))
-        overwritten = None
-        if is_in_place or effect is Effect.EXPOSES or "out" in kwargs:
-            with without_torch_function():
+        overwritten, self.ledger.step = None, self.ledger.step + 1
+        with without_torch_function():
+            given = tensors_among((*args, *kwargs.values()) if kwargs else args)
+            sealed = [] if effect is Effect.EXPOSES else self.ledger.check_seals(given)
+            if is_in_place or effect is Effect.EXPOSES or "out" in kwargs:
                 overwritten = self._prepare(effect, is_in_place, args, kwargs)
-        if not is_recorded:
-            return function(*args, **kwargs)
+            if self._not_views:
+                self._note_use_of_views(given, is_in_place)
+        if function in weights.MULTIPLYING and is_any_autocast_enabled() and torch.is_grad_enabled():
+            result = self._multiply(function, args, kwargs, given)
+        else:
+            result = self._record(function, args, kwargs, given, is_in_place, overwritten)
+        self._seal_again(sealed)
+        return result
 
+    def _seal_again(self, tensors: list[Tensor]) -> None:
+        """Some operators ask for a pointer to write through, only to read."""
+        with without_torch_function():
+            for tensor in tensors:
+                if not internals.is_sealed(tensor):
+                    internals.seal(tensor)
+
+    def _multiply(self, function: Function, args: Any, kwargs: Any, given: list[Tensor]) -> Any:
+        with without_torch_function():
+            is_plain = all(type(tensor) in PLAIN_TYPES for tensor in given) and not self.is_abandoned()
+            large = {id(value): value for value in args if is_plain and weights.would_be_cast(value)}
+            copies = {key: self._casts.copy_of(weight) for key, weight in large.items()}
+            for key, copy in copies.items() if self._is_in_charge() else ():
+                self.ledger.note_value(copy, weights.WeightCopy(large[key], copy))
+        try:
+            args = [copies.get(id(value), value) for value in args]
+            return self._record(function, args, kwargs, [*given, *copies.values()], False, None)
+        finally:
+            with without_torch_function():
+                for key, copy in copies.items():
+                    self._casts.after_use(large[key], copy)
+
+    def _record(
+        self, function: Function, args: Any, kwargs: Any, given: list[Tensor], is_in_place: bool, overwritten: Any
+    ) -> Any:
+        if not (torch.is_grad_enabled() and self._is_in_charge()):
+            return function(*args, **kwargs)
+        can_repeat = function in _REBUILT and "out" not in kwargs and (overwritten or not is_in_place)
+        if function in SAVING_NOTHING:
+            result = function(*args, **kwargs)
+            with without_torch_function():
+                if can_repeat and is_ordinary(result) and result.grad_fn is not None:
+                    self._note_result(function, args, kwargs, result, None)
+            return result
         with _Saves(self.ledger, self.outer_hooks) as saves:
             result = saves.during(function, *args, **kwargs)
             with without_torch_function():
+                if saves.followed and (function in compact.DROPOUTS or function in compact.MAX_POOLS):
+                    self._note_compact(function, args, kwargs, saves, None if is_in_place else result)
                 if saves.followed:
-                    self._note_saved(saves, result, () if is_in_place else (*args, *kwargs.values()), overwritten)
-                can_repeat = function in _REBUILT and "out" not in kwargs and (overwritten or not is_in_place)
-                if can_repeat and is_ordinary(result) and result.grad_fn is not None:
+                    self._note_saved(saves, result, [] if is_in_place else given, overwritten)
+                if (
+                    can_repeat
+                    and function not in compact.DROPOUTS
+                    and is_ordinary(result)
+                    and result.grad_fn is not None
+                ):
                     self._note_result(function, args, kwargs, result, overwritten and overwritten[0])
                     if function is F.instance_norm:
                         result = norms.apart_from_its_base(result)
+                        self._not_views.append(weakref.ref(result))
         return result
+
+    def _note_use_of_views(self, given: list[Tensor], is_in_place: bool) -> None:
+        """When a view is overwritten, torch no longer calls the hooks that were put on it. Nor may we."""
+        for reference in list(self._not_views):
+            if (tensor := reference()) is None:
+                self._not_views.remove(reference)
+            elif is_in_place and given and given[0] is tensor:
+                internals.gradient_hooks_of(tensor).clear()
+                self._not_views.remove(reference)
+
+    def _note_compact(self, function: Function, args: Any, kwargs: Any, saves: _Saves, result: Tensor | None) -> None:
+        x, rate = args[0] if args else kwargs["input"], args[1] if len(args) > 1 else kwargs.get("p", 0.5)
+        for _, _, tensor in saves.followed:
+            if tensor.requires_grad or not fills_its_memory(tensor):
+                continue
+            if function in compact.MAX_POOLS and tensor.dtype is torch.int64:
+                recipe, narrow = compact.of_indices(tensor, x, compact.MAX_POOLS[function])
+                self.ledger.note_value(tensor, Rebuilt(recipe, [narrow], tensor))
+            elif function in compact.DROPOUTS and tensor.shape == x.shape and 0 < rate < 1:
+                recipe, bits = compact.of_mask(tensor, rate)
+                self.ledger.note_value(tensor, Rebuilt(recipe, [bits], tensor))
+                if result is not None and is_ordinary(result):
+                    self.ledger.note_rebuilt(result, compact.dropping(x, tensor, rate))
+
+    def launching(self, operands: Any) -> None:
+        if not _is_compiled():
+            with without_torch_function():
+                self.ledger.step += 1
+                self._launched = self.ledger.check_seals(tensors_among([*operands.values()]))
 
     def _expect(self, tensor: Tensor) -> bool:
         """Count it as kept already. Under other hooks that would hold it on the device, so there it does not."""
         if not (self.outer_hooks is None and self._is_in_charge() and is_ordinary(tensor) and tensor.requires_grad):
             return False
-        self._expected = Kept(tensor)
+        self._expected = Kept(tensor, self.ledger.step)
         self.ledger.note_kept(tensor, self._expected)
         return True
 
@@ -212,6 +295,8 @@ class Recorder(Observer):
             self.ledger.note_rebuilt(result, copy)
 
     def attaching(self, attach: Callable[..., Any], call: tuple[Any, ...], *tensors: Tensor) -> Any:
+        self._seal_again(self._launched)
+        self._launched = []
         if _is_compiled() or not self._is_in_charge():
             return attach(call, *tensors)
         with without_torch_function(), _Saves(self.ledger, self.outer_hooks) as saves:
@@ -238,6 +323,7 @@ def start(owner: object, frame: FrameType | None) -> None:
         if mode.outer_hooks == hooks if isinstance(mode, Recorder) else not internals.only_sets_device(mode):
             return
     if hooks is None or not internals.open_checkpoints():
+        weights.watch_optimizers()
         Recorder(owner, frame).__enter__()
 
 
@@ -245,7 +331,9 @@ def start(owner: object, frame: FrameType | None) -> None:
 def stop(owner: object) -> None:
     if not _is_compiled():
         for mode in internals.function_modes():
-            if isinstance(mode, Recorder) and mode.owner is owner:
+            if isinstance(mode, Recorder) and mode.owner == id(owner):
+                with without_torch_function():
+                    mode.ledger.settle()
                 internals.remove_function_mode(mode)
 
 

@@ -78,22 +78,31 @@ class Value:
     chain = 0  # the most saved tensors that are rebuilt one from the other on the way
 
     def __init__(self) -> None:
-        self.slots: list[weakref.ref[Slot]] = []
+        self.slots: dict[int, weakref.ref[Slot]] = {}  # by their ids, while they live
         self.fetched: tuple[Tensor, Any] | None = None
+        self._reads = -1, 0  # a backward pass, and how many of the slots it has read
 
     def fetch(self) -> Tensor:
         raise NotImplementedError
+
+    def count_read(self, backward_pass: int) -> None:
+        self._reads = backward_pass, 1 + self._reads[1] * (self._reads[0] == backward_pass)
 
     def load(self) -> Tensor:
         backward_pass, fetched = current_backward_pass(), self.fetched
         is_at_hand = fetched is not None and fetched[1] == _state_of(fetched[0])
         tensor = fetched[0] if fetched is not None and is_at_hand else self.fetch()
-        if backward_pass == -1 or all(slot.last_read == backward_pass for slot in alive(self.slots)):
+        if backward_pass == -1 or self._reads[1] * (self._reads[0] == backward_pass) >= len(self.slots):
             self.fetched = None
         elif not is_at_hand:
             self.fetched = tensor, _state_of(tensor)
             internals.after_this_backward_pass(functools.partial(_forget, weakref.ref(self)))
         return tensor
+
+    def lose(self, slot: "Slot") -> None:
+        del self.slots[id(slot)]
+        if slot.last_read == self._reads[0] != -1:
+            self._reads = self._reads[0], self._reads[1] - 1
 
 
 def _state_of(tensor: Tensor) -> Any:
@@ -110,13 +119,14 @@ def _forget(reference: "weakref.ref[Value]") -> None:
 class Kept(Value):
     """A tensor that stays in memory, or wherever someone else's hooks put it."""
 
-    def __init__(self, tensor: Tensor) -> None:
+    def __init__(self, tensor: Tensor, step: int = -1) -> None:
         super().__init__()
         self.held: Any = _without_node(tensor)
         self.watch = Watch(self.held)
         self.unpack: Callable[[Any], Tensor] | None = None
         self.memory: weakref.ref[torch.UntypedStorage] | None = None
         self.dependents: list[weakref.ref[Rebuilt]] = []
+        self.step = step  # the number of the function that saved it
 
     def hand_to(self, hooks: Hooks) -> None:
         pack, self.unpack = hooks
@@ -165,6 +175,7 @@ class Recipe(NamedTuple):
     in_place: Callable[..., Tensor] | None = None  # does the same in the memory of the first input
 
 
+_NOTHING_TO_DO = contextlib.nullcontext()
 _has_autocast = functools.cache(torch.amp.is_autocast_available)
 
 
@@ -176,8 +187,11 @@ def _autocast_dtype(device_type: str) -> torch.dtype | None:
 class Rebuilt(Value):
     """A tensor that is made again when backward needs it."""
 
-    def __init__(self, recipe: Recipe, sources: Sequence[Source | Constant | None], like: Tensor) -> None:
+    def __init__(
+        self, recipe: Recipe, sources: Sequence[Source | Constant | None], like: Tensor, step: int = -1
+    ) -> None:
         super().__init__()
+        self.step = step  # the number of the function that made it
         self.function, self.in_place, self.sources = recipe.function, recipe.in_place, sources
         self.layout, self.device_type = Layout.of(like), like.device.type
         self.autocast = _autocast_dtype(self.device_type)
@@ -196,11 +210,11 @@ class Rebuilt(Value):
 
     def is_private(self) -> bool:
         """Whether `load` would give memory that nothing else can see."""
-        return not alive(self.slots) and self.fetched is None and self.pinned is None
+        return not self.slots and self.fetched is None and self.pinned is None
 
     def _same_autocast(self) -> contextlib.AbstractContextManager[Any]:
         if _autocast_dtype(self.device_type) == self.autocast:
-            return contextlib.nullcontext()
+            return _NOTHING_TO_DO
         return torch.autocast(self.device_type, self.autocast, enabled=self.autocast is not None, cache_enabled=False)
 
     def fetch(self) -> Tensor:
@@ -209,7 +223,7 @@ class Rebuilt(Value):
         first = getattr(self.sources[0], "value", None)
         can_overwrite = isinstance(first, Rebuilt) and first.is_private()
         function = self.in_place if self.in_place is not None and can_overwrite else self.function
-        with torch.no_grad():
+        with torch.no_grad() if torch.is_grad_enabled() else _NOTHING_TO_DO:
             inputs = [source and source.load() for source in self.sources]
             with self._same_autocast():
                 built = function(*inputs)
@@ -225,18 +239,26 @@ class Slot:
         self.source, self.last_read = Source(kept), -1
         self.original: Kept | None = kept  # until the function that saves it has been dealt with
         self.watch: Watch | None = None
-        kept.slots.append(weakref.ref(self))
+        kept.slots[id(self)] = weakref.ref(self)
+
+    def __del__(self) -> None:
+        self.source.value.lose(self)
 
     def redirect(self, source: Source, watch: Watch | None) -> None:
-        self.source.value.slots.remove(weakref.ref(self))
+        self.source.value.lose(self)
         self.source, self.watch = source, watch
-        source.value.slots.append(weakref.ref(self))
+        source.value.slots[id(self)] = weakref.ref(self)
 
     def read(self) -> Tensor:
+        if torch.is_inference_mode_enabled():  # whose tensors would count no changes
+            with torch.inference_mode(False), torch.no_grad():
+                return self.read()
         with internals.without_torch_function():
             if self.original is not None:
                 return self.original.load()
             if self.watch is not None:
                 self.watch.check()
-            self.last_read = current_backward_pass()
+            if self.last_read != (backward_pass := current_backward_pass()):
+                self.last_read = backward_pass
+                self.source.value.count_read(backward_pass)
             return self.source.load()

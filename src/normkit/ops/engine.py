@@ -9,7 +9,7 @@ from normkit.backends.backend import Backend, Launcher
 from normkit.backends.formula import REFERENCE
 from normkit.backends.native import NATIVE
 from normkit.backends.native.norms import planned
-from normkit.backends.observer import observed
+from normkit.backends.observer import announce, observed
 from normkit.backends.tensors import are_plain
 from normkit.internals import count_function_modes, is_watched
 from normkit.ops import running
@@ -96,12 +96,14 @@ def _launch(backend: Backend, family: Family, options: Options, operands: Operan
                     names.append(name)
                     tensors.append(tensor)
     launcher, needs_grad, saving = backend.forward[family], tuple(names), None
+    if is_observed := needs_grad and count_function_modes():
+        announce(operands)
     results = launcher(options, operands, needs_grad)
     if results is None:
         return None
     if needs_grad:
         saving = decide_once(family, backend, options, tuple(present), needs_grad)
-        if count_function_modes():
+        if is_observed:
             observed(ATTACH[family], (saving, operands, results), *tensors)
         else:
             ATTACH[family]((saving, operands, results), *tensors)

@@ -242,10 +242,11 @@ def _over_channels(layer: Any, x: Any) -> Any:
 
 def _unit_length(layer: Any, x: Any) -> Any:
     wide = _wide(layer, x).transpose(layer.dim, -1)
+    eps = (1e-12 if layer.clamp else 1e-6) if layer.eps is None else layer.eps
     y = (
-        F.normalize(wide, dim=-1, eps=layer.eps)
+        F.normalize(wide, dim=-1, eps=eps)
         if layer.clamp
-        else wide * torch.rsqrt((wide * wide).sum([-1], keepdim=True) + layer.eps)
+        else wide * torch.rsqrt((wide * wide).sum([-1], keepdim=True) + eps)
     )
     return _affine(layer, y).transpose(layer.dim, -1).type_as(x)
 

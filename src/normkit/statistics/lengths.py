@@ -45,7 +45,9 @@ class Lengths(Block):
                 f"lengths= needs an argument of {self.lengths.shape[0]} samples, and the model got {got}"
             )
         x = carrying(first.view_as(first), self._tracks_for(first))  # the caller's own tensor stays as it is
-        is_repeat = not torch.compiler.is_compiling() and any(isinstance(mode, _Following) for mode in internals.function_modes())
+        is_repeat = not torch.compiler.is_compiling() and any(
+            isinstance(mode, _Following) for mode in internals.function_modes()
+        )
         with contextlib.nullcontext() if is_repeat else _Following(self):
             args = tuple(x if value is first else value for value in args)
             return forward(*args, **{name: x if value is first else value for name, value in kwargs.items()})

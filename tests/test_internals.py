@@ -394,3 +394,42 @@ def test_compiling_is_not_exporting():
     x = torch.zeros(1)
     assert torch.compile(Model(), fullgraph=True, backend="eager")(x) == 0
     assert all(torch.export.export(Model(), (x,), strict=strict).module()(x) == 1 for strict in (False, True))
+
+
+def test_a_mode_of_this_thread_alone_sees_operators():
+    class Names(list):
+        def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+            self.append(operator.__name__)
+            return operator(*args, **kwargs or {})
+
+    x = torch.ones(2)
+    with internals.dispatching_to(names := Names()):
+        x.neg()
+    assert names == ["neg.default"] and not internals.is_watched()
+
+
+def test_a_seal_breaks_when_a_pointer_is_taken_to_write_through():
+    x = torch.ones(4)
+    address = x.data_ptr()
+    internals.seal(x)
+    assert (x + 1).sum() == 8 and internals.is_sealed(x)
+    assert x.data_ptr() == address and not internals.is_sealed(x)
+
+
+def test_the_hooks_on_a_gradient_can_be_taken_off():
+    x = torch.ones(2, requires_grad=True)
+    x.register_hook(torch.neg)
+    internals.gradient_hooks_of(x).clear()
+    assert torch.autograd.grad(x.sum(), x)[0].tolist() == [1, 1]
+
+
+def test_no_graph_begins_beneath_a_function_that_is_never_compiled():
+    def inner(x):
+        return x + torch.compiler.is_dynamo_compiling()
+
+    outer = internals.never_compile(lambda x: inner(x))
+    assert torch.compile(lambda x: outer(x), backend="eager")(torch.zeros(())) == 0
+
+
+def test_the_frame_of_a_modules_call_is_known():
+    assert internals.is_module_call(nn.Module.__call__.__code__) and not internals.is_module_call(is_private.__code__)

@@ -3,6 +3,7 @@
 | To | Use |
 |---|---|
 | replace torch's layers | `BatchNorm2d`, `SyncBatchNorm`, `InstanceNorm2d`, `GroupNorm`, `LayerNorm`, `RMSNorm` |
+| normalize graphs, streams and observations | `GraphNorm`, `CumulativeLayerNorm`, `RunningNorm`, `RevIN` |
 | fuse what surrounds a norm | the keywords that `normkit.functional` lists; `Sequential`, `PreNorm`, `PostNorm` |
 | normalize weights | `weight_norm`, `spectral_norm`, `weight_standardization`, `NFBlock` |
 | speed up or shrink a model | `accelerate`, `save_memory`, `restore`, `tune` |
@@ -24,15 +25,18 @@ from normkit.layers.across import ChannelNorm, LocalResponseNorm
 from normkit.layers.batch_instance_norm import BatchInstanceNorm1d, BatchInstanceNorm2d, BatchInstanceNorm3d
 from normkit.layers.batch_norm import BatchNorm1d, BatchNorm2d, BatchNorm3d, SyncBatchNorm
 from normkit.layers.containers import PostNorm, PreNorm, Sequential
+from normkit.layers.cumulative import CumulativeLayerNorm
 from normkit.layers.dynamic_tanh import DynamicTanh
 from normkit.layers.group_norm import GroupNorm
 from normkit.layers.instance_norm import AdaptiveInstanceNorm, InstanceNorm1d, InstanceNorm2d, InstanceNorm3d
 from normkit.layers.rowwise import L2Norm, LayerNorm, RMSNorm
+from normkit.layers.running_norm import RunningNorm
 from normkit.layers.switchable_norm import SwitchableNorm1d, SwitchableNorm2d, SwitchableNorm3d
 from normkit.methods.batch_renorm import BatchRenorm
 from normkit.methods.filter_response_norm import FilterResponseNorm
 from normkit.methods.ghost_batch_norm import GhostBatchNorm
 from normkit.methods.global_response_norm import GlobalResponseNorm
+from normkit.methods.graph_norm import GraphNorm
 from normkit.methods.revin import RevIN
 from normkit.ops.select import backend
 from normkit.release import VERSION
@@ -96,11 +100,13 @@ __all__ = [
     "BatchNorm3d",
     "BatchRenorm",
     "ChannelNorm",
+    "CumulativeLayerNorm",
     "DynamicTanh",
     "FallbackWarning",
     "FilterResponseNorm",
     "GhostBatchNorm",
     "GlobalResponseNorm",
+    "GraphNorm",
     "GroupNorm",
     "InstanceNorm1d",
     "InstanceNorm2d",
@@ -114,6 +120,7 @@ __all__ = [
     "RMSNorm",
     "RevIN",
     "RewriteError",
+    "RunningNorm",
     "Sequential",
     "SwitchableNorm1d",
     "SwitchableNorm2d",

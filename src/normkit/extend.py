@@ -29,6 +29,7 @@ from normkit.layers.running import TrackingLayer
 from normkit.ops.keywords import ChannelwiseKeywords, Modulation
 from normkit.ops.modulation import varies_by_sample
 from normkit.ops.pooled import apply_pooling, checked_call, plane_moments, run_rule
+from normkit.ops.segments import refuse_segments
 from normkit.reference.fusion import epilogue
 from normkit.reference.moments import Moments, inverse_root
 from normkit.reference.pooled import Pooling, pooling_rule
@@ -79,6 +80,7 @@ def finish(normalized: Tensor, input: Tensor, **keywords: Unpack[ChannelwiseKeyw
         >>> x = torch.randn(8, 16, 12, 12)
         >>> y = extend.finish(x.tanh(), x, act="relu", skip=x)
     """
+    refuse_segments(keywords, "its method passes them to extend.finish, and not to its rule")
     return epilogue(CHANNELWISE, *checked_call(input, keywords), normalized)
 
 
@@ -99,6 +101,7 @@ def split_samples(
         >>> x = torch.randn(8, 16, 12, 12)
         >>> (first, its_keywords), _ = extend.split_samples(x, [6, 2], skip=x)
     """
+    refuse_segments(keywords, "it divides the rows into runs of its own")
     checked_call(input, keywords)
     divided = {
         name: value.split(sizes)

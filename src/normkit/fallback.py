@@ -11,6 +11,7 @@ _CONSEQUENCES = {
     "cpu": "to torch's operators on the CPU",
     "triton": "from Triton to torch's operators",
     "shortcuts": "to its longer way through Python",
+    "rules": "to running pooling rules in torch's operators",
     "replay": "to refusing stateful norms inside checkpoints",
     "accelerate": "to the model's own norms",
     "compile": "to compiling without fusing",

@@ -14,6 +14,7 @@ Response Norm fuses nothing. The examples assume `import torch` and `from normki
 | `skip` | all | A tensor of the input's shape. |
 | `act` | all | "relu", "relu6", "leaky_relu", "silu", "gelu", "gelu_tanh", "hardswish", torch's module for one of them, or an `nn.PReLU`. |
 | `mask` | channelwise | Boolean, shaped like the input without its channel axis, True where valid. Other positions stay out of the statistics and get output 0 and gradient 0. |
+| `segments`, `num_segments` | channelwise | For input of shape (rows, C): an integer for each row, which names its graph or sequence. Segments then take the place of samples. Giving their number spares a GPU a wait, and a compiled graph a break. |
 | `residual` | rowwise | A tensor of the input's shape. The result is then `(y, h)`. |
 | `branch_scale` | rowwise | A tensor that broadcasts against the input. |
 | `gate`, `gate_act` | rowwise | A tensor of the input's shape, and "silu" (the default), "sigmoid" or "identity". |
@@ -38,10 +39,12 @@ from normkit.ops.keywords import (
     RowwiseKeywords,
     WithResidual,
 )
-from normkit.ops.pooled import checked_call, pool_and_apply, with_arguments
+from normkit.ops.pooled import checked_call, pool_and_apply
 from normkit.ops.privacy import refuse_mixing
 from normkit.ops.ranks import pool_over_ranks
+from normkit.ops.rules import BoundRule
 from normkit.ops.running import has_buffers, momentum_of
+from normkit.ops.segments import without_segments
 from normkit.ops.select import select
 from normkit.ops.style import per_plane, style_affine
 from normkit.ops.synchronized import fused_batch_norm, has_fused_operators
@@ -113,8 +116,8 @@ def layer_norm(
         input: Of any shape that ends in `normalized_shape`.
         weight: A factor for each element of `normalized_shape`.
         bias: An offset for each element of `normalized_shape`.
-        **keywords: What to fuse: any keyword but `mask`. `normkit.functional` explains each. With a `residual`, the
-            result is the pair `(y, h)`.
+        **keywords: What to fuse: any keyword but `mask` and `segments`. `normkit.functional` explains each. With a
+            `residual`, the result is the pair `(y, h)`.
 
     Example:
         >>> x, h, s = torch.randn(2, 16, 64), torch.randn(2, 16, 64), torch.randn(2, 1, 64)
@@ -174,8 +177,8 @@ def rms_norm(
         eps: Added to the mean square. None is float32's machine epsilon, or float64's for float64 input.
         unit_offset: Multiply by 1 + weight, as Gemma does.
         groups: Divides the normalized values into this many runs of neighbours, each with its own mean square.
-        **keywords: What to fuse: any keyword but `mask`. `normkit.functional` explains each. With a `residual`, the
-            result is the pair `(y, h)`.
+        **keywords: What to fuse: any keyword but `mask` and `segments`. `normkit.functional` explains each. With a
+            `residual`, the result is the pair `(y, h)`.
 
     Example:
         >>> x, z = torch.randn(2, 16, 64), torch.randn(2, 16, 64)
@@ -302,11 +305,12 @@ def sync_batch_norm(
         return calls.normalize_planes(False, input, weight, bias, eps, keywords, training, *buffers)
     _check_channelwise(input, eps, weight=weight, bias=bias)
     refuse_mixing(weight, bias)
+    keywords = without_segments(keywords)  # type: ignore[assignment]
     _, running = _statistics(input, True, *buffers)
     group = dist.group.WORLD if process_group is None else process_group
     if has_fused_operators(input, keywords, eps):
         return fused_batch_norm(input, weight, bias, eps, keywords, running, group)
-    rule = with_arguments(rules.standardize, (weight, bias), (eps,))
+    rule = BoundRule(rules.standardize, (weight, bias), (eps,))
     return pool_and_apply(lambda own: rule(pool_over_ranks(own, eps, group)), input, keywords, running, by_batch=True)
 
 
@@ -416,8 +420,9 @@ def switchable_norm(
         raise ArgumentError(f"correction must be 0 or 1, got {correction!r}")
     buffers = running_mean, running_var, momentum, num_batches_tracked, skipped_updates
     fixed, running = _statistics(input, training or not uses_batch, *buffers)
-    tensors, constants = (mean_weight, var_weight, weight, bias, *fixed), (eps, correction, input.dim() > 2)
-    decide = with_arguments(rules.switchable, tensors, constants)
+    has_planes = input.dim() > 2 or keywords.get("segments") is not None
+    tensors, constants = (mean_weight, var_weight, weight, bias, *fixed), (eps, correction, has_planes)
+    decide = BoundRule(rules.switchable, tensors, constants)
     return pool_and_apply(decide, input, keywords, running if uses_batch else None)
 
 
@@ -452,7 +457,7 @@ def batch_instance_norm(
         refuse_mixing(gate)  # a gate of zero would mix nothing yet
     buffers = running_mean, running_var, momentum, num_batches_tracked, skipped_updates
     fixed, running = _statistics(input, training, *buffers)
-    decide = with_arguments(rules.batch_instance, (gate, weight, bias, *fixed), (eps,))
+    decide = BoundRule(rules.batch_instance, (gate, weight, bias, *fixed), (eps,))
     return pool_and_apply(decide, input, keywords, running)
 
 
@@ -506,7 +511,7 @@ def adaptive_instance_norm(
     # Group Norm with a group for each channel, which finishes each plane in the cache and allows a single position.
     options = options._replace(eps=eps, groups=max(1, input.shape[1]))
     if strength != 1 or select(CHANNELWISE, options, operands).backend.implementation != "kernel":
-        return pool_and_apply(with_arguments(rules.adaptive_instance, tables, (strength, eps)), input, keywords)
+        return pool_and_apply(BoundRule(rules.adaptive_instance, tables, (strength, eps)), input, keywords)
     options = options._replace(out_dtype=output_dtype(CHANNELWISE, options, operands))
     operands["scale"], operands["shift"] = (per_channel(table.float(), input) for table in tables)
     return run(CHANNELWISE, options, operands)["y"]

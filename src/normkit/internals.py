@@ -221,6 +221,16 @@ def unwatched() -> Iterator[None]:
 
 
 @contextlib.contextmanager
+def dispatching_to(mode: Any) -> Iterator[None]:
+    """This thread's operators go to its `__torch_dispatch__`. torch's own modes also set flags of the process."""
+    torch._C._push_on_torch_dispatch_stack(mode)
+    try:
+        yield
+    finally:
+        torch._C._pop_torch_dispatch_stack(None)
+
+
+@contextlib.contextmanager
 def unprofiled() -> Iterator[None]:
     """Keeps this thread's operators out of torch's profiler."""
     torch._C._autograd._enable_record_function(False)

@@ -8,13 +8,16 @@ from torch import nn
 from normkit.internals import BatchNormBase, InstanceNormBase
 from normkit.layers import batch_instance_norm, batch_norm, instance_norm, switchable_norm
 from normkit.layers.across import ChannelNorm, LocalResponseNorm
+from normkit.layers.cumulative import CumulativeLayerNorm
 from normkit.layers.dynamic_tanh import DynamicTanh
 from normkit.layers.group_norm import GroupNorm
 from normkit.layers.rowwise import L2Norm, LayerNorm, RMSNorm
+from normkit.layers.running_norm import RunningNorm
 from normkit.methods.batch_renorm import BatchRenorm
 from normkit.methods.filter_response_norm import FilterResponseNorm
 from normkit.methods.ghost_batch_norm import GhostBatchNorm
 from normkit.methods.global_response_norm import GlobalResponseNorm
+from normkit.methods.graph_norm import GraphNorm
 from normkit.methods.revin import RevIN
 
 
@@ -84,6 +87,9 @@ METHODS = {
         _plain("global-response", GlobalResponseNorm, weight_along=None),
         _plain("l2", L2Norm, weight_along=None),
         _plain("revin", RevIN, weight_along=None),
+        _plain("graph", GraphNorm, weight_along=None),
+        _plain("cumulative", CumulativeLayerNorm, weight_along=None),
+        _plain("running", RunningNorm, weight_along=None),
         Method("lrn", (nn.LocalResponseNorm,), lambda site: LocalResponseNorm(5), weight_along=None),
         Method("adain", (instance_norm.AdaptiveInstanceNorm,), lambda site: instance_norm.AdaptiveInstanceNorm(), None),
     )

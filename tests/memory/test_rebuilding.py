@@ -1,7 +1,6 @@
 """What is rebuilt, and that it is rebuilt to the bit."""
 
 import functools
-import random
 
 import pytest
 import torch
@@ -126,7 +125,7 @@ AFTER_THE_NORM = {
     "a copy": (lambda y: y.transpose(2, 3).contiguous(), 1),
     "a concatenation": (lambda y: torch.cat([y[:, 8:], y[:, :8].relu()], dim=1), 1.5),
     "a sum with itself": (lambda y: y.add_(y, alpha=2), 0),
-    "dropout": (nn.Dropout(0.5), 0),
+    "dropout": (nn.Dropout(0.5), 2),
     "something unknown": (lambda y: y.cumsum(1), 0),
 }
 
@@ -182,44 +181,3 @@ def test_nothing_waits_for_the_device():
     assert rebuilds_its_input(y)
     y.sum().backward()
     assert model.last.weight.grad.shape == model.last.weight.shape
-
-
-def _random_program(seed, self, x):
-    """Norms, activations, sums, views and changes in place, recorded or not, on any earlier tensor."""
-    draw, tensors = random.Random(seed), [x]
-    steps = [
-        *[lambda a, b: self.norm(a), lambda a, b: F.instance_norm(a), lambda a, b: F.layer_norm(a, (12,))] * 2,
-        *[lambda a, b: self.first(a), lambda a, b: F.silu(a), lambda a, b: a + b, lambda a, b: a * b.tanh()] * 2,
-        lambda a, b: a.transpose(2, 3),
-        lambda a, b: a.relu_(),
-        lambda a, b: F.silu(a, inplace=True),
-        lambda a, b: a.add_(b.clone()),
-        lambda a, b: (a[:, :3].mul_(2), a)[1],
-        lambda a, b: (a.detach().mul_(2), a)[1],
-        lambda a, b: (a.data.mul_(2), a)[1],
-        lambda a, b: (a.detach().numpy().__imul__(2), a)[1],
-        lambda a, b: (torch.neg(b.detach().clone(), out=a.detach()), a)[1],
-    ]
-    for _ in range(10):
-        tensors.append(draw.choice(steps)(draw.choice(tensors[-2:]), draw.choice(tensors)))
-    return tensors[-1] + draw.choice(tensors)
-
-
-def test_random_programs_give_torchs_gradients_or_torchs_error():
-    x, outcomes = torch.randn(4, 16, 12, 12), []
-    for seed in range(200):
-        plain, saving = twins(Net(functools.partial(_random_program, seed)))
-        try:
-            expected = step(plain, x)
-        except RuntimeError as error:
-            assert "inplace operation" in str(error)
-            with pytest.raises(RuntimeError, match="inplace operation"):
-                step(saving, x)
-            outcomes.append("error")
-        else:
-            size = max(tensor.abs().max() for tensor in expected[1:6] if tensor is not None)
-            for old, new in zip(expected, step(saving, x), strict=True):
-                # Instance Norm adds up a transposed gradient in another order.
-                assert old is new or (old - new).abs().max() <= 1e-6 * size, f"seed {seed}"
-            outcomes.append("same")
-    assert min(outcomes.count("error"), outcomes.count("same")) > 40

@@ -55,7 +55,17 @@ def check_pooled(shapes, members, group=None, offset=0.0, masked=False, wrap=lam
     assert_near(norm.running_var, whole[valid].var(0))
 
 
+def check_running_norm(rank, world):
+    norm, batches = normkit.RunningNorm(3), [torch.randn(size, 3) + 1e3 for size in (5, 0, 2)[:world]]
+    norm(batches[rank])
+    norm(batches[rank] * (torch.nan if rank == 0 else 1))
+    variance, mean = torch.var_mean(torch.cat(batches).double(), 0, correction=0)
+    torch.testing.assert_close((norm.mean, norm.var), (mean.float(), variance.float()))
+    assert norm.count == sum(map(len, batches))
+
+
 def synchronization(rank, world):
+    check_running_norm(rank, world)
     everyone = list(range(world))
     uneven = [(3, 4, 5), (1, 4, 9), (2, 4, 1)][:world]
     check_pooled(uneven, everyone, offset=1000.0)

@@ -120,7 +120,7 @@ def test_every_operator_passes_opcheck():
         x, mask = example(3)
         step(EveryLayer(), x, mask)
         step(normkit.BatchNorm2d(8), interleave(x).bfloat16())
-    assert len({operator for operator, _ in recorder.calls}) == 13
+    assert len({operator for operator, _ in recorder.calls}) == 15
 
     for operator, args in recorder.calls:
         is_forward = not operator.name().endswith(("backward", "running", "snapshot"))

@@ -15,6 +15,7 @@ from normkit.acceleration.calls import (
     takes_activation,
     torchs_norms_in,
 )
+from normkit.acceleration.graph_norms import is_graph_norm
 from normkit.acceleration.interception import install, interceptor_of, uninstall
 from normkit.acceleration.outcomes import Outcome, described
 from normkit.acceleration.trial import Trial
@@ -98,7 +99,7 @@ def _skip_reason(found: Found) -> str | None:
         return "it is normkit's already"
     if type(module).forward is nn.SyncBatchNorm.forward:
         return "normkit.sync converts torch's SyncBatchNorm"
-    if found.norm is not None:
+    if found.norm is not None or (is_graph_norm(module) and "forward" not in vars(module)):
         return None
     # A norm whose forward is not understood still runs, with only its calls of torch's norm functions redirected.
     is_norm_itself = method_of(module) is not None or not any(module.children())
@@ -124,6 +125,8 @@ def _expected(found: Found, skip_reason: str | None, following: nn.Module | None
     norm = found.norm
     if skip_reason is not None and following is None:
         return Outcome(False, skip_reason)
+    if is_graph_norm(found.module):
+        return Outcome(True, described("graph"))
     if norm is None:
         return Outcome(True, f"only its calls of torch's norm functions, since {found.reason}")
     pieces = [found.module._modules[piece] if isinstance(piece, str) else piece for piece in norm.tail or ()]

@@ -9,6 +9,7 @@ from typing import Any
 import torch.nn.functional as F
 from torch import Tensor, is_grad_enabled, nn
 
+from normkit.acceleration.graph_norms import is_graph_norm, run_graph_norm
 from normkit.acceleration.interception import Interceptor, call_as_usual, call_forward, install, interceptor_of
 from normkit.acceleration.outcomes import described
 from normkit.acceleration.plans import Plans
@@ -112,7 +113,7 @@ class NormInterceptor(Interceptor):
     def note_result(self, module: Any, act: Any, reason: str | None) -> None:
         """Of a call that `run` has served."""
         layer, plan = TORCH_LAYERS.get(type(module).forward), self._plans.latest
-        detail = described(layer.method, act) if layer is not None or plan is None else plan.detail  # type: ignore[union-attr]
+        detail = described(layer.method, act) if layer is not None else plan.detail if plan else described("graph")
         self.note(module, reason is None, reason or detail)
 
     def _is_slower(self, module: Any, x: Tensor) -> bool:
@@ -163,6 +164,8 @@ class NormInterceptor(Interceptor):
         if type(x) is not Tensor:
             return self._run_on_subclass(module, args, kwargs, act)
         layer = TORCH_LAYERS.get(type(module).forward)
+        if layer is None and is_graph_norm(module):
+            return (None, None) if act is not None else run_graph_norm(module, *args, **kwargs)
         if layer is None:
             if not _may_run(x) or type(act) is nn.PReLU:
                 return None, why_no_kernels(x)

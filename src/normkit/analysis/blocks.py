@@ -206,6 +206,9 @@ def _synchronized(module: Any, x: Tensor, keywords: Any) -> Tensor:
 def _run_ours(handlers: list[_Entry], layer: Any, run: Any, x: Tensor, keywords: Any) -> Tensor:
     if not isinstance(x, Tensor) or x.dim() < 2:
         return run(x, keywords)  # which names the mistake
+    if keywords.get("segments") is not None:
+        block, found = handlers[0]
+        raise ArgumentError(f"normkit.{block.name} cannot serve {label(found)}, which is called with segments")
     if isinstance(layer, internals.InstanceNormBase) and x.dim() == internals.unbatched_rank(layer):
         added = {name: keywords[name][None] for name in ("skip", "mask") if keywords.get(name) is not None}
         return _run_ours(handlers, layer, run, x[None], {**keywords, **added})[0]

@@ -39,11 +39,11 @@ def in_place_of_kernel(family: Family, options: Any, operands: Any, needs_grad: 
     return results
 
 
-def _through_moments(operands: Any) -> Tensor:
+def _through_moments(options: Any, operands: Any) -> Tensor:
     """The share of dx that reaches x through its moments, which is affine in x."""
-    tables = {"centre": operands.get("centre"), "scale": operands["dx_factor"], "shift": operands["dx_offset"]}
-    options = PLANE_AFFINE.options_type(per_sample=True, out_dtype=torch.float32)
-    return FORMULAS[PLANE_AFFINE.name](options, {"x": operands["x"], "mask": operands.get("mask"), **tables})["y"]
+    tables = {"scale": operands["dx_factor"], "shift": operands["dx_offset"]}
+    tables |= {name: operands.get(name) for name in ("x", "mask", "segments", "centre")}
+    return FORMULAS[PLANE_AFFINE.name](options._replace(act="identity", out_dtype=torch.float32), tables)["y"]
 
 
 def through_sum(operands: dict[str, Any], needs_grad: NeedsGrad, dh: Tensor) -> Results:
@@ -73,7 +73,7 @@ def backward_by_formula(family: Family, options: Any, saved: Operands, needs_gra
     operands |= {name: torch.zeros(dy.shape, dtype=dy.dtype, device=dy.device) for name in stand_ins}
     if h is None:
         found = formula_gradients(family, options, operands, needs_grad, dy)
-        return found | {"dx": found["dx"] + _through_moments(operands)} if "dx_factor" in operands else found
+        return found | {"dx": found["dx"] + _through_moments(options, operands)} if "dx_factor" in operands else found
     others = tuple(name for name in needs_grad if family.table[name].widens != "h")
     found = formula_gradients(family, options, operands | {"x": h, "branch_scale": None}, ("x", *others), dy)
     return found | through_sum(operands, needs_grad, found["dx"] if dh is None else found["dx"] + dh)

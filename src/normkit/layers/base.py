@@ -139,7 +139,7 @@ class ChannelwiseLayer(FusingLayer):
     def normalize(
         self, input: Tensor, act: Act, skip: Tensor | None, mask: Tensor | None, **modulation: Unpack[Modulation]
     ) -> Tensor:
-        """`modulation` holds `scale` and `shift`, if the caller gave them."""
+        """`modulation` holds `scale`, `shift`, `segments` and `num_segments`, if the caller gave them."""
         raise NotImplementedError
 
 

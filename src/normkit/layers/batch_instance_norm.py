@@ -40,7 +40,8 @@ class _BatchInstanceNorm(TrackingLayer):
     def normalize(
         self, input: Tensor, act: Act, skip: Tensor | None, mask: Tensor | None, **modulation: Unpack[Modulation]
     ) -> Tensor:
-        self._check_input_dim(input)
+        if modulation.get("segments") is None:
+            self._check_input_dim(input)
         is_learning = self.training or (torch.is_grad_enabled() and self.gate.requires_grad)  # eval freezes no gate
         if is_learning and isinstance(self.gate, nn.Parameter) and not is_exported() and not is_transformed():
             # The gradient vanishes beyond a bound, so the stored value is put back on it. Going through `data` leaves

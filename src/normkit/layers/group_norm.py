@@ -21,7 +21,7 @@ class GroupNorm(ChannelwiseLayer, nn.GroupNorm):
 
     Wu and He, 2018. It replaces `torch.nn.GroupNorm`, for input of shape (N, C, ...).
 
-    A call can fuse `scale`, `shift`, `skip`, `act` and `mask`, which `normkit.functional` explains.
+    A call can fuse `scale`, `shift`, `skip`, `act` and `mask`, or take `segments`, which `normkit.functional` explains.
 
     Args:
         num_groups: How many groups of neighbouring channels there are. It must divide `num_channels`.

@@ -20,7 +20,7 @@ from normkit.spec.activations import Act
 
 def instance_norm(layer: Any, input: Tensor, keywords: dict[str, Any]) -> Tensor:
     """The forward pass of any layer with the fields of torch's InstanceNorm."""
-    if input.dim() == unbatched_rank(layer):
+    if input.dim() == unbatched_rank(layer) and keywords.get("segments") is None:
         # `scale` and `shift` broadcast against the batch of one as they are.
         added = {name: keywords[name][None] for name in ("skip", "mask") if isinstance(keywords.get(name), Tensor)}
         return instance_norm(layer, input.unsqueeze(0), keywords | added).squeeze(0)
@@ -59,10 +59,11 @@ class _InstanceNormLayer(TrackingLayer):
 
 @with_common_arguments
 class InstanceNorm1d(_InstanceNormLayer, nn.InstanceNorm1d):
-    """`InstanceNorm2d` for input of shape (N, C, L) or (C, L).
+    """`InstanceNorm2d` for input of shape (N, C, L) or (C, L), or of shape (rows, C) with `segments`.
 
     Example:
         >>> y = normkit.InstanceNorm1d(16)(torch.randn(8, 16, 50), act="leaky_relu")
+        >>> y = normkit.InstanceNorm1d(16)(torch.randn(5, 16), segments=torch.tensor([0, 0, 0, 1, 1]))
     """
 
     dimensions = (2, 3)

@@ -103,7 +103,8 @@ class Recorder(Observer):
         # An interrupted call leaves it on the stack, where it must not keep the model alive.
         self.owner, self._frame = id(owner), frame and (id(frame), frame.f_code)
         self.outer_hooks, self.ledger, self._casts = internals.saved_tensor_hooks(), Ledger(), weights.Casts()
-        self._not_views: list[weakref.ref[Tensor]] = []  # what torch would have returned as a view
+        # By their ids: what torch would have returned as a view.
+        self._not_views: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
         self._launched: list[Tensor] = []
         self._expected: Kept | None = None  # the ledger holds it only weakly
 
@@ -142,8 +143,8 @@ class Recorder(Observer):
             sealed = [] if effect is Effect.EXPOSES else self.ledger.check_seals(given)
             if is_in_place or effect is Effect.EXPOSES or "out" in kwargs:
                 overwritten = self._prepare(effect, is_in_place, args, kwargs)
-            if self._not_views:
-                self._note_use_of_views(given, is_in_place)
+            if is_in_place and given and self._not_views.pop(id(given[0]), None) is not None:
+                internals.gradient_hooks_of(given[0]).clear()  # when a view is overwritten, torch drops them too
         if function in weights.MULTIPLYING and is_any_autocast_enabled() and torch.is_grad_enabled():
             result = self._multiply(function, args, kwargs, given)
         else:
@@ -201,17 +202,8 @@ class Recorder(Observer):
                     self._note_result(function, args, kwargs, result, overwritten and overwritten[0])
                     if function is F.instance_norm:
                         result = norms.apart_from_its_base(result)
-                        self._not_views.append(weakref.ref(result))
+                        self._not_views[id(result)] = result
         return result
-
-    def _note_use_of_views(self, given: list[Tensor], is_in_place: bool) -> None:
-        """When a view is overwritten, torch no longer calls the hooks that were put on it. Nor may we."""
-        for reference in list(self._not_views):
-            if (tensor := reference()) is None:
-                self._not_views.remove(reference)
-            elif is_in_place and given and given[0] is tensor:
-                internals.gradient_hooks_of(tensor).clear()
-                self._not_views.remove(reference)
 
     def _note_compact(self, function: Function, args: Any, kwargs: Any, saves: _Saves, result: Tensor | None) -> None:
         x, rate = args[0] if args else kwargs["input"], args[1] if len(args) > 1 else kwargs.get("p", 0.5)
@@ -302,7 +294,7 @@ class Recorder(Observer):
         with without_torch_function(), _Saves(self.ledger, self.outer_hooks) as saves:
             attached = saves.during(attach, call, *tensors)
             self._note_saved(saves, None, ())
-            for tensor, recipe in norms.of_kernel(*call) if isinstance(call[0], Saving) else ():
+            for tensor, recipe in norms.of_kernel(*call[:3]) if isinstance(call[0], Saving) else ():
                 self.ledger.note_rebuilt(tensor, recipe)
         return attached
 

@@ -22,12 +22,16 @@ def renormalize(
     eps: float,
     r_max: float,
     d_max: float,
+    warmup_steps: int,
 ) -> Pooling:
     batch = planes.pool(0)
     count, batch_mean, batch_variance = (moment.detach() for moment in batch)
     spread, running_spread = (batch_variance + eps).sqrt(), (variance + eps).sqrt()
     r = (spread / running_spread).clamp(1 / r_max, r_max)
     d = ((batch_mean - mean) / running_spread).clamp(-d_max, d_max)
+    if warmup_steps:
+        is_warm = batches >= warmup_steps
+        r, d = torch.where(is_warm, r, 1.0), torch.where(is_warm, d, 0.0)
     # The method averages standard deviations. Averaging this in place of the unbiased variance comes to the same.
     share = 1 / (batches + 1) if momentum is None else momentum
     target = batch_variance - (1 - share) * (spread - running_spread).square()
@@ -55,6 +59,7 @@ class BatchRenorm(extend.TrackingLayer):
         num_features: C, for input of shape (N, C, ...).
         r_max: r is clipped to [1/r_max, r_max]. A schedule may set this attribute, starting from 1.
         d_max: d is clipped to [−d_max, d_max]. A schedule may set this attribute, starting from 0.
+        warmup_steps: For so many updates, counted by `num_batches_tracked`, r is 1 and d is 0, as CrossQ needs.
         eps: Added to the variance, inside the root.
         momentum: The weight of each new batch in the running statistics. None averages over all batches.
         affine: Whether to learn a weight and a bias for each channel.
@@ -68,12 +73,15 @@ class BatchRenorm(extend.TrackingLayer):
         >>> y = norm(torch.randn(2, 16, 12, 12), act="relu")
     """
 
+    warmup_steps = 0
+
     def __init__(
         self,
         num_features: int,
         r_max: float = 3.0,
         d_max: float = 5.0,
         *,
+        warmup_steps: int = 0,
         eps: float = 1e-5,
         momentum: float | None = 0.1,
         affine: bool = True,
@@ -82,7 +90,8 @@ class BatchRenorm(extend.TrackingLayer):
         bias: bool = True,
     ) -> None:
         super().__init__(num_features, eps, momentum, affine, True, device, dtype, bias=bias)
-        self.r_max, self.d_max = r_max, d_max
+        extend.check_integer("warmup_steps", warmup_steps, lowest=0)
+        self.r_max, self.d_max, self.warmup_steps = r_max, d_max, warmup_steps
         self._limits()
 
     def _limits(self) -> tuple[Any, Any]:
@@ -99,8 +108,8 @@ class BatchRenorm(extend.TrackingLayer):
         if mask is None:
             extend.check_spread(input, per_sample=False)
         tensors = self.weight, self.bias, self.running_mean, self.running_var, self.num_batches_tracked
-        constants = 0.0 if running is None else running.momentum, self.eps, *self._limits()
+        constants = 0.0 if running is None else running.momentum, self.eps, *self._limits(), self.warmup_steps
         return extend.run_rule(renormalize, input, tensors, constants, act, skip, mask, running, **modulation)
 
     def extra_repr(self) -> str:
-        return f"{super().extra_repr()}, r_max={self.r_max}, d_max={self.d_max}"
+        return f"{super().extra_repr()}, r_max={self.r_max}, d_max={self.d_max}, warmup_steps={self.warmup_steps}"

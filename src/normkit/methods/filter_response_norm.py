@@ -63,7 +63,8 @@ class FilterResponseNorm(extend.ChannelwiseLayer):
         if self.tau is None:
             return extend.run_rule(*arguments, act, skip, mask, **modulation)
         wide = torch.promote_types(input.dtype, torch.float32)  # so that the result is rounded once
-        above = extend.run_rule(*arguments, "relu", None, mask, out_dtype=wide)
+        segments, count = modulation.pop("segments", None), modulation.pop("num_segments", None)
+        above = extend.run_rule(*arguments, "relu", None, mask, out_dtype=wide, segments=segments, num_segments=count)
         return extend.finish(
             above + extend.per_channel(self.tau, input), input, act=act, skip=skip, mask=mask, **modulation
         )

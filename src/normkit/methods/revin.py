@@ -1,5 +1,7 @@
 """Reversible Instance Norm."""
 
+import operator
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -8,6 +10,8 @@ from torch.types import Device
 
 from normkit import extend
 from normkit.extend import ArgumentError, Pooling
+
+Channels = int | slice | Sequence[int] | None
 
 
 class SeriesStatistics(NamedTuple):
@@ -26,20 +30,49 @@ def _planes(series: Tensor, features: int, eps: float) -> Tensor:
 def _normalize(
     series: Tensor, mask: Tensor | None, weight: Tensor | None, bias: Tensor | None, features: int, eps: float
 ) -> tuple[Tensor, SeriesStatistics]:
-    x = _planes(series, features, eps)
-    _, mean, variance = extend.plane_moments(x.detach(), mask)
+    x = planes = _planes(series, features, eps)
+    if isinstance(mask, Tensor) and mask.dim() == series.dim():  # each channel becomes a sample with a mask of its own
+        if not torch.jit.is_tracing() and mask.shape not in (series.shape, (*series.shape[:-1], 1)):
+            raise ArgumentError(f"a mask for each value must have shape {tuple(series.shape)}, got {tuple(mask.shape)}")
+        planes = x.flatten(0, 1).unsqueeze(1)
+        mask = extend.channels_to_front(mask.expand_as(series), series).flatten(0, 1)
+    _, mean, variance = (part.reshape(x.shape[:2]) for part in extend.plane_moments(planes.detach(), mask))
     inverse = extend.inverse_root(variance, eps)
-    z = extend.apply_pooling(x, Pooling(mean, inverse).affine(weight, bias), mask=mask)
+    pooling = Pooling(mean, inverse).affine(weight, bias)
+    if planes is not x:
+        tables = [part.expand_as(mean).reshape(-1, 1) if isinstance(part, Tensor) else part for part in pooling[:3]]
+        pooling = Pooling(tables[0], tables[1], tables[2])
+    z = extend.apply_pooling(planes, pooling, mask=mask).view_as(x)
     dtype = torch.promote_types(series.dtype, torch.float32)
     return z.movedim(1, z.dim() - 1), SeriesStatistics(*(t.to(dtype).unsqueeze(1) for t in (mean, 1 / inverse)))
 
 
+def _chosen(channels: Channels, features: int) -> list[int] | None:
+    if channels is None or isinstance(channels, slice):
+        return channels and [*range(features)[channels]]
+    chosen = [channels] if isinstance(channels, int) else [*map(operator.index, channels)]
+    if not all(-features <= channel < features for channel in chosen):
+        raise ArgumentError(f"channels must be among the layer's {features}, got {chosen}")
+    return chosen
+
+
 def _invert(
-    series: Tensor, statistics: SeriesStatistics, weight: Tensor | None, bias: Tensor | None, features: int, eps: float
+    series: Tensor,
+    statistics: SeriesStatistics,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    features: int,
+    eps: float,
+    channels: Channels = None,
 ) -> Tensor:
-    x, expected = _planes(series, features, eps), (series.shape[0], 1, features)
+    chosen = _chosen(channels, features)
+    x = _planes(series, features if chosen is None else len(chosen), eps)
+    expected = series.shape[0], 1, features
     if not torch.jit.is_tracing() and [getattr(part, "shape", None) for part in statistics] != [expected] * 2:
         raise ArgumentError(f"statistics must be the two {expected} tensors that forward gave for this batch")
+    if chosen is not None:
+        statistics = SeriesStatistics(*(part[..., chosen] for part in statistics))
+        weight, bias = (None if tensor is None else tensor[chosen] for tensor in (weight, bias))
     mean, spread = (part.squeeze(1) for part in statistics)
     if weight is not None:
         spread = spread / (weight.to(spread.dtype) + eps**2)
@@ -96,12 +129,12 @@ class RevIN(nn.Module):
             nn.init.constant_(parameter, name == "affine_weight")
 
     def forward(self, input: Tensor, mask: Tensor | None = None) -> tuple[Tensor, SeriesStatistics]:
-        """The normalized series and their statistics. Steps where `mask`, (N, T), is False stay out, and give 0."""
+        """The normalized series and their statistics. Where `mask`, (N, T) or (N, T, C), is False, z is 0."""
         return _normalize(input, mask, self.affine_weight, self.affine_bias, self.num_features, self.eps)
 
-    def invert(self, input: Tensor, statistics: SeriesStatistics) -> Tensor:
-        """Undo `forward` on a series of any length, with the statistics that it returned. At least in float32."""
-        return _invert(input, statistics, self.affine_weight, self.affine_bias, self.num_features, self.eps)
+    def invert(self, input: Tensor, statistics: SeriesStatistics, channels: Channels = None) -> Tensor:
+        """Undo `forward` on a series of any length, which holds all channels or those named. At least in float32."""
+        return _invert(input, statistics, self.affine_weight, self.affine_bias, self.num_features, self.eps, channels)
 
     def extra_repr(self) -> str:
         return f"{self.num_features}, eps={self.eps}, affine={self.affine}"

@@ -12,9 +12,11 @@ from normkit.ops import autocast
 from normkit.ops.engine import run
 from normkit.ops.keywords import CHANNELWISE_KEYWORDS, EPILOGUE, ROWWISE_KEYWORDS, fuse
 from normkit.ops.modulation import varies_by_sample
-from normkit.ops.pooled import pool_and_apply, with_arguments
+from normkit.ops.pooled import pool_and_apply
 from normkit.ops.privacy import refuse_mixing
+from normkit.ops.rules import BoundRule
 from normkit.ops.running import has_buffers, is_scheduled, momentum_of
+from normkit.ops.segments import without_segments
 from normkit.reference import rules
 from normkit.reference.running import Running
 from normkit.spec import checks
@@ -112,6 +114,9 @@ def normalize_planes(
         x, weight, bias = autocast.as_for("batch_norm", x, weight, bias)
     operands = {"x": x, "weight": weight, "bias": bias}
     fused = fuse(keywords, CHANNELWISE_KEYWORDS, operands)
+    if "segments" in operands and not (per_sample and training):  # all rows get the same statistics
+        del operands["segments"], fused["num_segments"]
+        keywords = without_segments(keywords)
     is_conditional = ("scale" in operands or "shift" in operands) and any(
         varies_by_sample(operands.get(name), x) for name in ("scale", "shift")
     )
@@ -131,6 +136,6 @@ def normalize_planes(
     if (is_conditional and not per_sample) or (type(momentum) is not float and is_scheduled(momentum)):
         checks.call(CHANNELWISE, Channelwise(per_sample, eps=eps, **fused), operands)
         running = None if mean is None or variance is None else Running(mean, variance, batches, skipped, momentum)
-        decide = with_arguments(rules.standardize, (weight, bias), (eps,))
+        decide = BoundRule(rules.standardize, (weight, bias), (eps,))
         return pool_and_apply(decide, x, keywords, running, by_batch=not per_sample)
     return run(CHANNELWISE, Channelwise(per_sample, eps=eps, momentum=momentum, **fused), operands)["y"]

@@ -6,23 +6,30 @@ from typing import Any, TypedDict
 import torch
 from torch import Tensor, nn
 
+from normkit.ops.segments import checked_segments
 from normkit.spec.activations import Act, parse
 from normkit.spec.layout import per_channel
 
 
 class Modulation(TypedDict, total=False):
-    """The type of `**modulation` in `normalize`: the call's `scale` and `shift`, if it has them."""
+    """The type of `**modulation` in `normalize`: the call's `scale`, `shift` and segments, if it has them."""
 
     scale: Tensor | None
     shift: Tensor | None
+    segments: Tensor | None
+    num_segments: int | None
 
 
-class Epilogue(Modulation, total=False):
+class Epilogue(TypedDict, total=False):
+    scale: Tensor | None
+    shift: Tensor | None
     skip: Tensor | None
     act: Act
 
 
-class ChannelwiseKeywords(Epilogue, total=False):
+class ChannelwiseKeywords(Modulation, total=False):
+    skip: Tensor | None
+    act: Act
     mask: Tensor | None
 
 
@@ -42,7 +49,7 @@ EPILOGUE, CHANNELWISE_KEYWORDS, ROWWISE_KEYWORDS = (
     frozenset(keywords.__annotations__) for keywords in (Epilogue, ChannelwiseKeywords, WithResidual)
 )
 _OPERANDS = {name: sys.intern(name) for name in CHANNELWISE_KEYWORDS | ROWWISE_KEYWORDS}  # as the kernels know them
-_OPTIONS = "gate_act", "gate_first", "out_dtype"
+_OPTIONS = "gate_act", "gate_first", "out_dtype", "num_segments"
 
 
 def fuse(keywords: Any, allowed: frozenset[str], operands: dict[str, Any]) -> dict[str, Any]:
@@ -61,4 +68,8 @@ def fuse(keywords: Any, allowed: frozenset[str], operands: dict[str, Any]) -> di
             options["act"], options["negative_slope"] = parse(value)
             if type(value) is nn.PReLU and isinstance(operands["x"], Tensor):
                 operands["prelu"] = per_channel(value.weight, operands["x"])
+    if "segments" in operands or options.get("num_segments") is not None:
+        options["num_segments"] = checked_segments(operands, options.get("num_segments"))
+    elif "num_segments" in options:
+        del options["num_segments"]
     return options

@@ -35,6 +35,7 @@ def _fused_shape(family: Family, options: Any, x: Tensor, tensor: Tensor) -> lis
     if not family.by_rows:
         sets = x.shape[0] if getattr(options, "per_sample", True) else 1
         is_fusable = is_per_plane(tensor, x) and (sets != 1 or not varies_by_sample(tensor, x))
+        is_fusable = is_fusable and not getattr(options, "num_segments", 0)  # whose rows are no sets
         return [sets, x.shape[1], *[1] * (x.dim() - 2)] if is_fusable else None
     shape, outer = aligned_shape(tensor, x), x.dim() - len(options.normalized_shape)
     if shape is None:

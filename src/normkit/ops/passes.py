@@ -14,6 +14,7 @@ from normkit import internals
 from normkit.backends.tensors import are_plain, limit_of_kernels
 from normkit.ops.autograd import Fused, gradients, saved_operands
 from normkit.ops.launch import forward_operator, launch
+from normkit.ops.rules import around_centre, through_moments
 from normkit.ops.saving import Saving
 from normkit.reference.formulas import formula_gradients
 from normkit.spec.families import PLANE_AFFINE, PLANE_MOMENTS
@@ -22,7 +23,7 @@ from normkit.spec.options import Options
 from normkit.spec.shapes import input_of
 
 
-def _suits_kernels(options: Options, operands: Operands, gradient: Tensor) -> bool:
+def suits_kernels(options: Options, operands: Operands, gradient: Tensor) -> bool:
     if torch.is_grad_enabled():
         return False
     is_usual = not internals.is_watched() and type(gradient) is Tensor and internals.has_storage(gradient)
@@ -36,7 +37,7 @@ class _Moments(torch.autograd.Function):
     def forward(ctx: Any, call: tuple[Saving, Operands, Results], x: Tensor) -> Tensor:
         ctx.saving, operands, results = call
         ctx.moments, ctx.pending = results["statistics"].detach(), {}
-        ctx.save_for_backward(x, operands.get("mask"))
+        ctx.save_for_backward(x, operands.get("mask"), operands.get("segments"))
         ctx.set_materialize_grads(False)
         return results["statistics"]
 
@@ -45,18 +46,16 @@ class _Moments(torch.autograd.Function):
         saving, pending = ctx.pending.pop(internals.current_backward_pass(), (ctx.saving, None))
         if dmoments is None:
             return None, pending and gradients(saving, pending, ("x",))["dx"]
-        x, mask = ctx.saved_tensors
-        count, mean, _ = ctx.moments.unbind()
-        _, dmean, dvariance = (dmoments / count.clamp_min(1)).unbind()
-        factor = dvariance + dvariance
-        operands = {"x": x, "mask": mask, "centre": mean, "scale": factor, "shift": dmean}
+        sets = dict(zip(("x", "mask", "segments"), ctx.saved_tensors, strict=True))
+        mean, factor, offset = through_moments(ctx.moments, dmoments)
+        operands = {**sets, "centre": mean, "scale": factor, "shift": offset}
         options = ctx.saving.options
-        if not _suits_kernels(options, operands, dmoments):
-            dx = formula_gradients(PLANE_MOMENTS, options, {"x": x, "mask": mask}, ("x",), dmoments)["dx"]
+        if not suits_kernels(options, operands, dmoments):
+            dx = formula_gradients(PLANE_MOMENTS, options, sets, ("x",), dmoments)["dx"]
             return None, dx if pending is None else dx + gradients(saving, pending, ("x",))["dx"]
         if pending is not None:
-            offset = torch.addcmul(dmean, factor, pending["centre"] - mean if "centre" in pending else -mean)
-            return None, gradients(saving, pending | {"dx_factor": factor, "dx_offset": offset}, ("x",))["dx"]
+            terms = around_centre(pending.get("centre"), mean, factor, offset)
+            return None, gradients(saving, pending | terms, ("x",))["dx"]
         # dx is affine in x − mean, so the forward kernel computes it.
         if are_plain(operands):
             return None, launch(saving.backend, PLANE_AFFINE, options, operands, ())["y"]
@@ -80,7 +79,7 @@ class _Affine(torch.autograd.Function):
         can_wait = (
             node is not None and "x" in needs_grad and backward_pass not in node.pending and internals.will_run(node)
         )
-        if can_wait and _suits_kernels(saving.options, operands, dy):
+        if can_wait and suits_kernels(saving.options, operands, dy):
             node.pending[backward_pass] = saving, operands
             needs_grad.remove("x")
         results = {**gradients(saving, operands, tuple(needs_grad)), "dy": dy}

@@ -1,6 +1,5 @@
 """Channelwise norms whose pooling is a rule in plain torch, between two passes over the data."""
 
-import contextlib
 from collections.abc import Callable, Sequence
 from typing import Any, Unpack
 
@@ -9,13 +8,14 @@ from torch import Tensor
 
 from normkit.backends.backend import Backend
 from normkit.backends.cpu import CPU
-from normkit.errors import ArgumentError
-from normkit.internals import behind_expansion, is_watched
+from normkit.internals import is_watched
 from normkit.ops import running as statistics
 from normkit.ops.engine import run, run_on
 from normkit.ops.keywords import CHANNELWISE_KEYWORDS, ChannelwiseKeywords, Modulation, fuse
 from normkit.ops.modulation import aligned_shape, is_per_plane, varies_by_sample
-from normkit.ops.privacy import MIXES_SAMPLES, collects_per_sample_gradients
+from normkit.ops.purity import is_pure
+from normkit.ops.recorded_rules import run_recorded
+from normkit.ops.rules import BoundRule, Decide, decision_of, tables_of, unstacked
 from normkit.ops.select import select
 from normkit.ops.snapshot import Snapshot
 from normkit.ops.tracing import quiet, traceable
@@ -23,23 +23,24 @@ from normkit.reference.fusion import epilogue
 from normkit.reference.moments import Moments, widened
 from normkit.reference.pooled import Pooling
 from normkit.reference.running import Running
-from normkit.spec import checks
 from normkit.spec.activations import Act
 from normkit.spec.families import CHANNELWISE, PLANE_AFFINE, PLANE_MOMENTS, RULE, Family
 from normkit.spec.operands import Operands, Results
 from normkit.spec.options import Channelwise
-from normkit.spec.shapes import output_dtype
-
-Decide = Callable[[Moments], Pooling]
+from normkit.spec.shapes import count_sets, output_dtype
 
 
 @traceable
-def plane_moments(input: Tensor, mask: Tensor | None = None) -> Moments:
+def plane_moments(
+    input: Tensor, mask: Tensor | None = None, *, segments: Tensor | None = None, num_segments: int | None = None
+) -> Moments:
     """The count, mean and biased variance of each (sample, channel) plane, differentiably.
 
     Args:
         input: Of shape (N, C, ...).
         mask: Of shape (N, ...), True where a position counts.
+        segments: For input of shape (rows, C), the segment of each row. The segments then take the samples' place.
+        num_segments: How many there are.
 
     Returns:
         Three (N, C) tensors: float64 from the kernels, and otherwise at least float32.
@@ -47,7 +48,8 @@ def plane_moments(input: Tensor, mask: Tensor | None = None) -> Moments:
     Example:
         >>> count, mean, variance = extend.plane_moments(torch.randn(2, 3, 8, 8))
     """
-    return _unstacked(_moments(input, mask, per_sample=True))
+    options, operands = _call(input, {"mask": mask, "segments": segments, "num_segments": num_segments})
+    return unstacked(_moments(options, operands))
 
 
 def _run_pass(family: Family, options: Channelwise, operands: Operands, backend: Backend | None) -> Results:
@@ -55,13 +57,14 @@ def _run_pass(family: Family, options: Channelwise, operands: Operands, backend:
     return run(family, options, operands) if backend in (None, CPU) else run_on(backend, family, options, operands)
 
 
-def _moments(x: Tensor, mask: Tensor | None, per_sample: bool, backend: Backend | None = None) -> Tensor:
-    return _run_pass(PLANE_MOMENTS, Channelwise(per_sample), {"x": x, "mask": mask}, backend)["statistics"]
+def _sets_in(operands: Operands) -> dict[str, Any]:
+    """The input, and the operands that say which of its values belong together."""
+    return {row.name: operands[row.name] for row in PLANE_MOMENTS.inputs if row.name in operands}
 
 
-def _unstacked(moments: Tensor) -> Moments:
-    count, mean, variance = moments.unbind()
-    return Moments(count.detach(), mean, variance)  # which keeps a third of a rule's operators out of backward
+def _moments(options: Channelwise, operands: Operands, backend: Backend | None = None) -> Tensor:
+    alone = Channelwise(options.per_sample, num_segments=options.num_segments)
+    return _run_pass(PLANE_MOMENTS, alone, _sets_in(operands), backend)["statistics"]
 
 
 def _call(x: Tensor, keywords: Any, out_dtype: torch.dtype | None = None) -> tuple[Channelwise, dict[str, Any]]:
@@ -86,26 +89,6 @@ def _selected(options: Channelwise, operands: dict[str, Any], running: Running |
     return select(RULE, options, operands).backend
 
 
-def _may_change(tensor: Tensor) -> bool:
-    """Whether it could be a buffer, which a later call may update before this one's backward."""
-    return not torch.jit.is_tracing() and torch.is_grad_enabled() and not tensor.requires_grad
-
-
-def _table(name: str, value: Any, neutral: float, like: Tensor, shape: Sequence[int]) -> Tensor | None:
-    if not isinstance(value, Tensor):
-        checks.number(f"a rule's {name}", value, -torch.inf)
-        return None if value == neutral else like.new_full(shape, value)
-    if not is_watched() and value.shape == shape and value.dtype is like.dtype and not _may_change(value):
-        return value
-    if value.dim() > 2 or (
-        not torch.jit.is_tracing()
-        and any(own != 1 and own != size for own, size in zip(value.shape[::-1], shape[::-1], strict=False))
-    ):
-        raise ArgumentError(f"a rule's {name} must broadcast to {tuple(shape)}, got shape {tuple(value.shape)}")
-    table = value.to(like.dtype, copy=_may_change(value))
-    return table.expand(shape)
-
-
 def _apply(
     options: Channelwise,
     operands: dict[str, Any],
@@ -117,20 +100,18 @@ def _apply(
     """The second pass. `like` has the dtype for the tables."""
     x, scale, shift = operands["x"], operands.get("scale"), operands.get("shift")
     given = [tensor for tensor in (scale, shift) if tensor is not None]
-    if not all(is_per_plane(tensor, x) for tensor in given):
-        alone = Channelwise(options.per_sample, out_dtype=torch.promote_types(x.dtype, torch.float32))
-        normalized = _apply(alone, {"x": x, "mask": operands.get("mask")}, pooling, like, moments)
+    varies_by_row = "segments" in operands and (given or "prelu" in operands)
+    if varies_by_row or not all(is_per_plane(tensor, x) for tensor in given):
+        wide = torch.promote_types(x.dtype, torch.float32)
+        alone = Channelwise(options.per_sample, out_dtype=wide, num_segments=options.num_segments)
+        normalized = _apply(alone, _sets_in(operands), pooling, like, moments)
         return epilogue(CHANNELWISE, options, operands, normalized)
     if given:
         options = options._replace(out_dtype=output_dtype(CHANNELWISE, options, operands))
         # Widened first, since the scale is used twice and its gradient must be rounded once.
         per_plane = [t if t is None else t.to(like.dtype).reshape(aligned_shape(t, x)[:2]) for t in (scale, shift)]  # type: ignore[index]
         pooling = pooling.affine(*per_plane)
-    shape = x.shape[0] if options.per_sample else 1, x.shape[1]
-    tables = {
-        name: _table(name, value, neutral, like, shape)
-        for name, value, neutral in zip(("centre", "scale", "shift"), pooling, (0, 1, 0), strict=False)
-    }
+    tables = tables_of(pooling, like, (count_sets(options, x), x.shape[1]))
     return _run_pass(PLANE_AFFINE, options, operands | tables | {"moments": moments}, backend)["y"]
 
 
@@ -168,53 +149,25 @@ def pool_and_apply(
 ) -> Tensor:
     """Both passes. With `by_batch`, `decide` gets the (1, C) moments of the whole batch."""
     options, operands = _call(x, keywords, out_dtype)
+    if (
+        type(decide) is BoundRule
+        and not by_batch
+        and (y := run_recorded(decide, options, operands, running)) is not None
+    ):
+        return y
     backend = _selected(options, operands, running)
     per_sample = not by_batch or any(varies_by_sample(operands.get(name), x) for name in ("scale", "shift"))
+    options = options if per_sample else options._replace(per_sample=False)
     if backend.implementation != "kernel":  # widened once for both passes, so that its gradient is rounded once
         options = options._replace(out_dtype=output_dtype(CHANNELWISE, options, operands))
         x = operands["x"] = widened(x)
-    moments = _moments(x, operands.get("mask"), per_sample, backend)
-    planes = _unstacked(moments)
-    pooling = decide(planes.pool(0) if by_batch and per_sample else planes)
-    if not isinstance(pooling, Pooling):
-        raise ArgumentError(f"a rule must return a Pooling, got {type(pooling).__name__}")
-    tracked = pooling.tracked
-    if running is not None and (
-        tracked is None or any(part.dim() != 2 or part.shape[1] != x.shape[1] for part in tracked)
-    ):
-        raise ArgumentError("with running statistics, a rule must return the (1, C) moments to track as `tracked`")
-    y = _apply(options._replace(per_sample=per_sample), operands, pooling, moments, moments, backend)
+    moments = _moments(options, operands, backend)
+    planes = unstacked(moments)
+    pooling, tracked = decision_of(decide, planes.pool(0) if by_batch and per_sample else planes, running is not None)
+    y = _apply(options, operands, pooling, moments, moments, backend)
     if running is not None and tracked is not None:
-        statistics.update(backend, running, torch.stack(torch.broadcast_tensors(*map(Tensor.detach, tracked))))
+        statistics.update(backend, running, tracked)
     return y
-
-
-def with_arguments(rule: Callable[..., Pooling], tensors: Sequence[Tensor | None], constants: Sequence[Any]) -> Decide:
-    """The rule gets the tensors in the dtype of the moments."""
-
-    def decide(planes: Moments) -> Pooling:
-        if any(behind_expansion(tensor) is not tensor for tensor in tensors):
-            raise ArgumentError("a pooling rule cannot take ExpandedWeights; use Opacus's hooks, or torch.func")
-        cast = [t if t is None else t.to(planes.mean.dtype, copy=_may_change(t)) for t in tensors]
-        pooling = rule(planes, *cast, *constants)
-        if collects_per_sample_gradients(tensors) and _mixes_samples(rule, planes, [*cast, *constants]):
-            raise ArgumentError(MIXES_SAMPLES)
-        return pooling
-
-    return decide
-
-
-def _mixes_samples(rule: Callable[..., Pooling], planes: Moments, arguments: Sequence[Any]) -> bool:
-    """Whether a change in the other samples' moments changes what the rule decides for the first."""
-    if len(planes.mean) < 2 or is_watched():
-        return False
-    change = (torch.arange(len(planes.mean), device=planes.mean.device) > 0).unsqueeze(1)
-    with torch.no_grad():
-        first, second = (
-            rule(Moments(planes.count, planes.mean + by, planes.variance + by), *arguments) for by in (0, change)
-        )
-    rows = [[torch.as_tensor(part).expand_as(planes.mean)[0] for part in pooling[:3]] for pooling in (first, second)]
-    return not all(torch.allclose(old, new, equal_nan=True) for old, new in zip(*rows, strict=True))
 
 
 def run_rule(
@@ -242,21 +195,30 @@ def run_rule(
         mask: Of shape (N, ...), True where a position counts.
         running: Statistics to move towards the rule's `tracked` moments. The rule sees them as they were before.
         out_dtype: The dtype of the result, if not the input's.
-        **modulation: The `scale` and `shift` to fuse.
+        **modulation: The `scale` and `shift` to fuse, and the `segments` that take the place of the samples.
 
     Example:
         >>> def centre_only(planes):
         ...     return extend.Pooling(centre=planes.mean, scale=1.0)
         >>> y = extend.run_rule(centre_only, torch.randn(2, 3, 8, 8), act="relu")
     """
-
-    def decide(planes: Moments) -> Pooling:
-        if running is None:
-            return with_arguments(rule, tensors, constants)(planes)
-        before = Snapshot(running)
-        is_given = any(tensor is running.mean or tensor is running.variance for tensor in tensors)
-        with contextlib.nullcontext() if is_given else before:
-            return with_arguments(rule, [before.of(tensor) for tensor in tensors], constants)(planes)
-
+    decide: Decide = BoundRule(rule, tensors, constants)
+    if running is not None:
+        decide = _before_its_update(BoundRule(rule, tensors, constants), running)
     keywords = {"act": act, "skip": skip, "mask": mask, **modulation}
     return pool_and_apply(decide, x, keywords, running, out_dtype=out_dtype)
+
+
+def _before_its_update(bound: BoundRule, running: Running) -> Decide:
+    rule, tensors, constants = bound.rule, bound.tensors, bound.constants
+    is_given = any(tensor is running.mean or tensor is running.variance for tensor in tensors)
+    if not is_given and not is_watched() and is_pure(rule) and all(tensor is not running.batches for tensor in tensors):
+        return bound
+    before = Snapshot(running)
+    bound = BoundRule(rule, [before.of(tensor) for tensor in tensors], constants)
+
+    def through_closure(planes: Moments) -> Pooling:
+        with before:
+            return bound(planes)
+
+    return bound if is_given else through_closure

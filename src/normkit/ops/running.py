@@ -53,6 +53,12 @@ def update(backend: Backend, running: Running, moments: Tensor) -> None:
         (torch.ops.normkit.update_running if is_watched() else _update_now)(moments.detach(), *running, backend.name)
 
 
+def updated_by_kernel(backend: Backend, running: Running, moments: Tensor) -> bool:
+    """`moments` is (3·sets, C). False, with nothing changed, if the kernel declines."""
+    options = Channelwise(per_sample=False, momentum=running.momentum)
+    return is_recomputing() or backend.forward[UPDATE](options, {"x": moments, **running.operands()}, ()) is not None
+
+
 def _update_now(
     moments: Tensor,
     mean: Tensor,
@@ -65,12 +71,10 @@ def _update_now(
     if is_recomputing():
         return
     running = Running(mean, variance, batches, skipped, momentum)
-    operands = running.operands()
     if moments.dtype == torch.float64:
-        options = Channelwise(per_sample=False, momentum=momentum)
-        if BACKENDS[backend].forward[UPDATE](options, {"x": moments.flatten(0, 1), **operands}, ()) is not None:
+        if updated_by_kernel(BACKENDS[backend], running, moments.flatten(0, 1)):
             return
-        checks.call(UPDATE, options, {"x": moments.flatten(0, 1), **operands})
+        checks.call(UPDATE, Channelwise(False, momentum=momentum), {"x": moments.flatten(0, 1), **running.operands()})
     reference.update(running, Moments(*moments))
 
 

@@ -15,10 +15,11 @@ from normkit.recomputation import is_recomputing
 from normkit.reference.running import Running
 
 
-def _copies(buffers: list[Tensor], _release: str = RELEASE) -> list[Tensor]:
+def as_at_first_run(buffers: list[Tensor], _release: str = RELEASE) -> list[Tensor]:
+    """Copies of the buffers. A call that a checkpoint repeats gets those of its first run."""
     caller = identity_of(buffers[0])
     # A compiled graph that repeats part of itself passes its own copies, which nobody has recorded or updated.
-    earlier = recall(caller, "a pooling rule with running statistics") if is_recomputing() else None
+    earlier = recall(caller, "a norm that reads its running statistics") if is_recomputing() else None
     copies = [buffer.clone() for buffer in earlier or buffers]
     record(caller, copies)
     return copies
@@ -27,7 +28,9 @@ def _copies(buffers: list[Tensor], _release: str = RELEASE) -> list[Tensor]:
 define(
     "snapshot",
     "(Tensor[] buffers, str release) -> Tensor[]",
-    lambda *arguments: [copy.clone() for copy in _copies(*arguments)],  # a compiler may reuse the results' memory
+    lambda *arguments: [
+        copy.clone() for copy in as_at_first_run(*arguments)
+    ],  # a compiler may reuse the results' memory
     lambda buffers, _: [torch.empty_like(buffer) for buffer in buffers],
 )
 
@@ -41,7 +44,7 @@ class Snapshot(TorchFunctionMode):
         if is_exported() or is_transformed() or has_own_dispatch(running.mean):
             self.copies = [buffer.clone() for buffer in self.buffers]
         else:
-            self.copies = (torch.ops.normkit.snapshot if is_watched() else _copies)(self.buffers, RELEASE)
+            self.copies = (torch.ops.normkit.snapshot if is_watched() else as_at_first_run)(self.buffers, RELEASE)
 
     def of(self, tensor: Tensor | None) -> Tensor | None:
         for buffer, copy in zip(self.buffers, self.copies, strict=True):

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from normkit.reference.fusion import epilogue
 from normkit.reference.moments import Moments, centre, inverse_root, widened
+from normkit.reference.segments import centre_segments
 from normkit.spec.families import CHANNELWISE, PLANE_AFFINE
 from normkit.spec.layout import per_channel
 from normkit.spec.operands import Operands, Results
@@ -21,8 +22,8 @@ def normalize(options: Channelwise, operands: Operands) -> Results:
         inverse_spread = inverse_root(widened(variance.detach()), options.eps)
         y = (unpadded(x, mask) - per_channel(mean.detach(), x)) * per_channel(inverse_spread, x)
     else:
-        centred, moments = _centre_groups(options, x, mask)
-        y = (centred * moments.inverse_spread(options.eps)[:, :, None, None]).reshape(x.shape)
+        centred, moments = _centre_groups(options, operands)
+        y = (centred * _by_sample(moments.inverse_spread(options.eps), operands)[:, :, None, None]).reshape(x.shape)
         results["statistics"] = torch.stack(moments)
     if weight is not None:
         y = y * per_channel(weight, x)
@@ -32,21 +33,32 @@ def normalize(options: Channelwise, operands: Operands) -> Results:
 
 
 def plane_moments(options: Channelwise, operands: Operands) -> Results:
-    return {"statistics": torch.stack(_centre_groups(options, input_of(operands), operands.get("mask"))[1])}
+    return {"statistics": torch.stack(_centre_groups(options, operands)[1])}
 
 
 def plane_affine(options: Channelwise, operands: Operands) -> Results:
     x = input_of(operands)
     values = unpadded(x, operands.get("mask"))
     centre, scale, shift = (
-        None if table is None else per_channel(table, x) for table in map(operands.get, ("centre", "scale", "shift"))
+        None if table is None else per_channel(_by_sample(table, operands), x)
+        for table in map(operands.get, ("centre", "scale", "shift"))
     )
     centred = values if centre is None else values - centre
     return {"y": epilogue(PLANE_AFFINE, options, {**operands, "scale": scale, "shift": shift}, centred)}
 
 
-def _centre_groups(options: Channelwise, x: Tensor, mask: Tensor | None) -> tuple[Tensor, Moments]:
-    """`x` centred, as (N, groups, channels of a group, positions), and its moments, as (N or 1, groups)."""
+def _by_sample(table: Tensor, operands: Operands) -> Tensor:
+    """From a row for each set, to one that broadcasts against the samples."""
+    index = operands.get("segments")
+    return table if index is None else table.index_select(0, index)
+
+
+def _centre_groups(options: Channelwise, operands: Operands) -> tuple[Tensor, Moments]:
+    """`x` centred, as (N, groups, channels of a group, positions), and its moments, as (sets, groups)."""
+    x, mask, index = input_of(operands), operands.get("mask"), operands.get("segments")
+    if index is not None:
+        centred, moments = centre_segments(x, index, options.num_segments, options.groups or x.shape[1])
+        return centred.unsqueeze(3), moments
     samples, channels, positions, groups = x.shape[0], x.shape[1], math.prod(x.shape[2:]), options.groups
     grouped = x.reshape(samples, groups or channels, channels // groups if groups else 1, positions)
     valid = None if mask is None else mask.reshape(samples, 1, 1, positions)

@@ -16,6 +16,7 @@ from normkit.spec.shapes import NeedsGrad
 FORMULAS: dict[str, Callable[[Any, Operands], Results]] = {
     families.ROWWISE.name: rowwise.normalize,
     families.CHANNEL_NORM.name: across.channel_norm,
+    families.CUMULATIVE.name: across.cumulative,
     families.CHANNELWISE.name: channelwise.normalize,
     families.PLANE_MOMENTS.name: channelwise.plane_moments,
     families.PLANE_AFFINE.name: channelwise.plane_affine,

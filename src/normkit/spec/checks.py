@@ -193,7 +193,7 @@ def _planes(options: Any, x: Tensor, operands: Operands) -> None:
             raise ArgumentError(
                 f"the channels of input of shape {tuple(x.shape)} are not divisible into {options.groups} groups"
             )
-    elif not options.fixed and operands.get("mask") is None:
+    elif not options.fixed and operands.get("mask") is None and operands.get("segments") is None:
         spread(x, options.per_sample)
 
 
@@ -210,6 +210,21 @@ def spread(x: Tensor, per_sample: bool) -> None:
     if not torch.jit.is_tracing() and math.prod(x.shape[2:]) * (1 if per_sample else x.shape[0]) == 1:
         what = "spatial element" if per_sample else "value per channel"
         raise ArgumentError(f"Expected more than 1 {what} when training, got input size {tuple(x.shape)}")
+
+
+def is_readable(index: Tensor) -> bool:
+    """Whether its values can be looked at without waiting for a device, or baking them into a graph."""
+    return type(index) is Tensor and index.is_cpu and not is_watched() and has_storage(index)
+
+
+def segment_range(index: Tensor, count: int | None) -> int:
+    """Gives the number of segments that the index reaches."""
+    lowest, highest = map(int, torch.aminmax(index)) if index.numel() else (0, 0)
+    if lowest < 0:
+        raise ArgumentError(f"segments must not be negative, got {lowest}")
+    if count is not None and highest >= count:
+        raise ArgumentError(f"segments must be below num_segments={count}, got {highest}")
+    return highest + 1
 
 
 def call(family: Family, options: Options, operands: Operands) -> None:
@@ -234,3 +249,5 @@ def call(family: Family, options: Options, operands: Operands) -> None:
             shape = _broadcasts(_LABELS.get(row.name, row.name), operands[row.name], shape)  # type: ignore[arg-type]
     if family is CHANNELWISE:
         _planes(options, x, operands)
+    if (index := operands.get("segments")) is not None and is_readable(index):
+        segment_range(index, options.num_segments)  # type: ignore[union-attr]

@@ -62,22 +62,28 @@ ROWWISE = Family(
 # The same over the channels of planar input.
 CHANNEL_NORM = Family("channel_norm", Rowwise, (rows.X, *_EPILOGUE), (rows.Y, rows.ROW_STATISTICS))
 
+# The same over the channels of all positions so far, for x of (N, C, T).
+CUMULATIVE = Family("cumulative", Rowwise, (*CHANNEL_NORM.inputs, rows.STATE), (*CHANNEL_NORM.outputs, rows.NEXT_STATE))
+
 # Batch, Instance and Group Norm.
 CHANNELWISE = Family(
     "channelwise",
     Channelwise,
-    (rows.X, *_EPILOGUE, rows.MASK, rows.MEAN, rows.VARIANCE, *rows.RUNNING),
+    (rows.X, *_EPILOGUE, rows.MASK, rows.SEGMENTS, rows.MEAN, rows.VARIANCE, *rows.RUNNING),
     (rows.Y, rows.PLANE_STATISTICS),
 )
 
 # The passes before and after a pooling rule.
 PLANE_MOMENTS = Family(
-    "plane_moments", Channelwise, (rows.X, rows.MASK), (rows.PLANE_STATISTICS._replace(has_gradient=True),)
+    "plane_moments",
+    Channelwise,
+    (rows.X, rows.MASK, rows.SEGMENTS),
+    (rows.PLANE_STATISTICS._replace(has_gradient=True),),
 )
 PLANE_AFFINE = Family(
     "plane_affine",
     Channelwise,
-    (rows.X, *rows.RULE_TABLES, rows.SKIP, rows.PRELU, rows.MASK, rows.MOMENTS),
+    (rows.X, *rows.RULE_TABLES, rows.SKIP, rows.PRELU, rows.MASK, rows.SEGMENTS, rows.MOMENTS),
     (rows.Y,),
     for_backward=rows.THROUGH_MOMENTS,
 )
@@ -87,7 +93,7 @@ UPDATE = Family("update", Channelwise, (rows.X._replace(dtypes=rows.PLANE_STATIS
 
 LOCAL_RESPONSE = Family("local_response", LocalResponse, (rows.X,), (rows.Y,))
 
-FAMILIES = (ROWWISE, CHANNEL_NORM, CHANNELWISE, PLANE_MOMENTS, PLANE_AFFINE, UPDATE, LOCAL_RESPONSE)
+FAMILIES = (ROWWISE, CHANNEL_NORM, CUMULATIVE, CHANNELWISE, PLANE_MOMENTS, PLANE_AFFINE, UPDATE, LOCAL_RESPONSE)
 
 # Both passes around a rule, as one call. A backend is selected for it, but no kernel has this name.
 RULE = Family("rule", Channelwise, CHANNELWISE.inputs, (rows.Y,))

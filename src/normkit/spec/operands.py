@@ -30,10 +30,11 @@ class Extent(enum.IntEnum):
     BROADCAST = 1  # any that broadcasts against it
     FEATURES = 2  # the normalized axes of a rowwise norm, or else (C,)
     POSITIONS = 3  # x without its channels
-    PLANES = 4  # (N, C), or (1, C) where the samples share their statistics
+    PLANES = 4  # (sets, C): a row for each sample or segment, or one for the whole batch
     STATISTICS = 5  # see `shapes.py`
     COUNTER = 6  # ()
     TWO_COUNTERS = 7  # (2,)
+    STREAMS = 8  # (3, N)
 
 
 class Operand(NamedTuple):
@@ -66,6 +67,7 @@ SKIP = Operand("skip", Extent.INPUT, widens="y", kept="with_act")
 PRELU = Operand("prelu", Extent.BROADCAST, is_parameter=True)  # learned negative slopes of a leaky ReLU
 GATE = Operand("gate", Extent.INPUT, widens="y")
 MASK = _constant("mask", Extent.POSITIONS, (torch.bool,))
+SEGMENTS = _constant("segments", Extent.POSITIONS, (torch.int64,))  # for x of (rows, C): the set of each row
 
 # Fixed statistics, to normalize with. Backward finds them in the saved statistics, since they may have moved by then.
 MEAN, VARIANCE = (
@@ -91,7 +93,11 @@ MOMENTS = Operand("moments", Extent.STATISTICS, _WIDE, kept="never")
 # In backward, how x acts through its moments: dx gains (x − centre)·dx_factor + dx_offset.
 THROUGH_MOMENTS = tuple(_constant(name, Extent.PLANES, (torch.float64,)) for name in ("dx_factor", "dx_offset"))
 
+# The count, mean and biased variance of each stream's earlier frames.
+STATE = _constant("state", Extent.STREAMS, _WIDE)
+
 # Results.
+NEXT_STATE = STATE._replace(name="next_state", kept="never")
 H = Operand("h", Extent.INPUT, widens="y", given_with="residual", dtype_option="sum_dtype")
 Y = Operand("y", Extent.INPUT, kept="never", dtype_option="out_dtype")
 ROW_STATISTICS = _constant("statistics", Extent.STATISTICS, (torch.float32,))

@@ -56,6 +56,7 @@ class Channelwise(NamedTuple):
     momentum: Momentum = 0.0
     out_dtype: torch.dtype | None = None
     x_is_output: bool = False  # in backward: y stands in for x, and its sign tells the activation's derivative
+    num_segments: Annotated[int, Range(0)] = 0  # with the operand `segments`; they take the place of the samples
 
 
 class LocalResponse(NamedTuple):

@@ -20,6 +20,11 @@ def input_of(operands: Operands) -> Tensor:
     return x
 
 
+def count_sets(options: Any, x: Tensor) -> int:
+    """A set is the values of a channelwise norm that share statistics: a segment, a sample or the whole batch."""
+    return options.num_segments or (x.shape[0] if options.per_sample else 1)
+
+
 def shape_of(extent: Extent, family: Family, options: Any, x: Tensor) -> tuple[int, ...]:
     """For any extent but `BROADCAST`."""
     if extent is Extent.INPUT:
@@ -30,11 +35,13 @@ def shape_of(extent: Extent, family: Family, options: Any, x: Tensor) -> tuple[i
         return (x.shape[0], *x.shape[2:])
     if extent is Extent.COUNTER or extent is Extent.TWO_COUNTERS:
         return () if extent is Extent.COUNTER else (2,)
+    if extent is Extent.STREAMS:
+        return 3, x.shape[0]
     if family.options_type is Rowwise:
         # Normalized = (x − centre)·inverse_spread + correction. The last two are there only if the mean is subtracted.
         others = x.shape[: -len(options.normalized_shape)] if family.by_rows else (x.shape[0], *x.shape[2:])
         return 3 if options.divisor == "std" else 1, options.groups, math.prod(others)
-    sets = x.shape[0] if options.per_sample else 1
+    sets = count_sets(options, x)
     # The statistics are the count, the mean and the biased variance.
     return (sets, x.shape[1]) if extent is Extent.PLANES else (3, sets, options.groups or x.shape[1])
 
@@ -91,9 +98,8 @@ def launch_results(
     if is_backward:
         results = gradients(family, operands, needs_grad)
     else:
-        results = {
-            row: dtype for row, dtype in outputs(family, options, operands).items() if row.has_gradient or needs_grad
-        }
+        found = outputs(family, options, operands)
+        results = {row: dtype for row, dtype in found.items() if needs_grad or row.has_gradient or row.kept == "never"}
     given = {family.table[name]: tensor.dtype for name, tensor in operands.items() if tensor is not None}
     is_too_wide = any(
         dtype is torch.float64 and row.name in family.streamed for row, dtype in (given | results).items()

@@ -12,7 +12,8 @@ from normkit.analysis.recognize import Found
 from normkit.analysis.report import Only, Report, selected_norms
 from normkit.analysis.watcher import NormCall
 from normkit.errors import ArgumentError
-from normkit.ops.pooled import pool_and_apply, with_arguments
+from normkit.ops.pooled import pool_and_apply
+from normkit.ops.rules import BoundRule
 from normkit.reference.moments import Moments, inverse_root
 from normkit.reference.pooled import Pooling
 from normkit.rewrites.freeze import is_frozen, tracks_statistics
@@ -91,5 +92,5 @@ class _Adapting(Block):
         if self.prior == 0 and samples * torch.Size(x.shape[2:]).numel() == 1:
             raise ArgumentError(f"{label(found)} got one value for each channel, which needs a prior above 0")
         tensors = [given[name] for name in ("weight", "bias", "running_mean", "running_var")]
-        decide = with_arguments(_with_prior, tensors, (given["eps"], self.prior / samples))
+        decide = BoundRule(_with_prior, tensors, (given["eps"], self.prior / samples))
         return pool_and_apply(decide, x, {**call.fused, "mask": call.mask}, by_batch=by_batch)

@@ -12,7 +12,10 @@ from normkit.analysis.report import Only, Report, selected_norms
 from normkit.analysis.watcher import NormCall
 from normkit.errors import ArgumentError
 from normkit.layers.base import ChannelwiseLayer
+from normkit.layers.cumulative import CumulativeLayerNorm
 from normkit.layers.instance_norm import AdaptiveInstanceNorm
+from normkit.layers.running_norm import RunningNorm
+from normkit.methods.graph_norm import GraphNorm
 from normkit.methods.revin import RevIN
 from normkit.state import require_module
 from normkit.statistics import lengths as following
@@ -61,11 +64,17 @@ def masked(
     every_norm = list(selected_norms(model, None, Report("masked")))
     chosen = every_norm if only is None else list(selected_norms(model, only, Report("masked")))
     norms = [found for found in chosen if _may_pool_positions(found)]
+    if lengths is not None:  # the padding is at the end, where a causal norm does not look
+        norms = [found for found in norms if not isinstance(found.module, CumulativeLayerNorm)]
     if not norms and (lengths is None or only is not None):
         raise ArgumentError(f"found no Batch, Instance or Group Norm in the {'model' if only is None else 'selection'}")
     for found in norms:
         if isinstance(found.module, AdaptiveInstanceNorm):
             raise ArgumentError(f"{label(found)} has two inputs; give it mask= and style_mask=, and {_LEAVE_OUT}")
+        if isinstance(found.module, (GraphNorm, CumulativeLayerNorm, RunningNorm)):
+            raise ArgumentError(
+                f"padding would reach the statistics of {label(found)}, which takes no mask; {_LEAVE_OUT}"
+            )
     rows = [found for found in chosen if _may_span_positions(found, masks)]
     with contextlib.ExitStack() as blocks:
         if lengths is not None:
@@ -92,6 +101,8 @@ def _distinct(given: Tensor | Sequence[Tensor]) -> list[Tensor]:
 def _may_pool_positions(found: Found) -> bool:
     if found.norm is None or isinstance(found.module, (ChannelwiseLayer, RevIN)):
         return True
+    if isinstance(found.module, RunningNorm):
+        return found.module.training
     is_unweighted = not found.norm.calls_torch and found.norm.weight is None  # so nothing says which axis it means
     return is_unweighted or not (found.norm.is_fixed or found.norm.method in _BY_POSITION)
 

@@ -15,7 +15,8 @@ from normkit.backends.triton.kinds import (
     Kind,
 )
 from normkit.ops.engine import run
-from normkit.ops.pooled import pool_and_apply, with_arguments
+from normkit.ops.pooled import pool_and_apply
+from normkit.ops.rules import BoundRule
 from normkit.reference import rules
 from normkit.reference.running import separated
 from normkit.spec import activations
@@ -213,6 +214,6 @@ class Sample:
             return run(self.family, options, dict(operands))
         keywords = {name: operands.get(name) for name in ("scale", "shift", "skip", "mask")}
         keywords["act"] = options.act
-        decide = with_arguments(rules.standardize, (operands.get("weight"), operands.get("bias")), (options.eps,))
+        decide = BoundRule(rules.standardize, (operands.get("weight"), operands.get("bias")), (options.eps,))
         running, by_batch = separated(options, operands)[1], self._variant.is_shared
         return {"y": pool_and_apply(decide, operands["x"], keywords, running, by_batch, options.out_dtype)}

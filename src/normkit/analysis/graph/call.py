@@ -13,7 +13,8 @@ from normkit.analysis.graph.layouts import Restorer, restorer_for, unpermuted
 from normkit.analysis.graph.match import Match
 from normkit.analysis.graph.nodes import Variable, example
 from normkit.ops.engine import run
-from normkit.ops.pooled import pool_and_apply, with_arguments
+from normkit.ops.pooled import pool_and_apply
+from normkit.ops.rules import BoundRule
 from normkit.spec import checks
 from normkit.spec.families import Family
 from normkit.spec.layout import per_channel
@@ -58,7 +59,7 @@ class Call:
     def _by_rule(self, options: Any, operands: dict[str, Any]) -> Results:
         x, weight, bias = (operands.pop(name, None) for name in ("x", "weight", "bias"))
         checks.parameters(x, x.shape[1:2], weight=weight, bias=bias)
-        decide = with_arguments(self.rule, (weight, bias), (options.eps,))  # type: ignore[arg-type]
+        decide = BoundRule(self.rule, (weight, bias), (options.eps,))  # type: ignore[arg-type]
         act = None if options.act == "identity" else activation_module(options.act, options.negative_slope)
         return {"y": pool_and_apply(decide, x, {**operands, "act": act}, out_dtype=options.out_dtype)}
 

@@ -4,6 +4,7 @@ simd/                             the vector language, and its compiler
 call/                             a whole call in compiled code, and the disk cache
 rowwise/, channelwise/, across/   the kernels of each family
 epilogue.py                       what is fused after any of them
+tape/                             pooling rules, recorded and run without Python
 plans.py                          which kernels serve which call
 
 Only compiling imports Numba. A process that finds its kernels in the cache does without it.
@@ -14,13 +15,13 @@ from normkit.backends.backend import KernelBackend
 CPU = KernelBackend(
     "cpu",
     "normkit.backends.cpu.call.builtin",
-    families="rowwise channel_norm channelwise plane_moments plane_affine rule update local_response",
+    families="rowwise channel_norm cumulative channelwise plane_moments plane_affine rule update local_response",
     operands="""
-        x branch_scale residual weight bias scale shift skip prelu gate mask mean variance centre moments
+        x branch_scale residual weight bias scale shift skip prelu gate mask segments mean variance centre moments state
         running_mean running_var num_batches_tracked skipped_updates
     """,
     options="""
         normalized_shape eps divisor groups unit_offset out_dtype act negative_slope gate_act gate_first sum_dtype
-        round_to per_sample fixed momentum x_is_output size alpha beta k
+        round_to per_sample fixed momentum x_is_output num_segments size alpha beta k
     """,
 )

@@ -106,7 +106,9 @@ def _channelwise_forward(family: Family, options: Any, dtypes: Dtypes, steps: _S
         steps.pool("coefficients")
     if family is not families.PLANE_MOMENTS:
         steps.sweep("apply")
-    needs_spread = family is families.CHANNELWISE and not options.fixed and "mask" not in dtypes
+    needs_spread = (
+        family is families.CHANNELWISE and not options.fixed and dtypes.keys().isdisjoint(("mask", "segments"))
+    )
     return steps.plan("running.after_norm" if "running_mean" in dtypes else None, 2 * needs_spread)
 
 
@@ -135,9 +137,9 @@ def plan_for(family: Family, options: Options, dtypes: Dtypes, is_backward: bool
     variant = _variant(family, options, dtypes)
     if family is families.ROWWISE:
         return _rowwise(options, variant, is_backward, has_few_rows=route)
-    if family is families.CHANNEL_NORM:
+    if family is families.CHANNEL_NORM or family is families.CUMULATIVE:
         variant["staged"] = _scratch(options.act != "identity")  # type: ignore[union-attr]
-        return Plan(Kernel(f"across.channel_norm.{'backward' if is_backward else 'forward'}", variant))
+        return Plan(Kernel(f"across.{family.name}.{'backward' if is_backward else 'forward'}", variant))
     if family is families.LOCAL_RESPONSE:
         return Plan(Kernel("across.local_response.run", variant | {"is_channels_last": route}))
     if family is families.UPDATE:

@@ -30,6 +30,9 @@ SHARED_PART_ELEMENTS = 2**19
 # The work is then split by samples alone. That took a quarter off 1280 samples of 7×7, and nothing off 512.
 MANY_SHORT_RUNS, PART_SAMPLES = 1024, 32
 
+# Segments: with fewer for each worker, all workers share each large one, since their sizes may differ.
+FEW_SEGMENTS = 4
+
 # Channels-last: rows handled per visit to a column, whose sums or coefficients stay in registers meanwhile.
 # Half as many was 3% and 5% slower; twice the MAP_ROWS, 2% slower.
 SUM_ROWS = 32

@@ -11,9 +11,13 @@ from normkit.spec.activations import NAMES
 _MODULATED = "skip", "modulation"  # the second is a scale and a shift for each sample and channel
 _ROWWISE = *_MODULATED, "residual", "branch_scale", "gate", "gate_first", "split"  # the last: x is a third of qkv
 _CHANNELWISE = *_MODULATED, "mask"
-_PARTS = {
+_PARTS: dict[str, tuple[str, ...]] = {
     **dict.fromkeys(("layer", "rms"), _ROWWISE),
-    **dict.fromkeys(("batch", "instance", "group", "switchable", "batch-instance", "global-response"), _CHANNELWISE),
+    **dict.fromkeys(("batch", "switchable", "batch-instance", "global-response"), _CHANNELWISE),
+    **dict.fromkeys(("instance", "group"), (*_CHANNELWISE, "segments")),
+    "graph": ("skip", "segments"),
+    "cumulative": _MODULATED,
+    "running": (),
     "adain": ("skip", "mask"),
     "channel": (*_MODULATED, "rms"),
     "lrn": (),
@@ -32,7 +36,7 @@ class Case:
 
     @property
     def is_rowwise(self) -> bool:
-        return METHODS[self.method].weight_along == "last axes"
+        return METHODS[self.method].weight_along == "last axes" or self.method == "running"
 
     @staticmethod
     def parse(name: str, shape: tuple[int, ...], varies: bool = False) -> "Case":
@@ -52,6 +56,10 @@ class Case:
             int(digits or (32 if method == "group" else 1)),
         )
         case = Case(name, method, groups, act, frozenset(fused), shape, varies)
+        if (method == "graph") > ("segments" in fused) or ("segments" in fused and len(shape) != 2):
+            raise ArgumentError(f"graph goes with +segments, and segments with a shape of rows and channels: {name}")
+        if "segments" in fused:
+            return case
         least = 1 + ("split" in fused) if case.is_rowwise else 2 if method in ("batch", "group", "channel") else 3
         if len(shape) < least or (not case.is_rowwise and len(shape) > 5):
             raise ArgumentError(f"{method} needs a shape of {least} to 5 dimensions, got {shape}")
@@ -106,6 +114,12 @@ SETS = {
     ),
     "masks": _cases(*[(f"{name}+mask", "16x64x56x56") for name in ("batch+relu", "instance", "group32+silu")]),
     "family": _cases(*[(name, "16x64x56x56") for name in ("switchable", "batch-instance", "adain", "lrn", "channel")]),
+    # Batches of graphs, streams of speech, and observations.
+    "irregular": _cases(
+        *[(f"{name}+segments", "30000x128") for name in ("graph", "instance", "group1+relu")],
+        ("cumulative", "4x512x3000"),
+        ("running", "4096x376"),
+    ),
     # Beyond the cache of a large GPU.
     "gpu": _cases(
         ("layer", "32768x4096"),

@@ -12,6 +12,7 @@ from normkit.lab.bench.cases import Case
 from normkit.spec.layout import dense_strides
 
 _MOST_SHAPES = 2000
+ROWS_PER_SEGMENT = 120  # on average
 
 
 class Operands(NamedTuple):
@@ -61,6 +62,9 @@ def draw_all(case: Case, dtype: torch.dtype, channels_last: bool, device: torch.
             lengths = torch.linspace(0.5, 1, shape[0], device=device) * shape[-1]
             valid = torch.arange(shape[-1], device=device) < lengths.view(-1, *[1] * (len(shape) - 2))
             others["mask"] = valid.expand(shape[0], *shape[2:]).contiguous()
+        if "segments" in case.parts:
+            index = torch.randint(shape[0] // ROWS_PER_SEGMENT + 1, shape[:1], generator=generator, device=device)
+            others["segments"] = index.sort().values
         gradients = [draw(name, shape) for name in (("dy", "dh") if "residual" in case.parts else ("dy",))]
         return Operands(x.detach().requires_grad_(), others, gradients)
 

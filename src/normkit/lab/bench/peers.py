@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 import normkit
 from normkit.lab.bench.cases import Case
+from normkit.lab.bench.operands import ROWS_PER_SEGMENT
 from normkit.reference.activation import activate
 from normkit.reference.moments import widened
 from normkit.registry import METHODS, Site
@@ -41,6 +42,8 @@ def with_normkit(case: Case, dtype: torch.dtype, device: torch.device) -> tuple[
     options |= {"gate_first": True} if "gate_first" in case.parts else {}
 
     def call(x: Tensor, others: Mapping[str, Tensor]) -> Any:
+        if case.method == "graph":
+            return layer(x, others["segments"], skip=others.get("skip"), **options)
         return layer(x, **others, **options)
 
     return call, list(layer.parameters())
@@ -49,7 +52,8 @@ def with_normkit(case: Case, dtype: torch.dtype, device: torch.device) -> tuple[
 def with_torch(case: Case, dtype: torch.dtype, device: torch.device) -> tuple[Contestant, list[nn.Parameter]]:
     layer = _our_layer(case)
     theirs = next((kind for kind in type(layer).__mro__ if getattr(nn, kind.__name__, None) is kind), nn.Module)
-    is_theirs = theirs is not nn.Module and "mask" not in case.parts and (case.method != "rms" or case.groups == 1)
+    is_theirs = theirs is not nn.Module and case.parts.isdisjoint(("mask", "segments"))
+    is_theirs = is_theirs and (case.method != "rms" or case.groups == 1)
     if is_theirs:
         layer.__class__ = theirs  # a drop-in layer has all of its base's fields
     layer = _placed(layer, dtype, device)
@@ -57,6 +61,8 @@ def with_torch(case: Case, dtype: torch.dtype, device: torch.device) -> tuple[Co
     def norm(x: Tensor, others: Mapping[str, Tensor]) -> Any:
         if case.method == "lrn":  # torch's has no half-precision kernel on the CPU
             return layer(widened(x)).to(x.dtype)
+        if "segments" in case.parts:
+            return _by_scatter(case, layer, x, others["segments"])
         return layer(x) if is_theirs else _by_hand(case, layer, x, others.get("mask"), others.get("style"))
 
     def fused(x: Tensor, others: Mapping[str, Tensor]) -> Any:
@@ -89,11 +95,47 @@ def _moments(x: Tensor, valid: Tensor | None, dims: list[int]) -> tuple[Tensor, 
     return mean, ((x - mean) * valid).square().sum(dims, keepdim=True) / count
 
 
+def _by_scatter(case: Case, layer: Any, x: Tensor, index: Tensor) -> Tensor:
+    """As PyG computes them."""
+    groups, segments = case.groups if case.method == "group" else x.shape[1], len(x) // ROWS_PER_SEGMENT + 1
+    values = widened(x).unflatten(1, (groups, -1))
+    count = values.new_zeros(segments).index_add(0, index, values.new_ones(len(x))).clamp_min(1).view(-1, 1, 1)
+
+    def average(rows: Tensor) -> Tensor:
+        sums = rows.new_zeros(segments, *rows.shape[1:]).scatter_add(0, index.view(-1, 1, 1).expand_as(rows), rows)
+        return sums.mean(2, keepdim=True) / count
+
+    mean = average(values) * layer.mean_scale.unsqueeze(1) if case.method == "graph" else average(values)
+    centred = values - mean.index_select(0, index)
+    y = (centred / (average(centred.square()) + EPS).sqrt().index_select(0, index)).flatten(1)
+    return (y if layer.weight is None else y * layer.weight + layer.bias).to(x.dtype)
+
+
+def _by_cumsum(layer: Any, x: Tensor) -> Tensor:
+    values = widened(x)
+    count = torch.arange(1, x.shape[2] + 1, device=x.device) * x.shape[1]
+    mean, square = (part.sum(1, keepdim=True).cumsum(2) / count for part in (values, values.square()))
+    y = (values - mean) / (square - mean.square() + layer.eps).sqrt()
+    return (y * per_channel(layer.gamma, x) + per_channel(layer.beta, x)).to(x.dtype)
+
+
+def _by_running_moments(layer: Any, x: Tensor) -> Tensor:
+    """As Gymnasium's wrapper computes them, though in float32."""
+    rows = widened(x.detach()).flatten(0, -2)
+    share, step = len(rows) / (layer.count + len(rows)), rows.mean(0) - layer.mean
+    layer.var += share * (rows.var(0, correction=0) + (1 - share) * step.square() - layer.var)
+    layer.mean += share * step
+    layer.count += len(rows)
+    return ((x - layer.mean) / (layer.var + layer.eps).sqrt()).to(x.dtype)
+
+
 def _by_hand(case: Case, layer: Any, x: Tensor, mask: Tensor | None, style: Any) -> Tensor:
     """The methods that torch lacks, in torch's operators. `layer` only lends its parameters."""
     if case.method == "rms":
         grouped = x.unflatten(-1, (case.groups, -1))
         return F.rms_norm(grouped, grouped.shape[-1:], eps=EPS).flatten(-2) * layer.weight
+    if case.method in ("cumulative", "running"):
+        return (_by_cumsum if case.method == "cumulative" else _by_running_moments)(layer, x)
     if "rms" in case.parts:
         return x * torch.rsqrt(x.square().mean(1, keepdim=True) + EPS) * per_channel(layer.weight, x)
     if case.method == "global-response":

@@ -46,7 +46,8 @@ from normkit.backends.cpu.simd.vector import LANES, Vector, like, narrow, total,
 from normkit.backends.cpu.sums import count_in_range
 from normkit.backends.cpu.tuning import CHANNEL_NORM_POSITIONS, MAP_ROWS
 
-SIGNATURE = Signature(dict.fromkeys(("tiles", "pitch", "scratch_size"), WORD) | {"scratch": DOUBLES, "totals": DOUBLES})
+_TABLES = dict.fromkeys(("scratch", "totals", "carries"), DOUBLES)
+SIGNATURE = Signature(dict.fromkeys(("tiles", "pitch", "scratch_size", "next_tile"), WORD) | _TABLES)
 
 TILE = CHANNEL_NORM_POSITIONS
 
@@ -124,22 +125,28 @@ def has_squares_in_range(args: Arguments, start: int, count: int, sums: Pointer)
 
 
 @helper
+def store_statistics(
+    args: Arguments, statistics: Statistics, column: int, lanes: int, mean: Vector, inverse_spread: Vector
+) -> None:
+    table, stride = statistics
+    store(table, column, lanes, inverse_spread)
+    if args.divisor == STD:
+        store(table, stride + column, lanes, mean)
+        store(table, 2 * stride + column, lanes, (narrow(mean) - mean) * inverse_spread)
+
+
+@helper
 def write_statistics(args: Arguments, start: int, count: int, sums: Pointer, statistics: Statistics) -> None:
     if args.divisor == STD or not has_squares_in_range(args, start, count, sums):
         for block in range(0, args.features, MAP_ROWS):
             add_deviations(0, count, args, start, block, sums, wide(0.0))
-    table, stride = statistics
     for column in range(0, count, LANES):
         lanes, first, squares = count - column, load(sums, column, LANES), load(sums, TILE + column, LANES)
         offset = first * (1 / args.features)
         if args.divisor == STD:
             squares -= first * offset
         inverse_spread = inverse_spread_of(args, where(squares < 0.0, 0.0, squares), args.features)
-        store(table, column, lanes, inverse_spread)
-        if args.divisor == STD:
-            mean = load(args.x, start + column, lanes) + offset
-            store(table, stride + column, lanes, mean)
-            store(table, 2 * stride + column, lanes, (narrow(mean) - mean) * inverse_spread)
+        store_statistics(args, statistics, column, lanes, load(args.x, start + column, lanes) + offset, inverse_spread)
 
 
 @each_vector
@@ -153,20 +160,31 @@ def write_output(column: int, lanes: int, args: Arguments, start: int, statistic
     store(args.y, index, lanes, finished(args, index, lanes, z, negative_slope))
 
 
+@helper
+def place_for_statistics(args: Arguments, scratch: Pointer, row: int) -> Statistics:
+    if is_null(args.statistics):  # no backward pass will follow
+        return as_float32(advance(scratch, _STATISTICS)), int(TILE)
+    return advance(args.statistics, row), args.rows
+
+
+@helper
+def write_outputs(args: Arguments, scratch: Pointer, task: int, statistics: Statistics) -> None:
+    sample, start, count, _ = locate(task, args)
+    write_parameters(args, scratch, sample)
+    for channel in range(args.features):
+        own = parameters_of(args, scratch, sample, channel)
+        write_output(0, count, args, start + channel * args.positions, statistics, own)
+
+
 @parallel
 def normalize_tiles(worker: int, args: Arguments) -> None:
     scratch = advance(args.scratch, worker * args.scratch_size)
     first_task, end_task = share_of(worker, args.workers, args.samples * args.tiles)
     for task in range(first_task, end_task):
-        sample, start, count, row = locate(task, args)
-        statistics = as_float32(advance(scratch, _STATISTICS)), int(TILE)
-        if not is_null(args.statistics):  # a backward pass will follow
-            statistics = advance(args.statistics, row), args.rows
+        _, start, count, row = locate(task, args)
+        statistics = place_for_statistics(args, scratch, row)
         write_statistics(args, start, count, scratch, statistics)
-        write_parameters(args, scratch, sample)
-        for channel in range(args.features):
-            own = parameters_of(args, scratch, sample, channel)
-            write_output(0, count, args, start + channel * args.positions, statistics, own)
+        write_outputs(args, scratch, task, statistics)
 
 
 @helper
@@ -215,9 +233,9 @@ def write_input_gradient(
     """Also adds to the channel's Σ dz·normalized, its Σ dz, and the gradient of its negative slope."""
     index, (means, kept), (weight, bias, negative_slope) = start + column, tables, own
     _, inverse_spread, _ = affine = affine_at(args, statistics, column, lanes)
-    prefetch(args.x, index + TILE)
-    prefetch(args.dy, index + TILE)
-    prefetch(args.skip, index + TILE)
+    prefetch(args.x, index + args.next_tile)
+    prefetch(args.dy, index + args.next_tile)
+    prefetch(args.skip, index + args.next_tile)
     prefetch(args.dx, index + args.positions)
     dz = load(kept, column, LANES) if args.has_staged else load(args.dy, index, lanes)
     normalized = applied(load(args.x, index, lanes), affine)
@@ -243,33 +261,47 @@ def totals_of(args: Arguments, worker: int, sample: int) -> Pointer:
     return advance(args.totals, (worker + sample * is_modulated(args)) * 3 * args.pitch)
 
 
+@helper
+def sum_gradients(args: Arguments, scratch: Pointer, task: int) -> None:
+    sample, start, count, row = locate(task, args)
+    write_parameters(args, scratch, sample)
+    for block in range(0, args.features, MAP_ROWS):
+        add_gradients(0, count, args, (sample, start), (advance(args.statistics, row), args.rows), block, scratch)
+
+
+@helper
+def store_mean_terms(scratch: Pointer, column: int, terms: tuple[Vector, Vector]) -> None:
+    means, (mean_gradient, mean_product) = as_float32(advance(scratch, _STATISTICS)), terms
+    store(means, column, LANES, mean_gradient)
+    store(means, TILE + column, LANES, mean_product)
+
+
+@helper
+def write_input_gradients(args: Arguments, scratch: Pointer, task: int, worker: int) -> None:
+    (sample, start, count, row), zeros = locate(task, args), (narrow(0.0), narrow(0.0), narrow(0.0))
+    statistics, totals = (advance(args.statistics, row), args.rows), totals_of(args, worker, sample)
+    for channel in range(args.features):
+        first, own = start + channel * args.positions, parameters_of(args, scratch, sample, channel)
+        tables = as_float32(advance(scratch, _STATISTICS)), kept_dz(args, scratch, channel)
+        product, gradient, slope = write_input_gradient(0, count, zeros, args, first, statistics, tables, own)
+        totals[channel] += total(product)
+        totals[args.pitch + channel] += total(gradient)
+        if args.has_dprelu:
+            totals[2 * args.pitch + channel] += total(slope)
+
+
 @parallel
 def differentiate_tiles(worker: int, args: Arguments) -> None:
-    scratch, zeros = advance(args.scratch, worker * args.scratch_size), (narrow(0.0), narrow(0.0), narrow(0.0))
+    scratch = advance(args.scratch, worker * args.scratch_size)
     first_task, end_task = share_of(worker, args.workers, args.samples * args.tiles)
     for task in range(first_task, end_task):
-        sample, start, count, row = locate(task, args)
-        statistics, totals = (advance(args.statistics, row), args.rows), totals_of(args, worker, sample)
-        write_parameters(args, scratch, sample)
-        for block in range(0, args.features, MAP_ROWS):
-            add_gradients(0, count, args, (sample, start), statistics, block, scratch)
-
-        means = as_float32(advance(scratch, _STATISTICS))
+        _, _, count, row = locate(task, args)
+        sum_gradients(args, scratch, task)
         for column in range(0, count, LANES):
             inverse_spread = load(args.statistics, row + column, count - column)
             gradients, products = load(scratch, column, LANES), load(scratch, TILE + column, LANES)
-            mean_gradient, mean_product = mean_terms(args, inverse_spread, gradients, products, args.features)
-            store(means, column, LANES, mean_gradient)
-            store(means, TILE + column, LANES, mean_product)
-
-        for channel in range(args.features):
-            first, own = start + channel * args.positions, parameters_of(args, scratch, sample, channel)
-            tables = means, kept_dz(args, scratch, channel)
-            product, gradient, slope = write_input_gradient(0, count, zeros, args, first, statistics, tables, own)
-            totals[channel] += total(product)
-            totals[args.pitch + channel] += total(gradient)
-            if args.has_dprelu:
-                totals[2 * args.pitch + channel] += total(slope)
+            store_mean_terms(scratch, column, mean_terms(args, inverse_spread, gradients, products, args.features))
+        write_input_gradients(args, scratch, task, worker)
 
 
 @helper
@@ -296,11 +328,18 @@ def add_up(args: Arguments) -> None:
 @helper
 def allocate_scratch(args: Arguments, kept_size: int, tables: int) -> int:
     args.tiles, args.pitch = (args.positions + TILE - 1) // TILE, padded(args.features)
-    args.scratch_size = _PARAMETERS + args.pitch + kept_size
-    memory = allocate_zeros(8 * (args.workers * args.scratch_size + tables * 3 * args.pitch) + SLACK, 1)
+    args.scratch_size, args.next_tile = _PARAMETERS + args.pitch + kept_size, TILE
+    memory = allocate_zeros(8 * (args.workers * (args.scratch_size + 2) + tables * 3 * args.pitch) + SLACK, 1)
     args.scratch = doubles_at(aligned(memory))
     args.totals = advance(args.scratch, args.workers * args.scratch_size)
+    args.carries = advance(args.totals, tables * 3 * args.pitch)  # two for each worker, in `cumulative.py`
     return memory
+
+
+@helper
+def allocate_for_backward(args: Arguments) -> int:
+    kept_size = args.features * TILE // 2 if args.has_staged else 0
+    return allocate_scratch(args, kept_size, args.workers + args.samples * is_modulated(args))
 
 
 def forward(args: Arguments) -> int:
@@ -313,8 +352,7 @@ def forward(args: Arguments) -> int:
 
 
 def backward(args: Arguments) -> int:
-    kept_size = args.features * TILE // 2 if args.has_staged else 0
-    memory = allocate_scratch(args, kept_size, args.workers + args.samples * is_modulated(args))
+    memory = allocate_for_backward(args)
     if memory == 0:
         return OUT_OF_MEMORY
     differentiate_tiles(args.workers, args)

@@ -9,7 +9,7 @@ from normkit.backends.cpu.simd.functions import helper, routine
 from normkit.backends.cpu.simd.record import WORDS, Record, address_of, on_stack
 from normkit.spec.operands import Extent
 
-INPUT, BROADCAST, FEATURES, POSITIONS, PLANES, STATISTICS, COUNTER, TWO_COUNTERS = map(int, Extent)
+INPUT, BROADCAST, FEATURES, POSITIONS, PLANES, STATISTICS, COUNTER, TWO_COUNTERS, STREAMS = map(int, Extent)
 
 MOST_DIMENSIONS = 64  # torch's own limit
 axes_on_stack = on_stack(WORDS, MOST_DIMENSIONS)
@@ -46,7 +46,7 @@ def measure_input(call: Arguments, context: Record, x: Slot) -> bool:
         return False
     call.first_feature, call.end_feature, call.features, call.rows = first, end, features, rows
     call.elements, call.samples, call.positions = features * rows, x.shape[0], rows // x.shape[0]
-    call.sets = call.samples if call.per_sample or context.has_row_statistics else 1
+    call.sets = call.num_segments or (call.samples if call.per_sample or context.has_row_statistics else 1)
     call.channels_last = channels_last and features > 1 and call.positions > 1
     call.is_tight = not context.by_rows or outer_axes > AXES
     return True
@@ -61,8 +61,8 @@ def expected_shape(call: Arguments, context: Record, extent: int, shape: Words) 
         else:
             shape[0], shape[1], shape[2] = 3, call.sets, call.groups or call.features
         return 3
-    if extent == PLANES:
-        shape[0], shape[1] = call.sets, call.features
+    if extent == PLANES or extent == STREAMS:  # noqa: SIM109 (Numba would compile a loop)
+        shape[0], shape[1] = (call.sets, call.features) if extent == PLANES else (3, call.samples)
         return 2
     shape[0], rank = 2, int(extent == TWO_COUNTERS)
     for axis in range(call.rank):
@@ -100,7 +100,7 @@ def is_fusable_broadcast(call: Arguments, context: Record, slot: Slot) -> bool:
         if own != expected:
             return False
     slot.span = span
-    return 0 <= missing < call.rank  # a scalar promotes by other rules
+    return 0 <= missing < call.rank and call.num_segments == 0  # a scalar promotes by other rules
 
 
 @routine

@@ -2,7 +2,7 @@
 
 A tile is a matrix with a row for each position, or for `args.fold` positions where a single one would leave lanes
 idle. It is visited in blocks of a few rows, column by column, which keeps a column's sums or coefficients in
-registers. Meanwhile the next block is prefetched in address order.
+registers. Meanwhile the next block is prefetched in address order. A segment's rows are reached through `args.order`.
 """
 
 import numpy as np
@@ -14,7 +14,6 @@ from normkit.backends.cpu.channelwise.pooling import repeat_for_fold
 from normkit.backends.cpu.channelwise.schedule import Tile
 from normkit.backends.cpu.simd.functions import each_vector, helper
 from normkit.backends.cpu.simd.memory import (
-    Pointer,
     load,
     prefetch,
     prefetch_result,
@@ -48,10 +47,24 @@ def next_block(position: int, end: int, channels: int, fold: int, most_rows: int
 
 
 @helper
-def locate(block: Block, column: int, channels: int) -> tuple[int, int]:
-    """The column's first element, and the start of its share of the next block, which it prefetches."""
-    position, rows, _, following = block
-    return position * channels + column, following * channels + column * rows
+def start_of(args: Arguments, position: int) -> int:
+    """The position's first element."""
+    return (args.order[position] if args.has_segments else position) * args.features
+
+
+@helper
+def element_at(args: Arguments, block: Block, row: int, column: int) -> int:
+    position, _, width, _ = block
+    if args.has_segments:
+        return start_of(args, position + row) + column
+    return position * args.features + column + row * width
+
+
+@helper
+def ahead_of(block: Block, column: int, channels: int) -> int:
+    """The start of the column's share of the next block, which it prefetches."""
+    _, rows, _, following = block
+    return following * channels + column * rows
 
 
 @helper
@@ -84,27 +97,28 @@ def fold_sums(tile: Tile, fold: int) -> None:
 
 @each_vector
 def add_deviations(column: int, lanes: int, tile: Tile, args: Arguments, block: Block, zero: Vector) -> None:
-    position, rows, width, _ = block
-    start, ahead = locate(block, column, args.features)
+    position, rows, _, _ = block
+    ahead = ahead_of(block, column, args.features)
     pivot = like(zero, load(tile.pivot, column, LANES))
     first = second = zero
     for row in range(rows):
         prefetch(args.x, ahead + row * LANES)
-        deviation = where(valid_row(args.mask, position + row), load(args.x, start + row * width, lanes) - pivot, 0)
+        x = load(args.x, element_at(args, block, row, column), lanes)
+        deviation = where(valid_row(args.mask, position + row), x - pivot, 0)
         first += deviation
         second += deviation * deviation
     add_sums(tile, column, lanes, (first, second))
 
 
 @helper
-def choose_pivots(tile: Tile, x: Pointer, mask: Pointer, begin: int, end: int, group_size: int) -> None:
+def choose_pivots(tile: Tile, args: Arguments, begin: int, end: int, group_size: int) -> None:
     """The mean of each group over a few positions, spread through the tile."""
     step = max(1, (end - begin) // PIVOT_ROWS) | 1  # odd, so as not to follow one column of an image
     for column in range(0, tile.channels, LANES):
         sampled, count = narrow(0.0), 0
         for position in range(begin + step // 2, end, step):
-            if read(mask, position, 1.0):
-                sampled += load(x, position * tile.channels + column, tile.channels - column)
+            if read(args.mask, position, 1.0):
+                sampled += load(args.x, start_of(args, position) + column, tile.channels - column)
                 count += 1
         store(tile.pivot, column, LANES, sampled * (1 / max(count, 1)))
     if group_size > 1:
@@ -121,7 +135,7 @@ def moments(tile: Tile, args: Arguments) -> None:
     begin, end = rows_of(tile, args.positions)
     size = args.group_size
     tile.count[0] = count = count_valid(args.mask, begin, end - begin) * size
-    choose_pivots(tile, args.x, args.mask, begin, end, size)
+    choose_pivots(tile, args, begin, end, size)
 
     for attempt in range(1 + WIDE_ATTEMPTS):
         repeat_for_fold(tile.pivot, tile.channels, args.fold)
@@ -153,14 +167,15 @@ def moments(tile: Tile, args: Arguments) -> None:
 
 @each_vector
 def apply_to_block(column: int, lanes: int, tile: Tile, args: Arguments, block: Block) -> None:
-    position, rows, width, _ = block
-    start, ahead = locate(block, column, args.features)
+    position, rows, _, _ = block
+    ahead = ahead_of(block, column, args.features)
     coefficients = coefficients_at(tile, column)
     for row in range(rows):
         prefetch(args.x, ahead + row * LANES)
         prefetch(args.skip, ahead + row * LANES)
         prefetch_result(args.y, ahead + row * LANES, args.streams)
-        write_output(args, start + row * width, lanes, valid_row(args.mask, position + row), coefficients)
+        valid = valid_row(args.mask, position + row)
+        write_output(args, element_at(args, block, row, column), lanes, valid, coefficients)
 
 
 def apply(tile: Tile, args: Arguments) -> None:
@@ -172,15 +187,16 @@ def apply(tile: Tile, args: Arguments) -> None:
 
 @each_vector
 def add_block(column: int, lanes: int, tile: Tile, args: Arguments, block: Block) -> None:
-    position, rows, width, _ = block
-    start, ahead = locate(block, column, args.features)
+    position, rows, _, _ = block
+    ahead = ahead_of(block, column, args.features)
     coefficients, sums = coefficients_at(tile, column), (narrow(0.0), narrow(0.0))
     for row in range(rows):
         prefetch(args.x, ahead + row * LANES)
         prefetch(args.dy, ahead + row * LANES)
         prefetch(args.skip, ahead + row * LANES)
         prefetch(args.dz, ahead + row * LANES)
-        sums = add_gradient(sums, args, start + row * width, lanes, valid_row(args.mask, position + row), coefficients)
+        valid = valid_row(args.mask, position + row)
+        sums = add_gradient(sums, args, element_at(args, block, row, column), lanes, valid, coefficients)
     add_sums(tile, column, lanes, sums)
 
 
@@ -195,8 +211,8 @@ def gradient_sums(tile: Tile, args: Arguments) -> None:
 
 @each_vector
 def differentiate_block(column: int, lanes: int, tile: Tile, args: Arguments, block: Block) -> None:
-    position, rows, width, _ = block
-    start, ahead = locate(block, column, args.features)
+    position, rows, _, _ = block
+    ahead = ahead_of(block, column, args.features)
     coefficients = coefficients_at(tile, column)
     terms = load(tile.unit, column, LANES), load(tile.dx_factor, column, LANES), load(tile.dx_offset, column, LANES)
     for row in range(rows):
@@ -206,9 +222,8 @@ def differentiate_block(column: int, lanes: int, tile: Tile, args: Arguments, bl
             prefetch(args.dz, ahead + row * LANES)
         else:
             prefetch(args.dy, ahead + row * LANES)
-        write_input_gradient(
-            args, start + row * width, lanes, valid_row(args.mask, position + row), coefficients, terms
-        )
+        valid = valid_row(args.mask, position + row)
+        write_input_gradient(args, element_at(args, block, row, column), lanes, valid, coefficients, terms)
 
 
 def input_gradient(tile: Tile, args: Arguments) -> None:

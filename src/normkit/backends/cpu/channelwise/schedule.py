@@ -1,9 +1,9 @@
 """Dividing channelwise work into tiles, and running a plan's steps on each.
 
-A *set* is the samples that share statistics: all of them for Batch Norm, otherwise one. A *unit* is one set and a
-range of whole groups. With enough units to go round, one launch takes each through all its steps while it is in the
-cache. With too few, each is split into *parts* along its samples or positions, and every step is a launch of its own.
-Units too large for the cache are split too, and go in *waves* of as few as keep all workers busy.
+A *set* is the samples that share statistics: all of them for Batch Norm, the rows of a segment, or else one. A *unit*
+is one set and a range of whole groups. With enough units to go round, one launch takes each through all its steps while
+it is in the cache. With too few, each is split into *parts* along its samples or positions, and every step is a launch
+of its own. Units too large for the cache are split too, and go in *waves* of as few as keep all workers busy.
 
 A step is a kernel `step(tile, args)`. Steps are compiled separately, so each has few variants: the moments do not
 depend on the activation, nor the pooling on the layout.
@@ -25,11 +25,13 @@ from normkit.backends.cpu.call.arguments import (
     share_of,
 )
 from normkit.backends.cpu.call.records import DONE, OUT_OF_MEMORY, REFUSED
+from normkit.backends.cpu.channelwise.segments import first_segment_of, sort_rows, words_to_sort
 from normkit.backends.cpu.simd.functions import helper, parallel
 from normkit.backends.cpu.simd.memory import advance, as_float32
-from normkit.backends.cpu.simd.record import WORD, RecordType, address_of, call_at, in_order, on_stack
+from normkit.backends.cpu.simd.record import WORD, WORDS, RecordType, address_of, call_at, in_order, on_stack
 from normkit.backends.cpu.simd.vector import HAS_AVX512, LANES
 from normkit.backends.cpu.tuning import (
+    FEW_SEGMENTS,
     MANY_SHORT_RUNS,
     MAP_ROWS,
     MASKED_TAIL_COST,
@@ -65,7 +67,8 @@ _SCHEDULE = """
     near ahead group_size fold pitch tile_channels tiles parts splits_samples wave
     first_unit end_unit first_step end_step leads_only launched
 """
-SIGNATURE = Signature(dict.fromkeys(_SCHEDULE.split(), WORD) | {"scratch": DOUBLES, "totals": DOUBLES}, _TILE)
+_POINTERS = {"scratch": DOUBLES, "totals": DOUBLES, "order": WORDS, "starts": WORDS}
+SIGNATURE = Signature(dict.fromkeys(_SCHEDULE.split(), WORD) | _POINTERS, _TILE)
 
 _TAIL_COST = MASKED_TAIL_COST if HAS_AVX512 else PIECEWISE_TAIL_COST
 
@@ -81,7 +84,11 @@ def place(tile: Tile, args: Arguments, unit: int, part: int) -> None:
     index, first_channel, parts = unit // args.tiles, unit % args.tiles * args.tile_channels, args.parts
     tile.set, tile.first_channel = index, first_channel
     tile.channels, samples = min(args.tile_channels, args.features - first_channel), args.samples // args.sets
-    if args.splits_samples:
+    if args.num_segments:  # its positions are places in `args.order`
+        first, end = share_of(part, parts, args.starts[index + 1] - args.starts[index])
+        tile.first_sample, tile.end_sample = 0, 1
+        tile.first_position, tile.end_position = args.starts[index] + first, args.starts[index] + end
+    elif args.splits_samples:
         tile.first_sample, tile.end_sample = share_of(part, parts, samples)
         tile.first_position, tile.end_position = 0, args.positions
     else:
@@ -107,6 +114,8 @@ def run_steps(worker: int, args: Arguments) -> None:
     tile, parts = _new_tile(), args.parts
     tile.worker = worker
     first, end = share_of(worker, args.launched, (args.end_unit - args.first_unit) * parts)
+    if args.num_segments and parts == 1:
+        first, end = first_segment_of(worker, args), first_segment_of(worker + 1, args)
     for task in range(args.first_unit * parts + first, args.first_unit * parts + end):
         if task % parts == 0 or not args.leads_only:
             place(tile, args, task // parts, task % parts)
@@ -126,6 +135,11 @@ def choose_tiles(args: Arguments) -> None:
     channels, sets, workers, fold, least_parts = args.features, args.sets, args.workers, 1, 1
     args.groups = args.groups or channels
     args.group_size, args.tile_channels = channels // args.groups, channels
+    if args.num_segments:
+        args.fold, args.pitch, args.tiles = 1, padded(channels), 1
+        is_shared = workers > 1 and sets < FEW_SEGMENTS * workers and args.elements >= sets * workers * TILE_ELEMENTS
+        args.parts, args.wave = (workers, 1) if is_shared else (1, sets)
+        return
     if args.channels_last or args.positions == 1:
         if sets == 1:
             args.samples, args.positions = 1, args.rows
@@ -181,18 +195,25 @@ def run(args: Arguments) -> int:
     plan = args.plan
     if args.groups == 0 and args.rows // args.sets < plan.least_values:
         return REFUSED
+    if (args.segments_data != 0) != (args.num_segments != 0):
+        return REFUSED
+    if args.num_segments and (args.positions != 1 or args.mask_data):
+        return REFUSED
     choose_tiles(args)
     # The tiles' tables, each worker's sums of dweight and dbias, and the statistics if nobody else wants them.
     units = args.sets * args.tiles
     tables = (args.workers if args.parts == 1 else units * args.parts) * part_size(args)
     totals = args.workers * 2 * padded(args.features) if args.dy_data else 0
     statistics = 0 if args.statistics_data else 3 * args.sets * args.groups
-    memory = allocate_zeros(8 * (tables + totals + statistics) + SLACK, 1)
+    memory = allocate_zeros(8 * (tables + totals + statistics + words_to_sort(args)) + SLACK, 1)
     if memory == 0:
         return OUT_OF_MEMORY
     args.scratch = doubles_at(aligned(memory))
     args.totals = advance(args.scratch, tables)
     args.statistics_data = args.statistics_data or address_of(advance(args.totals, totals))
+    if args.num_segments and not sort_rows(args, address_of(advance(args.totals, totals + statistics))):
+        free(memory)
+        return REFUSED
 
     while args.end_unit < units:
         args.first_unit, args.end_unit, args.end_step = args.end_unit, min(units, args.end_unit + args.wave), 0

@@ -143,6 +143,12 @@ wide = _conversion(wide_vector)  # a float64 vector, likewise
 
 
 @intrinsic
+def lane_numbers(_: Any) -> Any:
+    """0, 1, 2 and so on, in float64."""
+    return wide_vector(), lambda *_: ir.Constant(lanes_of(ir.DoubleType()), [*map(float, range(LANES))])
+
+
+@intrinsic
 def like(_: Any, model: VectorType, value: types.Type) -> Any:
     """`value` as a vector of the precision of `model`."""
     return model(model, value), lambda context, builder, _, args: convert(context, builder, args[1], value, model)

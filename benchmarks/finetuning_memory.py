@@ -30,8 +30,8 @@ SMOL = {
 
 
 def language_model(family, lora=False):
-    config = getattr(transformers, f"{family}Config")(**SMOL, num_hidden_layers=15, vocab_size=24576, use_cache=False)
-    model, tokens = transformers.AutoModelForCausalLM.from_config(config), torch.randint(24576, (1, 256))
+    config = getattr(transformers, f"{family}Config")(**SMOL, num_hidden_layers=10, vocab_size=16384, use_cache=False)
+    model, tokens = transformers.AutoModelForCausalLM.from_config(config), torch.randint(16384, (1, 256))
     if lora:
         model = peft.get_peft_model(model, peft.LoraConfig(r=16, lora_dropout=0.05, target_modules="all-linear"))
     return model, lambda model: model(input_ids=tokens, labels=tokens).loss

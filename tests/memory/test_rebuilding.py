@@ -154,7 +154,7 @@ def test_a_long_run_of_residual_blocks_is_rebuilt_once_and_in_pieces(monkeypatch
     scratch = peak_bytes(lambda: plain_loss.backward(retain_graph=True), CPU)  # torch's, which varies with the threads
     normkit.save_memory(model)
     fetched, fetch = [], values.Rebuilt.fetch
-    monkeypatch.setattr(values.Rebuilt, "fetch", lambda self: fetched.append(self) or fetch(self))
+    monkeypatch.setattr(values.Rebuilt, "fetch", lambda self: (self.pinned or fetched.append(self), fetch(self))[1])
     loss = model(x).sum()
     loss.backward(retain_graph=True)
     assert len(fetched) == len(set(fetched)) > 2 * blocks

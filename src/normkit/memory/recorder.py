@@ -108,11 +108,11 @@ class Recorder(Observer):
         self._launched: list[Tensor] = []
         self._expected: Kept | None = None  # the ledger holds it only weakly
 
-    def is_abandoned(self) -> bool:
-        """A `KeyboardInterrupt` leaves a module's call without running its hooks."""
+    def is_abandoned(self, starting: FrameType | None = None) -> bool:
+        """A `KeyboardInterrupt` leaves a module's call without running its hooks. A new frame may get its id."""
         if self._frame is None:
             return False
-        (own, code), caller = self._frame, sys._getframe().f_back
+        (own, code), caller = self._frame, sys._getframe() if starting is None else starting.f_back
         while caller is not None and not (caller.f_code is code and id(caller) == own):
             caller = caller.f_back
         return caller is None
@@ -305,7 +305,7 @@ def start(owner: object, frame: FrameType | None) -> None:
     if _is_compiled() or fallback.why_off("save_memory"):
         return
     for mode in internals.function_modes():
-        if isinstance(mode, Recorder) and mode.is_abandoned():
+        if isinstance(mode, Recorder) and mode.is_abandoned(frame):
             internals.remove_function_mode(mode)
     if not torch.is_grad_enabled() or is_watched():
         return

@@ -10,7 +10,7 @@
 | change a model's norms | `fold`, `freeze`, `swap`, `load_swapped`, `sync` |
 | ship without normkit | `to_torch` |
 | take statistics from the right data | `recalibrate`, `adapting`, `measure` and `pinned`, `masked` |
-| diagnose and choose | `doctor`, `compare`, `explain` |
+| diagnose and choose | `doctor`, `monitor`, `compare`, `explain` |
 | write a method | `normkit.extend` |
 
 `normkit.reports` has the types that the tools return. The examples assume `import torch, normkit`.
@@ -48,6 +48,7 @@ from normkit.weights.weight_norm import init_weight_norm, weight_norm
 if TYPE_CHECKING:
     from normkit.acceleration.accelerate import accelerate, restore
     from normkit.diagnosis.doctor import doctor
+    from normkit.diagnosis.monitoring.monitor import monitor
     from normkit.lab.compare.experiment import compare
     from normkit.lab.explain import explain
     from normkit.memory.save import save_memory
@@ -68,6 +69,7 @@ stored.register()
 # The tools for whole models are imported on first use.
 _TOOLS = {
     "doctor": "diagnosis.doctor",
+    "monitor": "diagnosis.monitoring.monitor",
     "compare": "lab.compare.experiment",
     "explain": "lab.explain",
     "save_memory": "memory.save",
@@ -141,6 +143,7 @@ __all__ = [
     "load_swapped",
     "masked",
     "measure",
+    "monitor",
     "pinned",
     "recalibrate",
     "restore",

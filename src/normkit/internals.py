@@ -11,7 +11,7 @@ import inspect
 import operator
 import sys
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator
 from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -279,6 +279,12 @@ def never_compile_alone(function: Any) -> Any:
     return function
 
 
+@never_compile_alone
+def is_inside_compile() -> bool:
+    """Inside `torch.compile`, even in a piece that it has left to Python."""
+    return is_dynamo_compiling() or dynamo_callback() is not None
+
+
 def never_compile(function: Any) -> Any:
     """Dynamo begins no graph in it, nor in what it calls. torch's own decorator for this would import Dynamo."""
     with contextlib.suppress(AttributeError):
@@ -286,7 +292,7 @@ def never_compile(function: Any) -> Any:
         strategy = frames._FrameExecStrategy(frames._FrameAction.SKIP, frames._FrameAction.SKIP)
         frames.set_code_exec_strategy(function.__code__, strategy)
     function._torchdynamo_disable = True
-    function._torchdynamo_disable_msg = "normkit.save_memory rebuilds tensors in Python"
+    function._torchdynamo_disable_msg = "this part of normkit runs in Python"
     return function
 
 
@@ -571,8 +577,12 @@ def after_this_backward_pass(callback: Callable[[], None]) -> None:
 # Hooks under a key of our own. torch numbers its hooks afresh in each process, so a new one can displace a pickled one.
 
 
-def set_hooks_around(module: nn.Module, key: int, before: Callable[..., None], after: Callable[..., None]) -> None:
-    """`after` runs even if the forward raises an `Exception`."""
+def set_hooks_around(
+    module: nn.Module, key: int, before: Callable[..., None], after: Callable[..., None], with_kwargs: bool = False
+) -> None:
+    """`after` runs even if the forward raises an `Exception`. `with_kwargs` is for `before`."""
+    if with_kwargs:
+        module._forward_pre_hooks_with_kwargs[key] = True
     module._forward_pre_hooks[key], module._forward_hooks[key] = before, after
     module._forward_hooks_always_called[key] = True
 
@@ -581,4 +591,19 @@ def remove_hooks_around(module: nn.Module, key: int) -> bool:
     """Tells whether they were there."""
     module._forward_hooks.pop(key, None)
     module._forward_hooks_always_called.pop(key, None)
+    module._forward_pre_hooks_with_kwargs.pop(key, None)
     return module._forward_pre_hooks.pop(key, None) is not None
+
+
+def without_hooks(state: dict[str, Any], keys: Container[int]) -> dict[str, Any]:
+    """A module's state for pickling, with tables of hooks that lack those keys."""
+    tables = {name: table for name, table in state.items() if name.startswith("_forward_") and isinstance(table, dict)}
+    return state | {
+        name: type(table)((key, hook) for key, hook in table.items() if key not in keys)
+        for name, table in tables.items()
+    }
+
+
+def is_sharding_unit(module: nn.Module) -> bool:
+    """Whether calling it makes FSDP gather parameters."""
+    return any(kind.__name__ in ("FSDPModule", "FullyShardedDataParallel") for kind in type(module).__mro__)

@@ -5,6 +5,7 @@
 | `accelerate`, `restore`, `fold`, `freeze`, `unfreeze`, `recalibrate`, `swap`, `sync` | `Report` | `Entry` |
 | `save_memory` | `MemoryReport` | |
 | `doctor` | `Diagnosis` | `Finding`, `Depth`, `Shift` |
+| `monitor` | `Watch` | `RunFinding` |
 | `compare` | `Comparison` | `Run`, `Setting`, `Chance` |
 | `explain` | `Explanation` | |
 | `tune` | `Tuning` | |
@@ -14,6 +15,8 @@ Each result prints legibly in a terminal and in a notebook. All but `Explanation
 
 from normkit.analysis.report import Entry, Report
 from normkit.diagnosis.findings import Finding
+from normkit.diagnosis.monitoring.monitor import Watch
+from normkit.diagnosis.monitoring.trends import RunFinding
 from normkit.diagnosis.observation.records import Depth
 from normkit.diagnosis.report import Diagnosis, Shift
 from normkit.lab.compare.report import Chance, Comparison
@@ -33,7 +36,9 @@ __all__ = [
     "MemoryReport",
     "Report",
     "Run",
+    "RunFinding",
     "Setting",
     "Shift",
     "Tuning",
+    "Watch",
 ]

@@ -43,7 +43,7 @@ class Example(NamedTuple):
         args = () if inputs is None else tuple(inputs) if isinstance(inputs, (tuple, list)) else (inputs,)
         return Example(args, dict(kwargs or {}))
 
-    def run(self, model: nn.Module) -> Any:
+    def run(self, model: Callable[..., Any]) -> Any:
         """The model gets copies, since it may work in place or fill a cache."""
         args, kwargs = tree_map(_copied, tuple(self))
         return model(*args, **kwargs)
@@ -287,7 +287,8 @@ def untouched(model: nn.Module) -> Iterator[None]:
     arrays = [value for value in held if type(value) is np.ndarray and value.flags.writeable]
     with contextlib.ExitStack() as stack:
         stack.callback(containers.restore)
-        stack.callback(torch.clear_autocast_cache)  # or an enclosing autocast would keep its casts of changed weights
+        stack.callback(torch.set_autocast_cache_enabled, torch.is_autocast_cache_enabled())
+        torch.set_autocast_cache_enabled(False)  # or an enclosing autocast would keep the casts of this run
         for array in arrays:
             stack.callback(np.copyto, array, array.copy())
         for generator in (value for value in held if isinstance(value, torch.Generator)):

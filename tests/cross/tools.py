@@ -75,6 +75,13 @@ def as_measured(model, x):
     return normkit.pinned(model, normkit.measure(model, lambda: model(x), show_progress=False))
 
 
+@contextlib.contextmanager
+def monitored(model, x):
+    with normkit.monitor(model) as watch:
+        yield
+    assert not watch.notes
+
+
 def quietly(tool, **options):
     return lambda model, x: tool(model, **{name: value(x) for name, value in options.items()}) and None
 
@@ -85,6 +92,7 @@ TOOLS = {
     "backend": Tool(lambda model, x: model.compile(backend=backend)),
     "save_memory": Tool(quietly(normkit.save_memory)),
     "doctor": Tool(lambda model, x: normkit.doctor(model, (x,)) and None),
+    "monitor": Tool(block=monitored),
     "fold": Tool(quietly(normkit.fold, example_inputs=lambda x: (x,)), models=BATCH),
     "swap": Tool(swap, formula=swapped, models=(*BATCH, "bert")),
     "freeze": Tool(quietly(normkit.freeze), models=BATCH),

@@ -3,6 +3,7 @@
 import collections
 import copy
 import json
+import sys
 import types
 
 import pytest
@@ -12,6 +13,7 @@ from torch import nn
 
 import normkit
 from normkit.lab.doctor import examine_model
+from normkit.lab.factories import build_model
 from tests.diagnosis.support import Lambda, batch, codes, healthy, llama, tokens
 from tests.models import MODELS
 
@@ -210,3 +212,30 @@ def test_the_command_starts_the_decoder_of_a_speech_model(tmp_path):
 def test_fresh_real_models_have_no_findings(name):
     model, kwargs, args = MODELS[name]()
     assert codes(model, args, kwargs=kwargs) == []
+
+
+class Opaque(torch.Tensor):
+    """As a quantized weight, it knows only the operators that its layer needs."""
+
+    @staticmethod
+    def __new__(cls, like):
+        return torch.Tensor._make_wrapper_subclass(cls, like.shape)
+
+    @classmethod
+    def __torch_dispatch__(cls, operator, types, args, kwargs=None):
+        assert operator is torch.ops.aten.detach.default, operator
+        return Opaque(args[0])
+
+
+def test_a_weight_that_shows_no_values():
+    model = nn.Sequential(nn.LayerNorm(4), nn.Linear(4, 4))
+    model[1].packed = nn.Parameter(Opaque(model[1].weight), requires_grad=False)
+    assert not normkit.doctor(model, (torch.randn(8, 4),)).findings
+    assert normkit.doctor(model, (torch.full((8, 4), torch.nan),)).errors
+
+
+@pytest.mark.parametrize("name", ["resnet_v1.5.py", "random.py"])
+def test_a_factory_is_taken_from_its_file_whatever_the_name(name, tmp_path, monkeypatch):
+    monkeypatch.setattr("sys.path", [*sys.path])
+    (tmp_path / name).write_text("from torch import nn\nbuild = lambda: nn.LayerNorm(7)\n")
+    assert build_model(f"{tmp_path / name}:build").model.normalized_shape == (7,)

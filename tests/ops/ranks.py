@@ -1,5 +1,6 @@
 """What each rank of `test_distributed.py` runs. All ranks draw the same data and take their own part."""
 
+import contextlib
 import copy
 import os
 import sys
@@ -18,6 +19,7 @@ from torch.utils.checkpoint import checkpoint
 
 import normkit
 from tests import formulas
+from tests.diagnosis import runs
 from tests.ops import cuda_stand_ins
 from tests.ops.costs import Launches
 from tests.support import assert_near, interleave, saved_by
@@ -194,6 +196,39 @@ def outlive(rank, vanish):
             norm(torch.randn(3, 4))
         torch.testing.assert_close(norm.state_dict(), before)
     os._exit(0)
+
+
+def monitoring(rank, world):
+    """Only one rank has a monitor, so any collective of its own would hang."""
+
+    def sharded(model, compiled=False):
+        for part in (*model.blocks, model):
+            if compiled and part is not model:
+                part.compile(backend="aot_eager")
+            fully_shard(part, mesh=init_device_mesh("cpu", (world,)))
+        return model
+
+    def synchronized():
+        return nn.parallel.DistributedDataParallel(runs.convolutions(normkit.SyncBatchNorm))
+
+    for build, norm in [
+        (lambda: nn.parallel.DistributedDataParallel(runs.Transformer()), "norm"),
+        (synchronized, "1"),
+        (lambda: sharded(runs.Transformer()), "blocks.1.norm"),
+        (lambda: sharded(runs.Transformer(), compiled=True), "blocks.1.norm"),
+    ]:
+        losses = []
+        for is_monitored in (False, rank == 0):
+            torch.manual_seed(0)
+            model = build()
+            with normkit.monitor(model, every=2) if is_monitored else contextlib.nullcontext() as watch:
+                losses.append(torch.stack(runs.train(model)[:5]))
+        assert torch.equal(*losses)
+        if rank == 0:
+            assert not watch.notes and not watch.findings, watch
+            assert (
+                runs.steps_of(watch, f"input_rms/{norm}") == runs.steps_of(watch, f"gain_gradient/{norm}") == [0, 2, 4]
+            )
 
 
 def death(rank, world):

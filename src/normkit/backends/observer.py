@@ -11,6 +11,8 @@ from normkit.internals import function_modes
 
 
 class Observer(TorchFunctionMode):
+    only_looks = False  # every function gives what it would without this mode
+
     def launching(self, operands: Any) -> None:
         """Before a kernel takes pointers to them."""
 

@@ -23,7 +23,7 @@ _SIGNED = "mean", "input_quantiles"
 _COLUMNS = {True: "norms", False: "other layers"}
 # Red and orange are kept for the findings.
 _LINE_COLOURS = "#1f77b4", "#2ca02c", "#9467bd", "#17becf", "#8c564b", "#e377c2", "#bcbd22", "#1b2a6b", "#0b5d4b"
-_MARK_COLOURS = {"error": "#d62728", "warning": "#ff7f0e", "note": "#555555"}
+MARK_COLOURS = {"error": "#d62728", "warning": "#ff7f0e", "note": "#555555"}
 _MARKERS = "osD^vP*X"
 _MOST_NAMES, _LONGEST_NAME = 36, 34  # along one axis
 
@@ -60,7 +60,7 @@ def depth_figure(depths: Sequence[Depth], other: Sequence[Depth] | None, finding
     return figure
 
 
-def _shown(name: str, longest: int = _LONGEST_NAME) -> str:
+def shown(name: str, longest: int = _LONGEST_NAME) -> str:
     """Between two dollar signs, matplotlib would read a formula."""
     return (name if len(name) <= longest else "…" + name[1 - longest :]).replace("$", r"\$") or "(model)"
 
@@ -81,7 +81,7 @@ def _placed(depths: list[Depth]) -> tuple[Points, list[str]]:
 
 def _name_places(panel: Any, names: list[str]) -> None:
     step = math.ceil(len(names) / _MOST_NAMES) or 1
-    panel.set_xticks(range(0, len(names), step), map(_shown, names[::step]), rotation=90, fontsize=9)
+    panel.set_xticks(range(0, len(names), step), map(shown, names[::step]), rotation=90, fontsize=9)
 
 
 def _styles(points: Points) -> dict[str, tuple[str, str]]:
@@ -89,7 +89,7 @@ def _styles(points: Points) -> dict[str, tuple[str, str]]:
     counts = Counter(role for _, depth in points if (role := _split(depth.layer)[1]))
     common = {role for role, count in counts.most_common(len(_LINE_COLOURS)) if count > 1}
     roles = [role for role in counts if role in common]
-    return {role: (_shown(f"*.{role}"), colour) for role, colour in zip(roles, _LINE_COLOURS, strict=False)}
+    return {role: (shown(f"*.{role}"), colour) for role, colour in zip(roles, _LINE_COLOURS, strict=False)}
 
 
 def _height(depth: Depth, field: str) -> float:
@@ -155,8 +155,8 @@ def _marks(findings: Sequence[Finding], depths: Sequence[Depth]) -> list[_Mark]:
     marks, kinds = [], itertools.groupby(findings, lambda finding: (finding.severity, finding.code))
     for marker, ((severity, code), alike) in zip(itertools.cycle(_MARKERS), kinds):
         first, *rest = layers = [finding.layer for finding in alike]
-        label = f"{code} ({severity}): {_shown(first, 2 * _LONGEST_NAME)}" + f" and {len(rest)} more" * bool(rest)
-        marks.append(_Mark(label, _MARK_COLOURS[severity], marker, [d for layer in layers for d in first_in(layer)]))
+        label = f"{code} ({severity}): {shown(first, 2 * _LONGEST_NAME)}" + f" and {len(rest)} more" * bool(rest)
+        marks.append(_Mark(label, MARK_COLOURS[severity], marker, [d for layer in layers for d in first_in(layer)]))
     return marks
 
 

@@ -4,7 +4,7 @@ import dataclasses
 import itertools
 import math
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -80,8 +80,6 @@ class Diagnosis(Tabular):
         return shifts
 
     def table(self) -> Table:
-        kinds = itertools.groupby(self.findings, lambda finding: (finding.severity, finding.code))
-        rows = [[*kind, *cells] for kind, alike in kinds for cells in _rows(list(alike))]
         counts = Counter(finding.severity for finding in self.findings)
         found = (
             ", ".join(f"{count} {severity}{'s' * (count > 1)}" for severity, count in counts.items()) or "no findings"
@@ -93,7 +91,11 @@ class Diagnosis(Tabular):
                 f"\nThe input of {most.layer!r} shifts most: "
                 f"its median by {most.median:+.2f} of its range, and its range {most.range:.2f}-fold."
             )
-        return Table(["severity", "code", "layer", "evidence and fix"], rows, "\n".join([footer, *self.notes]))
+        return Table(
+            ["severity", "code", "layer", "evidence and fix"],
+            list(rows_of(self.findings)),
+            "\n".join([footer, *self.notes]),
+        )
 
     def to_dict(self) -> dict[str, Any]:
         """Plain data, with None for any number that is not finite, so that it is valid JSON."""
@@ -110,6 +112,12 @@ class Diagnosis(Tabular):
     def plot(self, path: str | Path | None = None) -> Any:
         """A matplotlib figure of activations and gradients against depth, saved if given a path."""
         return saved(depth_figure(self.depths, self.other_depths, self.findings), path)
+
+
+def rows_of(findings: Iterable[Finding]) -> Iterator[list[str]]:
+    """The severity, the code, the layer, and the evidence with the fix."""
+    for kind, alike in itertools.groupby(findings, lambda finding: (finding.severity, finding.code)):
+        yield from ([*kind, *cells] for cells in _rows(list(alike)))
 
 
 def _rows(alike: list[Finding]) -> Iterator[list[str]]:

@@ -1,9 +1,10 @@
 """Building the model that a name stands for: one of timm's, `hf:NAME`, or `package.module:factory`."""
 
 import functools
-import importlib
+import importlib.util
 import sys
 from pathlib import Path
+from types import ModuleType
 from typing import Any, NamedTuple
 
 from torch import nn
@@ -56,14 +57,23 @@ def _from_transformers(name: str, pretrained: bool) -> Named:
     return Named(model, images if model.main_input_name == "pixel_values" else None, None, not pretrained)
 
 
+def _module_in(file: Path) -> ModuleType:
+    """That very file, whatever module has its name. It is registered, since dataclasses look their module up."""
+    name = file.stem if file.stem.isidentifier() and file.stem not in sys.modules else "_normkit_factory"
+    spec: Any = importlib.util.spec_from_file_location(name, file)
+    sys.modules[name] = module = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module
+
+
 def _from_factory(reference: str) -> nn.Module:
     """The factory is a function or class that takes no arguments, or a model. The module may be a .py file."""
     module, _, name = reference.rpartition(":")
     if not module or not name:
         raise ArgumentError(f"expected package.module:factory, got {reference!r}")
-    folder, module = (str(Path(module).parent), Path(module).stem) if module.endswith(".py") else ("", module)
-    sys.path.insert(0, folder)
-    imported = importlib.import_module(module)
+    is_file = module.endswith(".py")
+    sys.path.insert(0, str(Path(module).parent) if is_file else "")  # for what it imports in turn
+    imported = _module_in(Path(module)) if is_file else importlib.import_module(module)
     try:
         factory = functools.reduce(getattr, name.split("."), imported)
     except AttributeError as error:

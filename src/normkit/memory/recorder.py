@@ -16,7 +16,14 @@ from torch.compiler import is_dynamo_compiling
 from normkit import fallback, internals
 from normkit.analysis.functions import TORCH_NORMS
 from normkit.backends.observer import Observer
-from normkit.internals import base_of, is_any_autocast_enabled, is_watched, version_of, without_torch_function
+from normkit.internals import (
+    base_of,
+    is_any_autocast_enabled,
+    is_inside_compile,
+    is_watched,
+    version_of,
+    without_torch_function,
+)
 from normkit.memory import compact, norms, recipes, weights
 from normkit.memory.layout import fills_its_memory, is_ordinary
 from normkit.memory.ledger import Ledger
@@ -27,12 +34,6 @@ from normkit.spec.operands import PLAIN_TYPES
 
 _REBUILT = REPEATABLE | COPIES | TORCH_NORMS.keys() | compact.DROPOUTS
 _OUR_CALLS = "normkit.ops", "normkit.spec", "normkit.backends"
-
-
-@internals.never_compile_alone
-def _is_compiled() -> bool:
-    """Inside `torch.compile`, even in a piece that it has left to Python."""
-    return is_dynamo_compiling() or internals.dynamo_callback() is not None
 
 
 def _is_called_by_us() -> bool:
@@ -128,7 +129,12 @@ class Recorder(Observer):
     @internals.never_compile_alone
     def __torch_function__(self, function: Function, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if is_dynamo_compiling() or (effect := effect_of(function)) is Effect.NONE or _is_compiled() or is_watched():
+        if (
+            is_dynamo_compiling()
+            or (effect := effect_of(function)) is Effect.NONE
+            or is_inside_compile()
+            or is_watched()
+        ):
             return function(*args, **kwargs)
         if types and function in _REBUILT and any(map(internals.has_say_in_functions, types)):
             return NotImplemented  # the subclass goes first, and what it asks of torch comes back here
@@ -220,7 +226,7 @@ class Recorder(Observer):
                     self.ledger.note_rebuilt(result, compact.dropping(x, tensor, rate))
 
     def launching(self, operands: Any) -> None:
-        if not _is_compiled():
+        if not is_inside_compile():
             with without_torch_function():
                 self.ledger.step += 1
                 self._launched = self.ledger.check_seals(tensors_among([*operands.values()]))
@@ -289,7 +295,7 @@ class Recorder(Observer):
     def attaching(self, attach: Callable[..., Any], call: tuple[Any, ...], *tensors: Tensor) -> Any:
         self._seal_again(self._launched)
         self._launched = []
-        if _is_compiled() or not self._is_in_charge():
+        if is_inside_compile() or not self._is_in_charge():
             return attach(call, *tensors)
         with without_torch_function(), _Saves(self.ledger, self.outer_hooks) as saves:
             attached = saves.during(attach, call, *tensors)
@@ -302,7 +308,7 @@ class Recorder(Observer):
 @internals.never_compile_alone
 def start(owner: object, frame: FrameType | None) -> None:
     """Record until `stop(owner)`, or until `frame` has ended, unless there is nothing to gain or no way to be sure."""
-    if _is_compiled() or fallback.why_off("save_memory"):
+    if is_inside_compile() or fallback.why_off("save_memory"):
         return
     for mode in internals.function_modes():
         if isinstance(mode, Recorder) and mode.is_abandoned(frame):
@@ -312,7 +318,8 @@ def start(owner: object, frame: FrameType | None) -> None:
     hooks = internals.saved_tensor_hooks()
     for mode in internals.function_modes():
         # A mode below ours could give a function another meaning, and would be gone when backward repeats the call.
-        if mode.outer_hooks == hooks if isinstance(mode, Recorder) else not internals.only_sets_device(mode):
+        is_harmless = internals.only_sets_device(mode) or (isinstance(mode, Observer) and mode.only_looks)
+        if mode.outer_hooks == hooks if isinstance(mode, Recorder) else not is_harmless:
             return
     if hooks is None or not internals.open_checkpoints():
         weights.watch_optimizers()
@@ -321,7 +328,7 @@ def start(owner: object, frame: FrameType | None) -> None:
 
 @internals.never_compile_alone
 def stop(owner: object) -> None:
-    if not _is_compiled():
+    if not is_inside_compile():
         for mode in internals.function_modes():
             if isinstance(mode, Recorder) and mode.owner == id(owner):
                 with without_torch_function():

@@ -108,4 +108,5 @@ def _summary(layer: str, logits: Tensor, is_capped: bool = False) -> Attention |
     is_one_hot = logits[has_choice].softmax(-1).amax(-1) > ONE_HOT
     ranges = (logits.amax(-1) - logits.masked_fill(~is_visible, math.inf).amin(-1)).masked_fill(~has_choice, math.nan)
     widest = ranges.nanmedian(-1).values.nan_to_num(0.0).max()
-    return Attention(layer, float(is_one_hot.float().mean()), float(ranges.nanmedian()), float(widest), is_capped)
+    share, usual = float(is_one_hot.float().mean()), float(ranges.nanmedian())
+    return Attention(layer, share, usual, float(widest), float(logits.max()), is_capped)

@@ -25,15 +25,25 @@ def peak_of(x: Tensor) -> float:
     return max(-low, high)
 
 
+def _wide(x: Tensor) -> torch.dtype:
+    """To reduce in. A wide copy of a language model's logits could take more memory than its training does."""
+    return torch.promote_types(x.dtype, torch.float32)
+
+
 def length_of(x: Tensor) -> float:
-    x = widened(x.detach())
-    length = float(torch.linalg.vector_norm(x))
+    x = x.detach()
+    length = float(torch.linalg.vector_norm(x, dtype=_wide(x)))
     peak = peak_of(x) if length in (0, math.inf) else 0.0  # the squares may have left float32's range
-    return float(torch.linalg.vector_norm(x / peak)) * peak if 0 < peak < math.inf else length
+    return float(torch.linalg.vector_norm(widened(x) / peak)) * peak if 0 < peak < math.inf else length
+
+
+def size_of(x: Tensor) -> tuple[float, float]:
+    """The root mean square, and the largest magnitude."""
+    return length_of(x) / math.sqrt(x.numel()), peak_of(x)
 
 
 def mean_and_variance(x: Tensor) -> tuple[float, float]:
-    mean, typical = float(widened(x.detach()).mean()), length_of(x) / math.sqrt(x.numel())
+    mean, typical = float(x.detach().mean(dtype=_wide(x))), length_of(x) / math.sqrt(x.numel())
     return mean, max(0.0, (typical - mean) * (typical + mean)) if math.isfinite(mean) else math.nan
 
 

@@ -3,7 +3,6 @@
 import contextlib
 import dataclasses
 import functools
-import math
 import re
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
@@ -15,9 +14,8 @@ from normkit.analysis.recognize import Found
 from normkit.diagnosis.observation.backward import readers_of_nodes, roots_of, run_backward
 from normkit.diagnosis.observation.functions import FunctionWatch
 from normkit.diagnosis.observation.lending import lend
-from normkit.diagnosis.observation.nonfinite import extremes
 from normkit.diagnosis.observation.recorder import Recorder, is_measurable
-from normkit.diagnosis.observation.records import Change, Examination, NormVisit
+from normkit.diagnosis.observation.records import Change, Examination, NormVisit, values_at_hand
 from normkit.reference.moments import Moments
 from normkit.rewrites.freeze import tracks_statistics
 from normkit.state import Example, tensors_in, uncompiled, untouched, unwrapped
@@ -57,13 +55,13 @@ def _moments_with(model: nn.Module, norms: list[Found], step: Step, change: Chan
 
 
 def nonfinite_names(tensors: Mapping[str, Tensor]) -> Iterator[str]:
-    held = ((name, x) for name, x in tensors.items() if x.is_floating_point() and x.itemsize > 1 and not x.is_meta)
-    return (name for name, x in held if not x.isfinite().all())
+    held = ((name, values_at_hand(x)) for name, x in tensors.items())
+    return (name for name, x in held if is_measurable(x) and not x.isfinite().all())
 
 
 @contextlib.contextmanager
 def _recording(model: nn.Module, norms: list[Found], step: Step) -> Iterator[tuple[Recorder, dict[Tensor, Tensor]]]:
-    visits = [NormVisit(found, model.training, skipped=_skipped(found)) for found in norms]
+    visits = [NormVisit(found, model.training, skipped=skipped_of(found)) for found in norms]
     recorder = Recorder(Examination(visits), step.with_quantiles)
     with torch.inference_mode(False), torch.enable_grad(), uncompiled(), untouched(model):
         recorder.attach(model)
@@ -77,12 +75,7 @@ def _forward(model: nn.Module, step: Step, recorder: Recorder, flips_dropout: bo
             output = step.example.run(unwrapped(model))
     except Exception as error:  # which is raised again unless a finding explains it
         examination.failure, examination.failed_layer = error, getattr(recorder.current_call, "name", None)
-    for index, y in enumerate(filter(is_measurable, tensors_in(output))):
-        high = extremes(y)[1]  # logits may rightly be −∞, and a distance beside them ∞
-        if math.isnan(high) or (index == 0 and high == math.inf):
-            recorder.nonfinite.see("", "output", y)
-            recorder.nonfinite.settle(is_finite=False)
-    examination.nonfinite = recorder.nonfinite.origin
+    recorder.see_result(output)
     return output
 
 
@@ -114,7 +107,7 @@ def _backward(model: nn.Module, output: Any, step: Step, recorder: Recorder, sta
     for visit, buffers in zip(tracking, before, strict=True):
         pairs = zip(visit.found.module.buffers(), buffers, strict=True)
         visit.updated_in_backward = any(not torch.equal(new.nan_to_num(), old.nan_to_num()) for new, old in pairs)
-        total, recent = _skipped(visit.found)
+        total, recent = skipped_of(visit.found)
         visit.skipped = max(total, visit.skipped[0]), max(recent, visit.skipped[1])
 
 
@@ -125,10 +118,10 @@ def _closed_gates(model: nn.Module, examination: Examination) -> set[Tensor]:
         parameter
         for name, parameter in model.named_parameters()
         if not _ADDED.search(name.rpartition(".")[2]) and name.rpartition(".")[0] not in is_open
-        if not parameter.is_meta and not parameter.any()
+        if (values := values_at_hand(parameter)) is not None and not values.any()
     }
 
 
-def _skipped(found: Found) -> tuple[int, int]:
+def skipped_of(found: Found) -> tuple[int, int]:
     counts = getattr(found.module, "skipped_updates", None)
     return (0, 0) if counts is None or counts.is_meta else (int(counts[0]), int(counts[1]))

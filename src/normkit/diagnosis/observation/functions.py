@@ -25,7 +25,7 @@ _SUMS = {"add", "add_", "__add__", "__iadd__", "__radd__", "addcmul"}
 
 
 class FunctionWatch(Watcher):
-    def __init__(self, recorder: Recorder, flips_dropout: bool) -> None:
+    def __init__(self, recorder: Recorder, flips_dropout: bool = False) -> None:
         super().__init__()
         self._recorder, self._flips_dropout = recorder, flips_dropout
         self._lineages, self._attention = recorder.lineages, AttentionWatch()
@@ -40,11 +40,14 @@ class FunctionWatch(Watcher):
             return self._drop(call, function, {"input": args[0], **kwargs})
 
         result = function(*args, **kwargs)
+        self.see(call, function, args, kwargs, result)
+        return result
+
+    def see(self, call: Call, function: Any, args: Any, kwargs: Any, result: Any) -> None:
         results = args[:1] if function is Tensor.__setitem__ else result if type(result) in (tuple, list) else [result]
         if results and isinstance(results[0], Tensor):
             with unwatched():
                 self._see_results(call, function, args, kwargs, results)
-        return result
 
     def _see_results(self, call: Call, function: Any, args: Any, kwargs: Any, results: Any) -> None:
         name, operands, first = getattr(function, "__name__", ""), tensors_in((args, kwargs)), results[0]

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from normkit.analysis.blocks import mask_in_force
+from normkit.backends.tensors import has_own_dispatch
 from normkit.diagnosis.observation import depths, norm_input
 from normkit.diagnosis.observation.lineage import Lineages
 from normkit.diagnosis.observation.nonfinite import NonFiniteWatch, extremes
@@ -20,7 +21,7 @@ from normkit.diagnosis.observation.records import Depth, Examination, Lineage, L
 from normkit.errors import ArgumentError
 from normkit.internals import ConvolutionBase, is_transformed, unwatched, version_of
 from normkit.recomputation import is_recomputing
-from normkit.state import LINEAR_LAYERS
+from normkit.state import LINEAR_LAYERS, tensors_in
 
 
 @dataclasses.dataclass
@@ -38,7 +39,7 @@ class Call:
 
 
 def is_measurable(x: Any) -> TypeGuard[Tensor]:
-    is_dense = isinstance(x, Tensor) and x.layout is torch.strided and not x.is_nested
+    is_dense = isinstance(x, Tensor) and x.layout is torch.strided and not x.is_nested and not has_own_dispatch(x)
     return is_dense and x.is_floating_point() and x.itemsize > 1 and x.numel() > 0
 
 
@@ -78,14 +79,14 @@ class Recorder:
     def attach(self, model: nn.Module) -> None:
         for name, module in model.named_modules():
             if ".parametrizations." not in f".{name}.":
-                module.register_forward_pre_hook(functools.partial(self._before, name), with_kwargs=True)
-                module.register_forward_hook(self._after)
+                module.register_forward_pre_hook(functools.partial(self.before, name), with_kwargs=True)
+                module.register_forward_hook(self.after)
 
     def _is_hidden(self) -> bool:
         self.examination.has_hidden_calls |= is_transformed()
         return is_transformed() or is_recomputing()
 
-    def _before(self, name: str, module: nn.Module, args: Any, kwargs: Any) -> None:
+    def before(self, name: str, module: nn.Module, args: Any, kwargs: Any) -> None:
         if self._is_hidden():
             return
         with unwatched():
@@ -122,7 +123,7 @@ class Recorder:
                 self.nonfinite.see(name, "input", x)
 
     def _see_norm(self, visit: NormVisit, x: Tensor, positional: int, kwargs: Any) -> None:
-        visit.shape, norm = tuple(x.shape), visit.found.norm
+        visit.shape, visit.size, norm = tuple(x.shape), depths.size_of(x), visit.found.norm
         if norm is None:
             has_its_channels = [buffer.numel() for buffer in visit.statistics[:1]] == list(x.shape[1:2])
             if positional + len(kwargs) == 1 and (has_its_channels or norm_input.is_rowwise(visit, x)):
@@ -142,6 +143,7 @@ class Recorder:
         if tensor() is x and version == version_of(x):
             visit.biased_source = source
             self.bias_nodes.append((visit, x.grad_fn))
+        visit.size = depths.size_of(x)  # which now includes a residual that the norm adds
         mask = mask_in_force(visit.found.module, x) if mask is None else mask
         visit.input = norm_input.measure(visit, x.detach(), mask, self.lineages.of(x) or Lineage(is_normalized=True))
 
@@ -157,7 +159,7 @@ class Recorder:
             peaks.pop(name, None)  # so that a block which peaks late comes after its layers
             peaks[name] = peak
 
-    def _after(self, module: nn.Module, args: Any, output: Any) -> None:
+    def after(self, module: nn.Module, args: Any, output: Any) -> None:
         if self._is_hidden() or not any(call.module is module for call in self._calls):
             return
         while (call := self._calls.pop()).module is not module:  # the model has caught an error of that call
@@ -173,6 +175,15 @@ class Recorder:
                     self.lineages.pass_on(call.operands, y)
                 if call.is_norm or depths.has_weights(module):
                     self._see_output(call, y)
+
+    def see_result(self, output: Any) -> None:
+        """Of the whole model."""
+        for index, y in enumerate(filter(is_measurable, tensors_in(output))):
+            high = extremes(y)[1]  # logits may rightly be −∞, and a distance beside them ∞
+            if math.isnan(high) or (index == 0 and high == math.inf):
+                self.nonfinite.see("", "output", y)
+                self.nonfinite.settle(is_finite=False)
+        self.examination.nonfinite = self.nonfinite.origin
 
     def _see_output(self, call: Call, y: Tensor) -> None:
         module: Any = call.module
@@ -190,7 +201,8 @@ class Recorder:
             self.lineages.set(y, lineage._replace(features_from=call.name if is_linear else None))
         spatial = len(module.kernel_size) if isinstance(module, ConvolutionBase) else 0
         if y.dim() > spatial:
-            peaks = y.abs().movedim(-1 - spatial, 0).reshape(y.shape[-1 - spatial], -1).amax(1)
+            others = [axis for axis in range(y.dim() + 1) if axis != y.dim() - spatial]
+            peaks = torch.maximum(y[None].amax(others), -y[None].amin(others))  # without a copy of y
             self.examination.loudest.append(Loudest(call.name, int(peaks.argmax()), len(peaks), peak))
         is_channels_first = y.dim() == 2 + spatial
         if isinstance(module, LINEAR_LAYERS) and is_channels_first and module.bias is not None and not y.is_inference():

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from normkit.analysis.recognize import Found
+from normkit.backends.tensors import has_own_dispatch
 from normkit.reference.moments import Moments
 from normkit.registry import method_of
 from normkit.weights.spectral_vectors import SpectralVectors
@@ -16,6 +17,14 @@ from normkit.weights.spectral_vectors import SpectralVectors
 Change = Literal["dropout flipped", "norms in eval"]
 
 _NAMES_A_SHIFT = re.compile(r"bias|beta|shift|offset")
+
+
+def values_at_hand(tensor: Tensor | None) -> Tensor | None:
+    """Of a sharded tensor, this rank's part, since the other ranks may not be asking. None if it shows no values."""
+    if tensor is None:
+        return None
+    tensor = getattr(tensor, "to_local", tensor.detach)().detach()
+    return None if tensor.is_meta or not tensor.numel() or has_own_dispatch(tensor) else tensor
 
 
 @dataclasses.dataclass
@@ -88,6 +97,7 @@ class NormVisit:
     is_model_training: bool
     calls: int = 0
     shape: tuple[int, ...] = ()  # of its argument
+    size: tuple[float, float] | None = None  # the root mean square of its input, and the largest magnitude
     input: NormInput | None = None
     is_held_by_call: bool = False  # it used its running statistics, whatever its mode
     # What it was seen to do, which also serves where its code was not recognized.
@@ -157,6 +167,7 @@ class Attention(NamedTuple):
     one_hot_share: float
     logit_range: float  # from the smallest logit to the largest, for the median query
     widest_range: float  # likewise, in the head where that is widest
+    largest: float
     is_capped: bool  # by a tanh. The numbers are then from before it
 
 

@@ -7,7 +7,7 @@ import torch.distributed as dist
 from torch import nn
 
 from normkit.diagnosis.findings import Finding, Verdict, for_each_norm, only, path
-from normkit.diagnosis.observation.records import Examination, NormVisit
+from normkit.diagnosis.observation.records import Examination, NormVisit, values_at_hand
 from normkit.layers.batch_norm import SyncBatchNorm
 from normkit.registry import METHODS, method_of
 
@@ -49,8 +49,12 @@ def has_learned_statistics(visit: NormVisit) -> bool:
     """Many checkpoints lack the count of batches, which then begins again."""
     if not visit.statistics or has_initial_statistics(visit):
         return False
-    count, momentum, gain = batches_seen(visit), getattr(visit.found.module, "momentum", 0.1), visit.gain
-    is_gain_trained = gain is not None and not gain.is_meta and float(gain.detach().std(correction=0)) > TRAINED_GAINS
+    count, momentum, gain = (
+        batches_seen(visit),
+        getattr(visit.found.module, "momentum", 0.1),
+        values_at_hand(visit.gain),
+    )
+    is_gain_trained = gain is not None and float(gain.std(correction=0)) > TRAINED_GAINS
     return count == 0 or momentum is None or count * max(momentum, 0.01) >= SETTLED or is_gain_trained
 
 

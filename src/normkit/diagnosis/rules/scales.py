@@ -99,7 +99,7 @@ def _source_of(outlier: Outlier, norm: str, examination: Examination) -> str | N
 def saturated_attention(examination: Examination) -> Iterator[Finding]:
     worst = {each.layer: each for each in sorted(examination.attentions, key=lambda each: each.widest_range)}
     for layer in dict.fromkeys(each.layer for each in examination.attentions):
-        _, share, usual, widest, is_capped = worst[layer]
+        _, share, usual, widest, _, is_capped = worst[layer]
         if not ((share > SATURATED_SHARE and share * usual > SATURATED_RANGE) or widest > WIDEST_RANGE):
             continue
         message = (

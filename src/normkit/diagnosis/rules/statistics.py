@@ -6,7 +6,7 @@ from typing import NamedTuple
 from torch import Tensor
 
 from normkit.diagnosis.findings import Finding, Verdict, for_each_norm, only, path
-from normkit.diagnosis.observation.records import Examination, NormVisit
+from normkit.diagnosis.observation.records import Examination, NormVisit, values_at_hand
 from normkit.diagnosis.rules.batches import (
     SMALL_BATCH,
     batches_seen,
@@ -162,7 +162,8 @@ def _mismatch(visit: NormVisit, moments: Moments) -> Mismatch:
 
 def has_moved(gain: Tensor | None) -> bool:
     """Initializers fill a gain with one number."""
-    return gain is not None and not gain.is_meta and bool((gain != gain.flatten()[0]).any())
+    values = values_at_hand(gain)
+    return values is not None and bool((values != values.flatten()[0]).any())
 
 
 NEVER_UPDATED = (

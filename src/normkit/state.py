@@ -6,6 +6,7 @@ import itertools
 import operator
 import random
 import sys
+import threading
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping
 from types import SimpleNamespace
@@ -27,6 +28,8 @@ _ATOMS = {str, int, float, bool, type(None)}
 # A model may refer to its trainer, and that to a data set, so the search for state has to end somewhere.
 _DEEPEST_OBJECT, _LONGEST_SEARCHED = 3, 4096
 _MOST_BYTES_COPIED = 2**30
+
+_stance_lock = threading.RLock()  # the stance is the process's, so blocks that overlap would leave the wrong one
 
 
 class Example(NamedTuple):
@@ -82,9 +85,11 @@ def with_gradients_if_needed(run: Callable[[], Result]) -> Result:
         return run()
 
 
-def uncompiled() -> contextlib.AbstractContextManager[Any]:
+@contextlib.contextmanager
+def uncompiled() -> Iterator[None]:
     """Inside the block, compiled models run their Python. Dynamo, which is slow to import, is not woken for this."""
-    return torch.compiler.set_stance("force_eager") if is_dynamo_imported() else contextlib.nullcontext()
+    with _stance_lock, torch.compiler.set_stance("force_eager") if is_dynamo_imported() else contextlib.nullcontext():
+        yield
 
 
 def offloaded_modules(model: nn.Module) -> set[nn.Module]:

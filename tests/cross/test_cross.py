@@ -39,7 +39,7 @@ INPUTS = {"bert": lambda: torch.randint(99, (4, 9)), "vae": lambda: torch.randn(
 REFUSALS = [
     (["backend", "save_memory"], None, "compiled"),
     (["swap"], ["state_dict_into_the_original", "pretrained"], "mismatch"),
-    *[([tool], ["scripted"], "to_torch") for tool in ("layers", "swap", "sync", "freeze")],
+    *[([tool], ["scripted"], "to_torch") for tool in ("layers", "swap", "sync", "freeze", "save_memory")],
 ]
 
 

@@ -5,19 +5,20 @@ Hooks, unlike a replaced `forward`, follow a module into its copies, pickles and
 
 import sys
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import nn
 from torch.compiler import is_dynamo_compiling
 
 from normkit import internals
+from normkit.errors import ArgumentError
 from normkit.memory import recorder
 
 _KEY = -1
 
 
-# Pickled models know these two by name.
+# Pickled models know these three by name.
 @internals.never_compile_alone
 def start_recording(module: nn.Module, args: Any) -> None:
     if not is_dynamo_compiling():
@@ -28,6 +29,12 @@ def start_recording(module: nn.Module, args: Any) -> None:
 def stop_recording(module: nn.Module, args: Any, output: Any) -> None:
     if not is_dynamo_compiling():
         recorder.stop(module)
+
+
+def refuse_scripting() -> NoReturn:
+    raise ArgumentError(
+        "a model that saves memory cannot be scripted; script normkit.to_torch(model), or restore it first"
+    )
 
 
 def _entrances(module: nn.Module, is_root: bool) -> Iterator[nn.Module]:
@@ -47,11 +54,14 @@ def _entrances(module: nn.Module, is_root: bool) -> Iterator[nn.Module]:
 def add_hooks(model: nn.Module) -> None:
     for module in _entrances(model, is_root=True):
         internals.set_hooks_around(module, _KEY, start_recording, stop_recording)
+        vars(module).setdefault("__prepare_scriptable__", refuse_scripting)
 
 
 def remove_hooks(model: nn.Module) -> bool:
     """Tells whether there were any."""
     hooked = [module for module in model.modules() if internals.remove_hooks_around(module, _KEY)]
     for module in hooked:
+        if vars(module).get("__prepare_scriptable__") is refuse_scripting:
+            del vars(module)["__prepare_scriptable__"]
         recorder.stop(module)  # an interrupted call may have left its recorder behind
     return bool(hooked)

@@ -148,7 +148,7 @@ class _Monitor:
         return [self._wrapped if is_compiled and self._wrapped is not self._model else self._model]
 
     @never_compile_alone
-    def _enter(self, module: nn.Module, args: Any, kwargs: Any) -> None:
+    def _enter(self, module: nn.Module, args: Any, kwargs: Any = None) -> None:
         if not is_dynamo_compiling():
             self._see_call(module, args, kwargs, is_inside_compile())
         elif torch.is_grad_enabled() and not torch.compiler.is_exporting() and not is_inside_graph():
@@ -156,8 +156,10 @@ class _Monitor:
 
     @never_compile
     def _see_call(self, module: nn.Module, args: Any, kwargs: Any, is_compiled: bool) -> None:
+        if threading.get_ident() != self._thread:
+            return
         self._steps.catch_up()
-        if self._steps.current < self._due or threading.get_ident() != self._thread:
+        if self._steps.current < self._due:
             return
         is_training = torch.is_grad_enabled() or (module.training and internals.is_inside_autograd_function())
         if is_training and module in self._entrances.modules and not internals.is_watched() and not is_recomputing():
@@ -176,7 +178,8 @@ class _Monitor:
         return self._sample if self._sample is not None and threading.get_ident() == self._thread else None
 
     @never_compile_alone
-    def _before(self, module: nn.Module, args: Any, kwargs: Any) -> None:
+    def _before(self, module: nn.Module, args: Any, kwargs: Any = None) -> None:
+        """torch passes no `kwargs` on another thread, if the hook is taken off during that call."""
         if not is_dynamo_compiling() and (sample := self._own_sample()) is not None:
             sample.before(module, args, kwargs)
 

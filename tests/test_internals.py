@@ -433,3 +433,27 @@ def test_no_graph_begins_beneath_a_function_that_is_never_compiled():
 
 def test_the_frame_of_a_modules_call_is_known():
     assert internals.is_module_call(nn.Module.__call__.__code__) and not internals.is_module_call(is_private.__code__)
+
+
+def test_a_piece_that_dynamo_leaves_to_python_is_inside_compile():
+    @internals.never_compile_alone
+    def ask():
+        torch._dynamo.graph_break()
+        return internals.is_inside_compile()
+
+    assert torch.compile(lambda x: x + ask(), backend="eager")(torch.zeros(())) == 1 and not ask()
+
+
+def test_a_state_without_some_hooks():
+    module = nn.Identity()
+    internals.set_hooks_around(module, -5, print, print, with_kwargs=True)
+    state = internals.without_hooks(vars(module), [-5])
+    assert state == vars(nn.Identity()) != vars(module)
+
+
+def test_the_units_of_fsdp_are_known_by_their_classes():
+    from torch.distributed import fsdp
+
+    for kind in (fsdp.FSDPModule, fsdp.FullyShardedDataParallel):
+        assert internals.is_sharding_unit(object.__new__(type("Unit", (kind, nn.Module), {})))
+    assert not internals.is_sharding_unit(nn.Identity())

@@ -42,7 +42,8 @@ def test_the_examples_in_the_docs_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     namespace = {"__name__": "example"}
     for block in re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL):
-        exec(block, namespace)
+        if "ultralytics" not in block or importlib.util.find_spec("ultralytics"):  # its licence keeps it out of `dev`
+            exec(block, namespace)
     assert "normkit" in namespace
 
 

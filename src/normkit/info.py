@@ -17,7 +17,7 @@ from normkit.release import VERSION
 from normkit.table import Table, Tabular
 
 _PACKAGES = "torch", "numba", "llvmlite", "numpy", "triton"
-_TOOLS = "shortcuts", "accelerate", "save_memory", "compile"
+_TOOLS = "shortcuts", "rules", "accelerate", "save_memory", "compile"
 _VECTOR_FEATURES = "avx", "fma", "f16c", "neon", "sve", "bf16", "fullfp16"  # how their names begin
 
 

@@ -263,3 +263,40 @@ def test_a_copy_of_batch_norms_forward_follows_the_rules(momentum, is_hooked):
 def test_a_norm_that_prints_is_not_run_to_be_recognized(capsys):
     model = module_with(lambda m, x: print("called") or rms(x, 1e-3))
     assert normkit.accelerate(model).changed == [] and capsys.readouterr().out == ""
+
+
+def global_layer_norm(m, x):
+    mean = x.mean((1, 2), keepdim=True)
+    variance = ((x - mean) ** 2).mean((1, 2), keepdim=True)
+    return m.w[:, None] * (x - mean) / (variance + m.eps).sqrt() + m.b[:, None]
+
+
+def test_the_global_layer_norm_of_speech_separation():
+    original, x = hand_written(global_layer_norm), torch.randn(3, 16, 40) + 2
+    model = accelerated(original)
+    assert_same_step(model, original, x)
+    assert BY_TORCH.isdisjoint(operators_in(lambda: model(x)))
+
+
+def batch_renorm(m, x):
+    """As reinforcement learning writes it, with a warm-up that reads a counter."""
+    mean, variance = m.ra_mean, m.ra_var
+    if m.training:
+        mean, variance = x.mean(0), (unclipped := x.var(0))
+        spread = (variance + m.eps).sqrt()
+        if m.steps > 1:
+            variance = variance / (spread / m.ra_var.sqrt()).detach().clamp(1 / 3, 3) ** 2
+        m.ra_mean += 0.1 * (mean.detach() - m.ra_mean)
+        m.ra_var += 0.1 * (unclipped.detach() - m.ra_var)
+        m.steps += 1
+    return m.w * ((x - mean[None]) / (variance[None] + m.eps).sqrt()) + m.b
+
+
+def test_a_batch_renorm_by_hand_follows_its_warm_up():
+    original = hand_written(batch_renorm)
+    for name, buffer in {"ra_mean": torch.zeros(16), "ra_var": torch.ones(16), "steps": torch.tensor(0)}.items():
+        original.register_buffer(name, buffer)
+    model = accelerated(original)
+    for step in range(4):
+        assert_same_step(model, original, x := torch.randn(32, 16) * 3 + step)
+    assert "var" not in operators_in(lambda: model(x))

@@ -128,6 +128,12 @@ USUAL = {
 }
 
 
+def test_a_class_that_a_library_has_declared_safe(load):
+    with torch.serialization.safe_globals([collections.defaultdict]):
+        assert_is(load({"model": collections.defaultdict(None, LIVE)}), LIVE)
+        assert collections.defaultdict in torch.serialization.get_safe_globals()
+
+
 def test_whatever_is_saved_beside_the_weights(load):
     settings = Settings(lr=0.1)
     settings["parent"] = settings.root = settings

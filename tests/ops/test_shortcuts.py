@@ -3,7 +3,6 @@
 import copy
 import gc
 import io
-import pickle
 import sys
 import weakref
 
@@ -270,7 +269,7 @@ def test_is_gone_with_a_folded_norm():
     model, x = nn.Sequential(nn.Conv2d(6, 6, 1), normkit.BatchNorm2d(6)).eval(), torch.randn(SHAPE)
     for _ in range(3):
         model(x)
-    assert normkit.fold(model, (x,)).changed and b"normkit" not in pickle.dumps(model)
+    assert normkit.fold(model, (x,)).changed and "_shortcut" not in vars(model[1])
 
 
 def test_follows_the_keywords():

@@ -81,6 +81,14 @@ def test_each_clip_gets_what_it_gets_alone(build, either_backend):
     assert not vars(x)
 
 
+@pytest.mark.parametrize("build", STEPS.values(), ids=STEPS)
+def test_compiled_code_follows_them_too(build):
+    torch.compiler.reset()
+    model, x = around(build()), clips()
+    with normkit.backend("reference"), normkit.masked(model, lengths=LENGTHS, axis=2):
+        torch.testing.assert_close(torch.compile(model, backend="eager", fullgraph=True)(x), model(x))
+
+
 def test_batch_norm_pools_the_valid_frames_and_then_the_pooled_clips():
     layers = (
         nn.Conv1d(3, 4, 3, stride=2),

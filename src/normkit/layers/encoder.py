@@ -7,6 +7,8 @@ import functools
 
 from torch import nn
 
+from normkit.internals import never_compile
+
 
 class NotALayerNorm(nn.Module):
     """For a layer that has those fields, but computes something else."""
@@ -23,6 +25,7 @@ def leave_fast_path(layer: nn.Module) -> None:
 
 @functools.cache
 def _watch_registrations() -> None:
+    @never_compile  # Dynamo builds modules too
     def hook(parent: nn.Module, name: str, child: nn.Module | None) -> None:
         if isinstance(child, NotALayerNorm):
             leave_fast_path(parent)

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from normkit.errors import ArgumentError
+from normkit.internals import never_compile
 
 # Both hold the layer's name as a plain string, so that a pickle needs nothing for them.
 NORM_MARK, LAYER_MARK = "folded_into", "holds_folded_norm"
@@ -54,6 +55,7 @@ def _watch_replacements() -> None:
     nn.modules.module.register_module_module_registration_hook(_refuse_replacement)
 
 
+@never_compile  # Dynamo builds modules too
 def _refuse_replacement(parent: nn.Module, name: str, new: nn.Module | None) -> None:
     """A copy, or a wrapper around it, may take a folded norm's place. So may anything, once its layer has gone."""
     old = parent._modules.get(name)

@@ -77,10 +77,10 @@ def _tensors(values: Any) -> list[Tensor]:
 def inherit(operands: Sequence[Any], result: Any) -> None:
     """For any function without a rule: an axis that has kept its place and size still holds the same positions."""
     tensors = _tensors(operands)
-    sources = [(x, tracks) for x in tensors if (tracks := tracks_of(x))]
+    sources = [x for x in tensors if tracks_of(x)]
     for y in _tensors([result]):
-        for x, tracks in sources:
-            kept = [t for t in tracks if x.dim() == y.dim() and all(x.shape[a] == y.shape[a] for a in t[:2])]
+        for x in sources:
+            kept = [t for t in tracks_of(x) if x.dim() == y.dim() and all(x.shape[a] == y.shape[a] for a in t[:2])]
             if kept and not tracks_of(y):
                 carrying(y, kept)
         if not sources and any(is_pooled(x) for x in tensors):
@@ -159,9 +159,14 @@ def _embedded(function: Any, x: Tensor, args: Any, kwargs: Any) -> Tensor:
     return carrying(function(x, *args, **kwargs), tracks_of(x))
 
 
+def _name_of(function: Any) -> str:
+    """As a constant, since Dynamo cannot search a function's own name."""
+    return _NAMES[function_name(function)]
+
+
 def _spatial(function: Any, x: Tensor) -> tuple[Track | None, int]:
     """The track that a convolution or a pooling slides along, and the place of time among the kernel's axes."""
-    first = x.dim() - max(rank for rank in (1, 2, 3) if f"{rank}d" in function_name(function))
+    first = x.dim() - max(rank for rank in (1, 2, 3) if f"{rank}d" in _name_of(function))
     tracks = [track for track in tracks_of(x) if track.time >= first > track.batch]
     track = the_only(tracks, x) if tracks else None
     return track, 0 if track is None else track.time - first
@@ -173,7 +178,7 @@ def _convolved(function: Any, x: Tensor, args: Any, kwargs: Any) -> Tensor:
         return function(x, *args, **kwargs)
     y = function(track.filled(x, 0), *args, **kwargs)
     stride = _along(_argument(args, kwargs, "weight bias stride", "stride", 1), place)
-    if "transpose" in function_name(function):
+    if "transpose" in _name_of(function):
         lengths = (track.lengths - x.shape[track.time]) * stride + y.shape[track.time]
         return carrying(y, [track.resized(lengths * (track.lengths > 0), x)])
     given = partial(_argument, args, kwargs, "weight bias stride padding dilation")
@@ -184,7 +189,7 @@ def _convolved(function: Any, x: Tensor, args: Any, kwargs: Any) -> Tensor:
 
 
 def _pooled(function: Any, x: Tensor, args: Any, kwargs: Any) -> Any:
-    name = function_name(function)
+    name = _name_of(function)
     track, place = _spatial(function, x)
     if track is None:
         result = function(x, *args, **kwargs)
@@ -219,8 +224,8 @@ def _pooled_adaptively(function: Any, x: Tensor, args: Any, kwargs: Any) -> Any:
         inherit([x], result)
         return result
     if size != 1:
-        raise ArgumentError(f"lengths= cannot be followed through {function_name(function)} to {size} steps")
-    if "max" in function_name(function):
+        raise ArgumentError(f"lengths= cannot be followed through {_name_of(function)} to {size} steps")
+    if "max" in _name_of(function):
         result = function(track.filled(x, -math.inf), *args, **kwargs)
         carrying(result[0] if isinstance(result, tuple) else result, [], is_pooled=True)
         return result
@@ -268,7 +273,7 @@ _SPREADS = ("var", "std", "var_mean", "std_mean")
 
 
 def _reduced(function: Any, x: Tensor, args: Any, kwargs: Any) -> Any:
-    name = function_name(function)
+    name = _name_of(function)
     names = "p dim keepdim" if "norm" in name else "dim unbiased keepdim" if name in _SPREADS else "dim keepdim"
     given = partial(_argument, args, kwargs, names)
     dims, keeps = given("dim", kwargs.get("axis")), given("keepdim", kwargs.get("keepdims", False))
@@ -335,3 +340,4 @@ RULES: dict[str, Rule] = {
     "pad": _padded,
     "interpolate": _interpolated,
 }
+_NAMES = {name: name for name in RULES}

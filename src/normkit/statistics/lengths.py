@@ -5,7 +5,6 @@ A tensor carries its lengths in an attribute, which Dynamo can follow too. `leng
 
 import contextlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from functools import partial
 from typing import Any
 
 import torch
@@ -18,6 +17,7 @@ from normkit.analysis.functions import function_name
 from normkit.analysis.recognize import Found
 from normkit.analysis.watcher import NormCall
 from normkit.errors import ArgumentError
+from normkit.private import constant_when_compiled
 from normkit.statistics import length_rules
 from normkit.statistics.length_rules import Track, carrying, the_only, tracks_of
 
@@ -37,6 +37,8 @@ class Lengths(Block):
             length_rules.inherit([*args, *kwargs.values()], result)
             return result
         self.prepare_for_repeats(found)
+        if torch.compiler.is_dynamo_compiling():
+            _show_padding_to_modes()
         given = [*args, *kwargs.values()]
         first = next((value for value in given if isinstance(value, Tensor) and value.dim() > 1), None)
         if first is None or first.shape[0] != self.lengths.shape[0]:
@@ -70,6 +72,12 @@ class Lengths(Block):
     def repeating(self) -> Iterator[None]:
         with self.applied(), _Following(self):
             yield
+
+
+@constant_when_compiled
+def _show_padding_to_modes() -> None:
+    """Dynamo would inline `F.pad` down to an operator that it shows to no mode."""
+    torch.compiler.allow_in_graph(nn.functional.pad)
 
 
 def _checked(given: Tensor | Sequence[int]) -> Tensor:
@@ -123,5 +131,6 @@ def mask_for(name: str, call: NormCall) -> Tensor | None:
         )
     track = the_only(tracks, x)
     call.arguments["input"] = carrying(x.view_as(x), [])  # the norm's own reductions have the mask already
-    call.finish = partial(carrying, tracks=[track])
+    # Dynamo sets attributes only on a tensor that it has just seen made.
+    call.finish = lambda y: carrying(y.view_as(y) if torch.compiler.is_compiling() else y, [track])
     return track.valid(x).squeeze(1).expand(x.shape[0], *x.shape[2:])

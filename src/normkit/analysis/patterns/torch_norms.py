@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch.fx import Node
 
 from normkit.analysis.functions import TORCH_NORMS
-from normkit.analysis.graph.buffers import counting_step, is_buffer
+from normkit.analysis.graph.buffers import counter_of, counting_step, is_buffer
 from normkit.analysis.graph.match import Match, along_axes
 from normkit.analysis.graph.nodes import arguments, example, is_tensor, number, real
 from normkit.ops.calls import machine_epsilon
@@ -55,12 +55,14 @@ def _planes(node: Node, given: dict[str, Any]) -> Match | None:
     found = Match(CHANNELWISE, Channelwise(per_sample, eps=eps), operands, node, frozenset([node]))
     if given["running_mean"] is None:
         return found
-    if not per_sample and is_buffer(given["running_mean"]):
+    skipped = given["running_mean"].meta.get("skipped_updates")  # in a recorded graph, which holds the whole forward
+    may_count = skipped is None or any(map(counter_of, node.graph.nodes))
+    if not per_sample and is_buffer(given["running_mean"]) and may_count:
         # The call may skip its update, so it must do the layer's counting too, or a cumulative average would go wrong.
         if (step := counting_step(node, given["running_mean"])) is None:
             return None
         found = dataclasses.replace(found.taking([], {"num_batches_tracked": step.all_input_nodes[0]}), counting=step)
-    if (skipped := given["running_mean"].meta.get("skipped_updates")) is not None:  # in a recorded graph
+    if skipped is not None:
         found = found.taking([], {"skipped_updates": skipped})
     if momentum is None:  # there, the cumulative average
         return None if found.counting is None else found.taking([], momentum=None)

@@ -37,6 +37,7 @@ _DEEPEST_ENTRANCE = 3  # levels below the model, as where a LightningModule call
 _logger = logging.getLogger("normkit")
 
 
+@dataclasses.dataclass(repr=False, eq=False)
 class Watch(Tabular):
     """What `monitor` has seen so far. It prints as a table.
 
@@ -45,9 +46,10 @@ class Watch(Tabular):
         notes: What could not be observed.
     """
 
-    def __init__(self) -> None:
-        self.findings: list[RunFinding] = []
-        self.notes: list[str] = []
+    findings: list[RunFinding] = dataclasses.field(default_factory=list)
+    notes: list[str] = dataclasses.field(default_factory=list)
+
+    def __post_init__(self) -> None:
         self._history = History()
 
     @property

@@ -5,7 +5,6 @@ rounding: compiled ones, fused ones, and torch's attention in eval. Those run on
 """
 
 import contextlib
-import functools
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -152,11 +151,8 @@ class Sample:
                 internals.remove_function_mode(onlooker)  # save_memory's may lie on top of it
 
     def _repeat(self, module: nn.Module, args: Any, kwargs: Any) -> None:
-        run = functools.partial(self._run_uncompiled, unwrapped(module), Example(args, kwargs))
-        (torch.compiler.disable(run) if is_inside_compile() else run)()
-
-    def _run_uncompiled(self, module: nn.Module, example: Example) -> None:
         """The module's own hooks have run, or are about to. So it is only its forward that runs."""
+        module, example = unwrapped(module), Example(args, kwargs)
 
         def forward(*args: Any, **kwargs: Any) -> None:
             self._recorder.before(self._names.get(module, ""), module, args, kwargs)

@@ -26,9 +26,14 @@ _CATCHING_UP = 300
 
 @dataclasses.dataclass(frozen=True)
 class RunFinding(Finding):
-    """One thing that `monitor` found. It has the attributes of a `Finding`, and one more.
+    """One thing that `monitor` found.
 
     Attributes:
+        code: The kind of finding, such as "saturated-attention".
+        layer: Its name in `named_modules`.
+        severity: "error" or "warning".
+        message: The evidence.
+        fix: What to do.
         step: The first sampled step that showed it.
     """
 

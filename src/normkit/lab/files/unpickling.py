@@ -4,10 +4,12 @@ torch's restricted loader refuses a whole file for one object that it does not k
 a framework's settings. Here it is given an inert stand-in for each, so none is imported, built or called.
 """
 
+import contextlib
 import pickle
 import warnings
 import zipfile
 from collections import OrderedDict
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -59,6 +61,23 @@ class _Sequence:
         return []
 
 
+@contextlib.contextmanager
+def _only_torchs_globals() -> Iterator[None]:
+    """Importing a library, such as PyG, may declare classes safe that torch then cannot fill."""
+    declared = torch.serialization.get_safe_globals()
+    torch.serialization.clear_safe_globals()
+    torch.serialization.add_safe_globals([each for each in declared if _package_of(each) == "torch"])
+    try:
+        yield
+    finally:
+        torch.serialization.add_safe_globals(declared)
+
+
+def _package_of(declared: Any) -> str:
+    return str(getattr(declared[0] if isinstance(declared, tuple) else declared, "__module__", "")).partition(".")[0]
+
+
+@_only_torchs_globals()
 def unpickle(path: Path) -> Any:
     is_zip = zipfile.is_zipfile(path)
     names = torch.serialization.get_unsafe_globals_in_checkpoint(path) if is_zip else _USUAL_CLASSES

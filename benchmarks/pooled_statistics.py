@@ -5,6 +5,7 @@ Run: python benchmarks/pooled_statistics.py [recalibrating] [adapting] [tiles] [
 
 import contextlib
 import copy
+import functools
 import importlib.util
 import sys
 import time
@@ -80,30 +81,31 @@ def tiled_vae():
     latent = vae.eval().encode(PHOTOS[:1, :, :384, :384]).latent_dist.mode()
     whole = vae.decode(latent).sample
     vae.enable_tiling()
-    return "diffusers' tiled VAE decoding", vae, lambda: vae.decode(latent).sample, whole, False
+
+    def decode(overlap):
+        vae.tile_overlap_factor = overlap
+        return vae.decode(latent).sample
+
+    return "diffusers' tiled VAE decoding", vae, decode, whole, False
 
 
 def sliding_windows():
     monai = importlib.import_module("monai")
     unet, image = monai.networks.nets.UNet(2, 3, 2, (16, 32, 64), (2, 2)).eval(), PHOTOS[:1, :, :384, :640]
-    options = {"roi_size": 128, "sw_batch_size": 4, "predictor": unet, "overlap": 0.25, "mode": "gaussian"}
-    return (
-        "MONAI's sliding windows",
-        unet,
-        lambda: monai.inferers.sliding_window_inference(image, **options),
-        unet(image),
-        True,
-    )
+    infer = functools.partial(monai.inferers.sliding_window_inference, image, 128, 4, unet, mode="gaussian")
+    return "MONAI's sliding windows", unet, infer, unet(image), True
 
 
 def tiles():
     rows = []
     for case in [tiled_vae] + [sliding_windows] * bool(importlib.util.find_spec("monai")):
         name, model, run, whole, one_sample = case()
-        with normkit.pinned(model, normkit.measure(model, run, one_sample=one_sample)):
-            pinned = run()
-        rows.append([name, error(run(), whole), error(pinned, whole)])
-    return Table(["tiles", "as they are", "pinned"], rows, "The error against the whole image. The weights are random.")
+        rows.append([name, error(run(0.25), whole)])
+        for overlap in (0.25, 0.0):
+            with normkit.pinned(model, normkit.measure(model, functools.partial(run, overlap), one_sample=one_sample)):
+                rows[-1].append(error(run(0.25), whole))
+    headings = ["tiles", "as they are", "pinned", "pinned, measured without overlap"]
+    return Table(headings, rows, "The error against the whole image. The weights are random.")
 
 
 def padding():

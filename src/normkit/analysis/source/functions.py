@@ -131,8 +131,11 @@ class Builtins(Interpreter):
         if not all(type(bound) is int for bound in (start, stop, step)) or step == 0 or (is_open and step < 0):
             return UNKNOWN
         numbers = range(start, max(stop, start + 2) if is_open else stop, step)
-        values = [*map(known, numbers), *[one(Data.LARGE)] * is_open]
-        return items(values, is_open) if len(numbers) * self.frame.repeats <= _MOST_ROUNDS else UNKNOWN
+        # A loop with more rounds than there are modules goes over something else, such as channels.
+        modules = sum(1 for module in things_in(self.frame.instance, nn.Module) for _ in module.modules())
+        if len(numbers) > 2 * modules + 16 or len(numbers) * self.frame.repeats > _MOST_ROUNDS:
+            return UNKNOWN
+        return items([*map(known, numbers), *[one(Data.LARGE)] * is_open], is_open)
 
     def _zip(self, sequences: list[Items | Bag]) -> Value:
         listed = [sequence for sequence in sequences if isinstance(sequence, Items)]

@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+import operator
 import platform
 import random
 import statistics
@@ -48,7 +49,11 @@ def _on_cuda(flush: torch.Tensor, call: Callable[[], Any], repeats: int) -> floa
 
 
 def median_times(calls: Mapping[str, Callable[[], Any]], device: torch.device, seconds: float) -> dict[str, float]:
-    """The median seconds for each call, over about `seconds` in all."""
+    """The seconds for each call, measured over about `seconds` in all.
+
+    The first gets its median. Each other gets that times its median ratio to the first within a round, which cancels
+    whatever slows a whole round.
+    """
     sample: Callable[[Callable[[], Any], int], float] = functools.partial(_by_the_clock, device)
     if device.type == "cuda":
         sample = functools.partial(_on_cuda, torch.empty(2**28, dtype=torch.uint8, device=device))
@@ -62,7 +67,9 @@ def median_times(calls: Mapping[str, Callable[[], Any]], device: torch.device, s
         for name in order:
             samples[name].append(sample(calls[name], repeats))
         rounds += 1
-    return {name: statistics.median(times) for name, times in samples.items()}
+    first = next(iter(samples.values()))
+    ratios = {name: statistics.median(map(operator.truediv, times, first)) for name, times in samples.items()}
+    return {name: statistics.median(first) * ratio for name, ratio in ratios.items()}
 
 
 def hardware(device: torch.device) -> str:

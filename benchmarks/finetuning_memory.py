@@ -1,6 +1,6 @@
 """The peak and the time of a training step of transformers under autocast, with `save_memory` and with checkpointing.
 
-The models have the architectures of published ones, with random weights and fewer layers.
+The weights are random. SmolLM2 has the size of the published 135M, and Qwen3 and Gemma its width and ten layers.
 
 Run: python benchmarks/finetuning_memory.py [part of a name ...]
 """
@@ -29,9 +29,10 @@ SMOL = {
 }
 
 
-def language_model(family, lora=False):
-    config = getattr(transformers, f"{family}Config")(**SMOL, num_hidden_layers=10, vocab_size=16384, use_cache=False)
-    model, tokens = transformers.AutoModelForCausalLM.from_config(config), torch.randint(16384, (1, 256))
+def language_model(family, layers=10, lora=False):
+    sizes = {"num_hidden_layers": layers, "vocab_size": 49152, "tie_word_embeddings": True, **SMOL}
+    config = getattr(transformers, f"{family}Config")(**sizes, use_cache=False)
+    model, tokens = transformers.AutoModelForCausalLM.from_config(config), torch.randint(49152, (1, 256))
     if lora:
         model = peft.get_peft_model(model, peft.LoraConfig(r=16, lora_dropout=0.05, target_modules="all-linear"))
     return model, lambda model: model(input_ids=tokens, labels=tokens).loss
@@ -44,8 +45,8 @@ def diffusion_transformer():
 
 
 CASES = {
-    "Llama": lambda: language_model("Llama"),
-    "Llama, LoRA": lambda: language_model("Llama", lora=True),
+    "SmolLM2": lambda: language_model("Llama", 30),
+    "SmolLM2, LoRA": lambda: language_model("Llama", 30, lora=True),
     "Qwen3, LoRA": lambda: language_model("Qwen3", lora=True),
     "Gemma": lambda: language_model("Gemma"),
     "DiT": diffusion_transformer,

@@ -33,6 +33,7 @@ from normkit.ops.saving import Saving
 from normkit.spec.operands import PLAIN_TYPES
 
 _REBUILT = REPEATABLE | COPIES | TORCH_NORMS.keys() | compact.DROPOUTS
+_NEGLIGIBLE = 512  # for so many values that are followed, one may be passed over
 _OUR_CALLS = "normkit.ops", "normkit.spec", "normkit.backends"
 
 
@@ -107,6 +108,7 @@ class Recorder(Observer):
         # By their ids: what torch would have returned as a view.
         self._not_views: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
         self._launched: list[Tensor] = []
+        self._unspent = 0  # the values that were followed, less `_NEGLIGIBLE` times those that were not
         self._expected: Kept | None = None  # the ledger holds it only weakly
 
     def is_abandoned(self, starting: FrameType | None = None) -> bool:
@@ -151,12 +153,28 @@ class Recorder(Observer):
                 overwritten = self._prepare(effect, is_in_place, args, kwargs)
             if is_in_place and given and self._not_views.pop(id(given[0]), None) is not None:
                 internals.gradient_hooks_of(given[0]).clear()  # when a view is overwritten, torch drops them too
+            is_followed = self._is_worth_following(given)
         if function in weights.MULTIPLYING and is_any_autocast_enabled() and torch.is_grad_enabled():
             result = self._multiply(function, args, kwargs, given)
-        else:
+        elif is_followed:
             result = self._record(function, args, kwargs, given, is_in_place, overwritten)
-        self._seal_again(sealed)
+        else:
+            result = function(*args, **kwargs)
+        if sealed:
+            self._seal_again(sealed)
         return result
+
+    def _is_worth_following(self, given: list[Tensor]) -> bool:
+        """Following a function takes some 40 µs. Not, then, if it saves nothing, or next to nothing beside the rest."""
+        values, needs_grad = 0, False
+        for tensor in given:
+            needs_grad = needs_grad or tensor.requires_grad
+            values += 0 if type(tensor) is nn.Parameter else tensor.numel()
+        if needs_grad and 0 < values * _NEGLIGIBLE <= self._unspent:
+            self._unspent -= values * _NEGLIGIBLE
+            return False
+        self._unspent += values * needs_grad
+        return needs_grad
 
     def _seal_again(self, tensors: list[Tensor]) -> None:
         """Some operators ask for a pointer to write through, only to read."""

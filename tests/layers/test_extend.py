@@ -157,7 +157,10 @@ def test_batch_renorm(careful_device, r_max, d_max, momentum):
     assert_layer(norm.eval(), lambda x, **rest: formulas.finish((x - mean) / spread, **rest), x, careful_device)
 
 
-@pytest.mark.parametrize("shape, sizes", [((8, 4, 3), [4, 4]), ((9, 4, 3), [4, 4, 1]), ((9, 4), [4, 5]), ((3, 4), [3])])
+@pytest.mark.parametrize(
+    "shape, sizes",
+    [((8, 4, 3), [4, 4]), ((12, 4, 70), [4, 4, 4]), ((9, 4, 3), [4, 4, 1]), ((9, 4), [4, 5]), ((3, 4), [3])],
+)
 @pytest.mark.parametrize("layout", ["planar", "interleaved"])
 def test_ghost_batch_norm(shape, sizes, layout):
     norm, x, skip = randomized(normkit.GhostBatchNorm(4, 4)), LAYOUTS[layout](torch.randn(shape)), torch.randn(shape)
@@ -174,6 +177,37 @@ def test_ghost_batch_norm(shape, sizes, layout):
     with pytest.raises(normkit.ArgumentError, match="skip must have shape"):
         norm(x, skip=skip[:-1])
     assert norm.num_batches_tracked == len(sizes)
+
+
+@pytest.mark.parametrize("momentum", [0.3, None])
+@pytest.mark.parametrize("backend", ["cpu", "reference"])
+def test_ghost_batch_norm_skips_a_bad_run_alone(momentum, backend):
+    norm, theirs, x = (
+        normkit.GhostBatchNorm(4, 2, momentum=momentum),
+        nn.BatchNorm1d(4, momentum=momentum),
+        torch.randn(8, 4, 80),
+    )
+    x[2, 0, 0] = torch.nan
+    with normkit.backend(backend):
+        norm(x)
+    for run in (x[:2], x[4:6], x[6:]):
+        theirs(run)
+    torch.testing.assert_close(norm.state_dict(), theirs.state_dict())
+    assert norm.skipped_updates.tolist() == [1, 0]
+
+
+@pytest.mark.parametrize("layout", ["planar", "interleaved"])
+@pytest.mark.parametrize("act", [None, "silu"])
+def test_the_threshold_comes_before_the_activation_and_lets_nan_through(layout, act):
+    norm, x = randomized(normkit.FilterResponseNorm(37)), LAYOUTS[layout](torch.randn(3, 37, 9, 5))
+
+    def exact(x, weight, bias, tau):
+        z = formulas.finish(x / (x.square().mean((2, 3), keepdim=True) + 1e-5).sqrt(), weight, bias)
+        return formulas.ACTIVATIONS[act](torch.maximum(z, tau[:, None, None]))
+
+    assert_layer(norm, exact, x, act=act)
+    x[0, 1, 0, 0] = torch.nan
+    assert norm(x, act=act).isnan().sum() == 45
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)

@@ -11,10 +11,9 @@ from normkit.extend import Act, Modulation, Moments, Pooling
 
 
 @extend.pooling_rule
-def filter_response(planes: Moments, weight: Tensor, bias: Tensor, tau: Tensor | None, eps: float) -> Pooling:
-    """Less the threshold, so that a ReLU finds it."""
+def filter_response(planes: Moments, weight: Tensor, bias: Tensor, eps: float) -> Pooling:
     mean_square = torch.addcmul(planes.variance, planes.mean, planes.mean)
-    return Pooling(0.0, weight * extend.inverse_root(mean_square, eps), bias if tau is None else bias - tau)
+    return Pooling(0.0, weight * extend.inverse_root(mean_square, eps), bias)
 
 
 class FilterResponseNorm(extend.ChannelwiseLayer):
@@ -59,15 +58,8 @@ class FilterResponseNorm(extend.ChannelwiseLayer):
     ) -> Tensor:
         extend.check_channels(input, self.num_features)
         extend.check_number("eps", self.eps)
-        arguments = filter_response, input, (self.weight, self.bias, self.tau), (self.eps,)
-        if self.tau is None:
-            return extend.run_rule(*arguments, act, skip, mask, **modulation)
-        wide = torch.promote_types(input.dtype, torch.float32)  # so that the result is rounded once
-        segments, count = modulation.pop("segments", None), modulation.pop("num_segments", None)
-        above = extend.run_rule(*arguments, "relu", None, mask, out_dtype=wide, segments=segments, num_segments=count)
-        return extend.finish(
-            above + extend.per_channel(self.tau, input), input, act=act, skip=skip, mask=mask, **modulation
-        )
+        arguments = filter_response, input, (self.weight, self.bias), (self.eps,)
+        return extend.run_rule(*arguments, act, skip, mask, floor=self.tau, **modulation)
 
     def extra_repr(self) -> str:
         return f"{self.num_features}, eps={self.eps}, threshold={self.tau is not None}"

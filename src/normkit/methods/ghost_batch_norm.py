@@ -8,7 +8,17 @@ from torch import Tensor
 from torch.types import Device
 
 from normkit import extend
-from normkit.extend import Act, Modulation
+from normkit.extend import Act, Modulation, Moments, Pooling
+
+# From planes of this size, one rule for all runs is faster on the CPU than a Batch Norm for each, and their joining.
+_LEAST_POSITIONS = 64
+
+
+@extend.pooling_rule
+def by_runs(planes: Moments, weight: Tensor | None, bias: Tensor | None, size: int, eps: float) -> Pooling:
+    runs = Moments(*[moment.unflatten(0, (-1, size)) for moment in planes]).pool(1)
+    mean, scale = (table.expand(-1, size, -1).flatten(0, 1) for table in (runs.mean, runs.inverse_spread(eps)))
+    return Pooling(mean, scale, tracked=Moments(*[moment.squeeze(1) for moment in runs])).affine(weight, bias)
 
 
 class GhostBatchNorm(extend.TrackingLayer):
@@ -62,6 +72,15 @@ class GhostBatchNorm(extend.TrackingLayer):
         extend.check_channels(input, self.num_features)
         if (not self.training and self.running_mean is not None) or len(input) <= self.ghost_size:
             return batch_norm(input, act, skip, mask, **modulation)
+        if (
+            input.is_cpu
+            and len(input) % self.ghost_size == 0
+            and math.prod(input.shape[2:]) >= _LEAST_POSITIONS
+            and modulation.get("segments") is None
+        ):
+            extend.check_number("eps", self.eps)
+            arguments = by_runs, input, (self.weight, self.bias), (self.ghost_size, self.eps)
+            return extend.run_rule(*arguments, act, skip, mask, self.running(), in_turn=True, **modulation)
         calls = extend.split_samples(input, self._sizes(input), act=act, skip=skip, mask=mask, **modulation)
         return extend.join_samples([batch_norm(run, **keywords) for run, keywords in calls])
 

@@ -19,12 +19,13 @@ from normkit.ops.rules import BoundRule, Decide, decision_of, tables_of, unstack
 from normkit.ops.select import select
 from normkit.ops.snapshot import Snapshot
 from normkit.ops.tracing import quiet, traceable
-from normkit.reference.fusion import epilogue
+from normkit.reference.fusion import epilogue, raised_to
 from normkit.reference.moments import Moments, widened
 from normkit.reference.pooled import Pooling
 from normkit.reference.running import Running
 from normkit.spec.activations import Act
 from normkit.spec.families import CHANNELWISE, PLANE_AFFINE, PLANE_MOMENTS, RULE, Family
+from normkit.spec.layout import per_channel
 from normkit.spec.operands import Operands, Results
 from normkit.spec.options import Channelwise
 from normkit.spec.shapes import count_sets, output_dtype
@@ -96,16 +97,17 @@ def _apply(
     like: Tensor,
     moments: Any,
     backend: Backend | None = None,
+    floor: Tensor | None = None,
 ) -> Tensor:
     """The second pass. `like` has the dtype for the tables."""
     x, scale, shift = operands["x"], operands.get("scale"), operands.get("shift")
     given = [tensor for tensor in (scale, shift) if tensor is not None]
     varies_by_row = "segments" in operands and (given or "prelu" in operands)
-    if varies_by_row or not all(is_per_plane(tensor, x) for tensor in given):
+    if varies_by_row or floor is not None or not all(is_per_plane(tensor, x) for tensor in given):
         wide = torch.promote_types(x.dtype, torch.float32)
         alone = Channelwise(options.per_sample, out_dtype=wide, num_segments=options.num_segments)
         normalized = _apply(alone, _sets_in(operands), pooling, like, moments)
-        return epilogue(CHANNELWISE, options, operands, normalized)
+        return epilogue(CHANNELWISE, options, operands, raised_to(floor, normalized))
     if given:
         options = options._replace(out_dtype=output_dtype(CHANNELWISE, options, operands))
         # Widened first, since the scale is used twice and its gradient must be rounded once.
@@ -146,14 +148,17 @@ def pool_and_apply(
     running: Running | None = None,
     by_batch: bool = False,
     out_dtype: torch.dtype | None = None,
+    floor: Tensor | None = None,
+    in_turn: bool = False,
 ) -> Tensor:
     """Both passes. With `by_batch`, `decide` gets the (1, C) moments of the whole batch."""
     options, operands = _call(x, keywords, out_dtype)
-    if (
-        type(decide) is BoundRule
-        and not by_batch
-        and (y := run_recorded(decide, options, operands, running)) is not None
-    ):
+    if floor is not None:
+        checks.channels_first("input", x)
+        checks.parameters(x, (x.shape[1],), floor=floor)
+        floor = per_channel(floor, x)
+    is_recordable = type(decide) is BoundRule and not by_batch
+    if is_recordable and (y := run_recorded(decide, options, operands, running, floor, in_turn)) is not None:
         return y
     backend = _selected(options, operands, running)
     per_sample = not by_batch or any(varies_by_sample(operands.get(name), x) for name in ("scale", "shift"))
@@ -164,9 +169,10 @@ def pool_and_apply(
     moments = _moments(options, operands, backend)
     planes = unstacked(moments)
     pooling, tracked = decision_of(decide, planes.pool(0) if by_batch and per_sample else planes, running is not None)
-    y = _apply(options, operands, pooling, moments, moments, backend)
+    y = _apply(options, operands, pooling, moments, moments, backend, floor)
     if running is not None and tracked is not None:
-        statistics.update(backend, running, tracked)
+        for sets in tracked.split(1, 1) if in_turn else [tracked]:
+            statistics.update(backend, running, sets.contiguous())
     return y
 
 
@@ -181,6 +187,8 @@ def run_rule(
     running: Running | None = None,
     *,
     out_dtype: torch.dtype | None = None,
+    floor: Tensor | None = None,
+    in_turn: bool = False,
     **modulation: Unpack[Modulation],
 ) -> Tensor:
     """Normalize `x` as `rule(planes, *tensors, *constants)` decides.
@@ -195,6 +203,8 @@ def run_rule(
         mask: Of shape (N, ...), True where a position counts.
         running: Statistics to move towards the rule's `tracked` moments. The rule sees them as they were before.
         out_dtype: The dtype of the result, if not the input's.
+        floor: Of shape (C,). The rule's result is raised to it, before anything else is applied.
+        in_turn: Whether each row of `tracked` is an update of its own. Otherwise their average is one.
         **modulation: The `scale` and `shift` to fuse, and the `segments` that take the place of the samples.
 
     Example:
@@ -206,7 +216,7 @@ def run_rule(
     if running is not None:
         decide = _before_its_update(BoundRule(rule, tensors, constants), running)
     keywords = {"act": act, "skip": skip, "mask": mask, **modulation}
-    return pool_and_apply(decide, x, keywords, running, out_dtype=out_dtype)
+    return pool_and_apply(decide, x, keywords, running, False, out_dtype, floor, in_turn)
 
 
 def _before_its_update(bound: BoundRule, running: Running) -> Decide:

@@ -17,10 +17,19 @@ from normkit.backends.observer import announce, observed
 from normkit.ops import running as statistics
 from normkit.ops.autograd import Fused, gradients, saved_operands
 from normkit.ops.engine import run
+from normkit.ops.modulation import fitted
 from normkit.ops.passes import suits_kernels
 from normkit.ops.privacy import collects_per_sample_gradients
 from normkit.ops.purity import is_constant, is_pure
-from normkit.ops.rules import TABLES, BoundRule, around_centre, decision_of, tables_of, through_moments, unstacked
+from normkit.ops.rules import (
+    TABLES,
+    BoundRule,
+    around_centre,
+    decision_of,
+    tables_of,
+    through_moments,
+    unstacked,
+)
 from normkit.ops.saving import Saving, decide_once
 from normkit.ops.select import usual_backend
 from normkit.reference.running import Running
@@ -97,10 +106,19 @@ def _is_ordinary(bound: BoundRule, operands: Operands) -> bool:
     return is_pure_call and not is_in_rule and not torch.is_anomaly_enabled() and fallback.why_off("rules") is None
 
 
-def run_recorded(bound: BoundRule, options: Channelwise, operands: Any, running: Running | None) -> Tensor | None:
+def run_recorded(
+    bound: Any, options: Any, operands: Any, running: Running | None, floor: Tensor | None, in_turn: bool
+) -> Tensor | None:
     """None, with nothing changed, unless the call is an ordinary one of a rule that can be recorded."""
-    if not _is_ordinary(bound, operands):
+    is_crowded = floor is not None and (len(operands) > 1 or options.act != "identity")  # kernels fuse a floor alone
+    if is_crowded or not _is_ordinary(bound, operands):
         return None
+    if floor is not None:
+        operands = operands | {"floor": floor}
+    if "prelu" in operands or "floor" in operands:
+        if (fused := fitted(PLANE_AFFINE, options, operands)) is None:
+            return None
+        options, operands = fused
     is_differentiated, x = torch.is_grad_enabled(), operands["x"]
     if is_observed := is_differentiated and internals.count_function_modes():
         announce(operands)
@@ -118,9 +136,10 @@ def run_recorded(bound: BoundRule, options: Channelwise, operands: Any, running:
     given, operands = operands, operands | {name: t for name, t in zip(TABLES, tables, strict=True) if t is not None}
     if (results := CPU.forward[PLANE_AFFINE](options, operands, ())) is None:
         return None
-    if running is not None and not statistics.updated_by_kernel(CPU, running, tracked):
-        checks.call(RULE, options._replace(momentum=running.momentum), given | running.operands())
-        statistics.update(CPU, running, tracked.unflatten(0, (3, -1)))
+    for sets in () if running is None else tracked.unflatten(0, (3, -1)).unbind(1) if in_turn else [tracked]:
+        if not statistics.updated_by_kernel(CPU, running, sets):
+            checks.call(RULE, options._replace(momentum=running.momentum), {"x": x, **running.operands()})
+            statistics.update(CPU, running, sets.unflatten(0, (3, -1)))
     direct = [name for name, tensor in given.items() if is_differentiated and tensor.requires_grad]
     if direct or tape.backward is not None:
         saving = decide_once(PLANE_AFFINE, CPU, options, tuple(operands), (*direct, *tape.differentiable))

@@ -43,6 +43,11 @@ def epilogue(family: Family, options: Any, operands: Operands, normalized: Tenso
     return y if family.by_rows else in_layout(y, is_channels_last(input_of(operands)))
 
 
+def raised_to(floor: Tensor | None, z: Tensor) -> Tensor:
+    """NaN stays NaN, and at a tie the floor takes the whole gradient."""
+    return z if floor is None else torch.where(z <= floor, floor, z)
+
+
 def activated(options: Any, operands: Operands, normalized: Tensor) -> Tensor:
     """The values of y, in any dtype and layout. They are zero outside the mask."""
     scale, shift, skip, prelu, gate, mask = map(operands.get, ("scale", "shift", "skip", "prelu", "gate", "mask"))
@@ -51,6 +56,7 @@ def activated(options: Any, operands: Operands, normalized: Tensor) -> Tensor:
         z = z * scale
     if shift is not None:
         z = z + shift
+    z = raised_to(operands.get("floor"), z)
     if skip is not None:
         z = z + skip
     if mask is not None:

@@ -83,7 +83,7 @@ PLANE_MOMENTS = Family(
 PLANE_AFFINE = Family(
     "plane_affine",
     Channelwise,
-    (rows.X, *rows.RULE_TABLES, rows.SKIP, rows.PRELU, rows.MASK, rows.SEGMENTS, rows.MOMENTS),
+    (rows.X, *rows.RULE_TABLES, rows.SKIP, rows.PRELU, rows.FLOOR, rows.MASK, rows.SEGMENTS, rows.MOMENTS),
     (rows.Y,),
     for_backward=rows.THROUGH_MOMENTS,
 )

@@ -197,7 +197,7 @@ def _quotients(node: Node) -> Iterator[tuple[Any, Any, _Spread]]:
 
 
 def _filter_response(planes: Any, weight: Any, bias: Any, eps: float) -> Pooling:
-    return filter_response(planes, 1.0 if weight is None else weight, 0.0 if bias is None else bias, None, eps)  # type: ignore[arg-type]
+    return filter_response(planes, 1.0 if weight is None else weight, 0.0 if bias is None else bias, eps)  # type: ignore[arg-type]
 
 
 def _readings(x: Node, y: Node, spread: _Spread) -> list[Match]:

@@ -18,7 +18,7 @@ CPU = KernelBackend(
     families="rowwise channel_norm cumulative channelwise plane_moments plane_affine rule update local_response",
     operands="""
         x branch_scale residual weight bias scale shift skip prelu gate mask segments mean variance centre moments state
-        running_mean running_var num_batches_tracked skipped_updates
+        floor running_mean running_var num_batches_tracked skipped_updates
     """,
     options="""
         normalized_shape eps divisor groups unit_offset out_dtype act negative_slope gate_act gate_first sum_dtype

@@ -117,7 +117,7 @@ def _channelwise_backward(family: Family, options: Any, dtypes: Dtypes, steps: _
     through_moments = "dx" in dtypes and ("dx_factor" in dtypes if is_ruled else not options.fixed)
     steps.variant["through_moments"] = through_moments
     steps.pool("adopt_tables" if is_ruled else "coefficients")
-    if "dprelu" in dtypes:
+    if "dprelu" in dtypes or "dfloor" in dtypes:
         steps.sweep("gradient_sums", sums_prelu=True)
         steps.pool("write_prelu_gradient")
     has_parameters = "dweight" in dtypes or "dbias" in dtypes

@@ -4,10 +4,10 @@ from normkit.backends.cpu.call.arguments import Arguments
 from normkit.backends.cpu.epilogue import applied, differentiated, finished
 from normkit.backends.cpu.simd.functions import helper
 from normkit.backends.cpu.simd.memory import load, store, store_result
-from normkit.backends.cpu.simd.vector import Vector, narrow, where
+from normkit.backends.cpu.simd.vector import Vector, at_least, narrow, where
 from normkit.backends.cpu.sums import Sums
 
-Coefficients = tuple[Vector, Vector, Vector, Vector]  # centre, gain, offset and prelu
+Coefficients = tuple[Vector, Vector, Vector, Vector]  # centre, gain, offset, and prelu or else the floor
 DxTerms = tuple[Vector, Vector, Vector]  # unit, dx_factor and dx_offset
 
 
@@ -15,6 +15,7 @@ DxTerms = tuple[Vector, Vector, Vector]  # unit, dx_factor and dx_offset
 def write_output(args: Arguments, index: int, lanes: int, valid: Vector, coefficients: Coefficients) -> None:
     centre, gain, offset, prelu = coefficients
     z = applied(load(args.x, index, lanes), (centre, gain, offset))
+    z = at_least(z, prelu) if args.has_floor else z
     y = finished(args, index, lanes, z, narrow(prelu) if args.has_prelu else narrow(args.negative_slope))
     store_result(args.y, index, lanes, where(valid, y, 0.0), args.streams)
 
@@ -23,9 +24,12 @@ def write_output(args: Arguments, index: int, lanes: int, valid: Vector, coeffic
 def gradients_at(
     args: Arguments, index: int, lanes: int, deviation: Vector, coefficients: Coefficients
 ) -> tuple[Vector, Vector]:
-    """Those of z and of the negative slope."""
+    """Those of z, and of the negative slope or the floor."""
     _, gain, offset, prelu = coefficients
     z = load(args.x, index, lanes) if args.x_is_output else deviation * gain + offset
+    if args.has_floor:
+        dy = load(args.dy, index, lanes)
+        return where(z <= prelu, 0.0, dy), where(z <= prelu, dy, 0.0)
     return differentiated(args, index, lanes, z, narrow(prelu) if args.has_prelu else narrow(args.negative_slope))
 
 

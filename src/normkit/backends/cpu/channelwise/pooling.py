@@ -79,11 +79,13 @@ def standardization_at(tile: Tile, args: Arguments, group: int, lanes: int) -> t
 @helper
 def set_affine(tile: Tile, args: Arguments, channel: int, gain: Vector, bias: Vector) -> None:
     """The offset makes up for what rounding the mean to float32 lost."""
-    first, lanes = tile.set * args.prelu_step_0 + tile.first_channel, tile.channels - channel
+    first, lanes = tile.first_channel + channel, tile.channels - channel
     store(tile.gain, channel, LANES, gain)
     store(tile.offset, channel, LANES, bias + load(tile.rounding, channel, LANES) * gain)
     if args.has_prelu:
-        store(tile.prelu, channel, LANES, load(args.prelu, first + channel, lanes))
+        store(tile.prelu, channel, LANES, load(args.prelu, tile.set * args.prelu_step_0 + first, lanes))
+    if args.has_floor:  # which nothing else is fused with
+        store(tile.prelu, channel, LANES, load(args.floor, tile.set * args.floor_step_0 + first, lanes))
 
 
 @helper
@@ -134,7 +136,9 @@ def merged_sums(tile: Tile, parts: int, channel: int) -> tuple[Vector, Vector]:
 def write_prelu_gradient(tile: Tile, args: Arguments) -> None:
     for channel in range(0, tile.channels, LANES):
         gradient, _ = merged_sums(tile, args.parts, channel)
-        store(args.dprelu, tile.set * args.features + tile.first_channel + channel, tile.channels - channel, gradient)
+        index, lanes = tile.set * args.features + tile.first_channel + channel, tile.channels - channel
+        store(args.dprelu, index, lanes, gradient)
+        store(args.dfloor, index, lanes, gradient)
 
 
 @helper

@@ -108,6 +108,18 @@ def test_running_norm_has_the_moments_of_everything_seen(offset, spread):
     torch.testing.assert_close(norm.state_dict(), before, rtol=0, atol=0)
 
 
+@pytest.mark.parametrize("shape", [(), (3, 50)])
+def test_running_norm_on_batches_large_enough_for_the_kernels(shape):
+    norm, batches = normkit.RunningNorm(shape), 1e4 + torch.randn(2, 2**18 // torch.Size(shape).numel(), *shape)
+    norm(batches[0])
+    y = norm(x := batches[1].requires_grad_())
+    variance, mean = torch.var_mean(batches.detach().double().flatten(0, 1), 0, correction=0)
+    assert_near(y, (x.detach() - mean) / (variance + 1e-8).sqrt())
+    assert_near(torch.autograd.grad(y.sum(), x)[0], (variance + 1e-8).rsqrt().expand_as(x))
+    norm(x.detach() * torch.nan)
+    assert norm.count == 2 * len(x)
+
+
 def test_running_norm_goes_on_moving_after_a_billion_samples():
     norm = normkit.RunningNorm(1)
     norm.load_state_dict(norm.state_dict() | {"mean": torch.tensor([100.0]), "count": torch.tensor(10**9)})

@@ -10,12 +10,16 @@ from torch.types import Device
 
 from normkit import recomputation
 from normkit.errors import ArgumentError
+from normkit.internals import is_watched
+from normkit.ops.pooled import apply_pooling, plane_moments
 from normkit.ops.ranks import gather
 from normkit.ops.snapshot import as_at_first_run
 from normkit.reference.moments import Moments
+from normkit.reference.pooled import Pooling
 from normkit.spec import checks
 
 _BUFFERS = "mean", "var", "remainders", "count"
+_LEAST_FOR_KERNELS = 2**17  # values
 _DTYPES = *checks.FLOAT_DTYPES, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64, torch.bool
 
 
@@ -26,13 +30,27 @@ def _add(values: Tensor, remainders: Tensor, addend: Tensor) -> tuple[Tensor, Te
     return total, remainders + ((values - (total - taken)) + (addend - taken))
 
 
-def _moments_of(rows: Tensor, group: Any) -> tuple[Any, Tensor, Tensor, Tensor]:
-    """The count, the mean as a pivot and what it lacks, and the variance, of all ranks' rows."""
+def _as_planes(x: Tensor, features: int) -> Tensor | None:
+    """One plane for each feature, if the kernels would be faster than torch's several passes."""
+    is_large = not is_watched() and x.is_cpu and x.dtype is torch.float32 and x.numel() >= _LEAST_FOR_KERNELS
+    return x.reshape(1, -1, features).mT if is_large else None
+
+
+def _own_moments(rows: Tensor) -> list[Tensor]:
+    """The mean as a pivot and what it lacks, and the variance."""
+    if (planes := _as_planes(rows, rows.shape[1:].numel())) is not None:
+        _, mean, variance = plane_moments(planes)
+        return [part.view(rows.shape[1:]).float() for part in (mean, mean - mean.float(), variance)]
     divisor = max(rows.shape[0], 1)
     pivot = rows.sum(0) / divisor
     offsets = rows - pivot
     lacking = offsets.sum(0) / divisor
-    variance = (offsets - lacking).square().sum(0) / divisor
+    return [pivot, lacking, (offsets - lacking).square().sum(0) / divisor]
+
+
+def _moments_of(rows: Tensor, group: Any) -> tuple[Any, Tensor, Tensor, Tensor]:
+    """The count, and those three, of all ranks' rows."""
+    pivot, lacking, variance = _own_moments(rows)
     if not (dist.is_available() and dist.is_initialized() and dist.get_world_size(group) > 1):
         return rows.shape[0], pivot, lacking, variance
     own = torch.stack([torch.full_like(pivot, rows.shape[0]), pivot, lacking, variance])
@@ -156,7 +174,13 @@ def _normalize(layer: RunningNorm, input: Tensor) -> Tensor:
         statistics = statistics if torch.compiler.is_compiling() else as_at_first_run(statistics)
     mean, variance, remainders = statistics
     mean_lacks, variance_lacks = remainders.unbind()
-    y = ((x - mean) - mean_lacks) / _spread(layer, variance, variance_lacks, x.dtype)
+    spread = _spread(layer, variance, variance_lacks, x.dtype)
+    if (planes := _as_planes(x, mean.numel())) is None:
+        y = ((x - mean) - mean_lacks) / spread
+    else:
+        y = apply_pooling(planes, Pooling((mean.double() + mean_lacks).view(-1), 1 / spread.view(-1))).mT.reshape(
+            x.shape
+        )
     y = y if layer.clip is None else y.clamp(-layer.clip, layer.clip)
     return y.to(input.dtype) if input.is_floating_point() else y
 

@@ -23,6 +23,7 @@ from normkit.reference.fusion import epilogue, raised_to
 from normkit.reference.moments import Moments, widened
 from normkit.reference.pooled import Pooling
 from normkit.reference.running import Running
+from normkit.spec import checks
 from normkit.spec.activations import Act
 from normkit.spec.families import CHANNELWISE, PLANE_AFFINE, PLANE_MOMENTS, RULE, Family
 from normkit.spec.layout import per_channel

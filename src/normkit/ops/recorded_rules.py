@@ -136,10 +136,11 @@ def run_recorded(
     given, operands = operands, operands | {name: t for name, t in zip(TABLES, tables, strict=True) if t is not None}
     if (results := CPU.forward[PLANE_AFFINE](options, operands, ())) is None:
         return None
-    for sets in () if running is None else tracked.unflatten(0, (3, -1)).unbind(1) if in_turn else [tracked]:
-        if not statistics.updated_by_kernel(CPU, running, sets):
-            checks.call(RULE, options._replace(momentum=running.momentum), {"x": x, **running.operands()})
-            statistics.update(CPU, running, sets.unflatten(0, (3, -1)))
+    if running is not None:
+        for rows in tracked.unflatten(0, (3, -1)).unbind(1) if in_turn else [tracked]:
+            if not statistics.updated_by_kernel(CPU, running, rows):
+                checks.call(RULE, options._replace(momentum=running.momentum), {"x": x, **running.operands()})
+                statistics.update(CPU, running, rows.unflatten(0, (3, -1)))
     direct = [name for name, tensor in given.items() if is_differentiated and tensor.requires_grad]
     if direct or tape.backward is not None:
         saving = decide_once(PLANE_AFFINE, CPU, options, tuple(operands), (*direct, *tape.differentiable))

@@ -1,4 +1,4 @@
-"""PyG's norms and a GIN's training step, before and after `accelerate`. Run: python benchmarks/graphs.py [--page-faults]
+"""PyG's norms and a GIN's training step, after `accelerate`. Run: python benchmarks/graphs.py [--page-faults]
 
 A batch holds 30,000 nodes of 128 features, in 256 graphs.
 """

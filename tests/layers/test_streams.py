@@ -114,7 +114,7 @@ def test_running_norm_on_batches_large_enough_for_the_kernels(shape):
     norm(batches[0])
     y = norm(x := batches[1].requires_grad_())
     variance, mean = torch.var_mean(batches.detach().double().flatten(0, 1), 0, correction=0)
-    assert_near(y, (x.detach() - mean) / (variance + 1e-8).sqrt())
+    assert_near(y, (x.detach().double() - mean) / (variance + 1e-8).sqrt())
     assert_near(torch.autograd.grad(y.sum(), x)[0], (variance + 1e-8).rsqrt().expand_as(x))
     norm(x.detach() * torch.nan)
     assert norm.count == 2 * len(x)

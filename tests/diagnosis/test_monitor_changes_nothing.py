@@ -9,6 +9,7 @@ import pytest
 import torch
 import transformers
 from torch import nn
+from torch.nn.utils import prune
 
 import normkit
 from tests.diagnosis.runs import Transformer, convolutions, steps_of, train
@@ -93,6 +94,16 @@ def test_compiled(case, compiler, backend):
         CASES[case][0], lambda model: train(model, through=compiler(model, backend=counting)), CASES[case][1]
     )
     assert graphs[0] == graphs[1] and len(graphs) == 2
+
+
+def test_a_hook_that_collects_features_sees_no_repeat():
+    def run(model):
+        features = []
+        prune.random_unstructured(model[4], "weight", 0.5)
+        model[4].register_forward_hook(lambda module, args, output: features.append(output.detach()))
+        return [*train(model), *features]
+
+    assert_unchanged(CASES["accelerate"][0], run, "5")
 
 
 def test_a_wrapper_that_has_compiled_already():

@@ -12,7 +12,7 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.dlpack import from_dlpack, to_dlpack
 
 import normkit
-from normkit.memory import ledger
+from normkit.memory import storage
 from tests.memory.support import UNIT, Net, assert_same, held_bytes, step, twins
 
 AUTOCAST = functools.partial(torch.autocast, "cpu")
@@ -98,8 +98,8 @@ def test_a_loop_over_frames_looks_up_each_once(monkeypatch):
         saving(torch.randn(frames, 4, 8)).sum().backward()
         return len(made)
 
-    made, of, (_, saving) = [], ledger.Layout.of, twins(Recurrent(8, 8))
-    monkeypatch.setattr(ledger.Layout, "of", lambda tensor: made.append(None) or of(tensor))
+    made, of, (_, saving) = [], storage.Layout.of, twins(Recurrent(8, 8))
+    monkeypatch.setattr(storage.Layout, "of", lambda tensor: made.append(None) or of(tensor))
     assert count_layouts(400) <= 4.1 * count_layouts(100)
 
 

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import normkit
-from normkit.memory import ledger, values
+from normkit.memory import storage, values
 from normkit.memory.peak import peak_bytes
 from tests.memory.models import Residual, VolumeUNet
 from tests.memory.support import SHAPE, UNIT, Net, assert_same, rebuilds_its_input, step, twins, units_saved
@@ -148,7 +148,7 @@ def test_the_copies_that_a_linear_layer_makes():
 def test_a_long_run_of_residual_blocks_is_rebuilt_once_and_in_pieces(monkeypatch):
     blocks, x = 70, torch.randn(SHAPE)
     model = nn.Sequential(*[Residual() for _ in range(blocks)])
-    assert units_saved(model) >= blocks * (1 - 1 / ledger.LONGEST_CHAIN) - 1
+    assert units_saved(model) >= blocks * (1 - 1 / storage.LONGEST_CHAIN) - 1
     plain_loss = model(x).sum()
     plain_loss.backward(retain_graph=True)
     scratch = peak_bytes(lambda: plain_loss.backward(retain_graph=True), CPU)  # torch's, which varies with the threads
@@ -158,7 +158,7 @@ def test_a_long_run_of_residual_blocks_is_rebuilt_once_and_in_pieces(monkeypatch
     loss = model(x).sum()
     loss.backward(retain_graph=True)
     assert len(fetched) == len(set(fetched)) > 2 * blocks
-    assert peak_bytes(lambda: loss.backward(retain_graph=True), CPU) - scratch < (ledger.LONGEST_CHAIN + 2) * UNIT
+    assert peak_bytes(lambda: loss.backward(retain_graph=True), CPU) - scratch < (storage.LONGEST_CHAIN + 2) * UNIT
 
 
 def test_a_long_run_of_activations_does_not_overflow_the_stack():

@@ -23,22 +23,22 @@ _FUNCTIONS: tuple[Callable[[Tensor], Tensor], ...] = (
     lambda x: F.relu(x) + F.leaky_relu(x) + F.silu(x) + F.gelu(x),
     lambda x: (x - x.mean(-1, keepdim=True)) * torch.rsqrt(x.pow(2).mean(-1, keepdim=True) + 1) / 2,
 )
-_verdicts: "weakref.WeakKeyDictionary[type, bool]" = weakref.WeakKeyDictionary()
+_is_transparent: "weakref.WeakKeyDictionary[type, bool]" = weakref.WeakKeyDictionary()
 
 
 def _keeps_values(example: Tensor) -> bool:
     """Whether its class leaves the values of torch's functions as they are, by trial."""
     kind = type(example)
-    if kind not in _verdicts:
+    if kind not in _is_transparent:
         with undisturbed(), torch.no_grad():
             plain = torch.linspace(-3, 3, 24).view(2, 3, 4)
             try:
-                probe = plain.as_subclass(kind)
-                vars(probe).update(vars(example))
-                _verdicts[kind] = all(torch.equal(f(probe).as_subclass(Tensor), f(plain)) for f in _FUNCTIONS)
+                sample = plain.as_subclass(kind)
+                vars(sample).update(vars(example))
+                _is_transparent[kind] = all(torch.equal(f(sample).as_subclass(Tensor), f(plain)) for f in _FUNCTIONS)
             except Exception:  # whatever the subclass makes of a tensor that it did not build
-                _verdicts[kind] = False
-    return _verdicts[kind]
+                _is_transparent[kind] = False
+    return _is_transparent[kind]
 
 
 class _Declined(Exception):

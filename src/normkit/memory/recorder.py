@@ -26,8 +26,8 @@ from normkit.internals import (
 )
 from normkit.memory import compact, norms, recipes, weights
 from normkit.memory.layout import fills_its_memory, is_ordinary
-from normkit.memory.ledger import Ledger
 from normkit.memory.recipes import COPIES, REPEATABLE, SAVING_NOTHING, Edge, Effect, Function, effect_of, tensors_among
+from normkit.memory.storage import StorageTracker
 from normkit.memory.values import Hooks, Kept, PlainSlot, Rebuilt, Slot, Source
 from normkit.ops.saving import Saving
 from normkit.spec.operands import PLAIN_TYPES
@@ -54,8 +54,8 @@ class _Saves:
     or a transform that forbids hooks, finds everything as usual.
     """
 
-    def __init__(self, ledger: Ledger, outer_hooks: Hooks | None) -> None:
-        self.ledger, self.outer_hooks = ledger, outer_hooks
+    def __init__(self, tracker: StorageTracker, outer_hooks: Hooks | None) -> None:
+        self.tracker, self.outer_hooks = tracker, outer_hooks
         self.slots: list[tuple[Slot, Kept]] = []
         self.followed: list[tuple[Slot, Kept, Tensor]] = []  # those of ordinary tensors
 
@@ -63,7 +63,7 @@ class _Saves:
         with without_torch_function():
             if self.outer_hooks is None and (type(tensor) is nn.Parameter or tensor.dim() < 2):
                 return PlainSlot(tensor)
-            slot = Slot(kept := Kept(tensor, self.ledger.step))
+            slot = Slot(kept := Kept(tensor, self.tracker.step))
             self.slots.append((slot, kept))
             if is_ordinary(tensor):
                 self.followed.append((slot, kept, tensor))
@@ -88,13 +88,13 @@ class _Saves:
         try:
             with without_torch_function():
                 for slot, _, tensor in self.unsettled():
-                    self.ledger.release(slot, tensor)
+                    self.tracker.release(slot, tensor)
                 for slot, kept in self.slots:
                     slot.original = None
                     if self.outer_hooks is not None and (slot.source.value is kept or kept.dependents):
                         kept.hand_to(self.outer_hooks)
         finally:
-            del self.slots, self.followed, self.ledger  # autograd holds on to `_pack`, and through it to these
+            del self.slots, self.followed, self.tracker  # autograd holds on to `_pack`, and through it to these
 
 
 class Recorder(Observer):
@@ -104,12 +104,12 @@ class Recorder(Observer):
         super().__init__()
         # An interrupted call leaves it on the stack, where it must not keep the model alive.
         self.owner, self._frame = id(owner), frame and (id(frame), frame.f_code)
-        self.outer_hooks, self.ledger, self._casts = internals.saved_tensor_hooks(), Ledger(), weights.Casts()
+        self.outer_hooks, self.tracker, self._casts = internals.saved_tensor_hooks(), StorageTracker(), weights.Casts()
         # By their ids: what torch would have returned as a view.
         self._not_views: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
         self._launched: list[Tensor] = []
         self._unspent = 0  # the values that were followed, less `_NEGLIGIBLE` times those that were not
-        self._expected: Kept | None = None  # the ledger holds it only weakly
+        self._expected: Kept | None = None  # the tracker holds it only weakly
 
     def is_abandoned(self, starting: FrameType | None = None) -> bool:
         """A `KeyboardInterrupt` leaves a module's call without running its hooks. A new frame may get its id."""
@@ -145,10 +145,10 @@ class Recorder(Observer):
             return self._synchronized_batch_norm(*args)
 
         is_in_place = effect is Effect.OVERWRITES or bool(kwargs.get("inplace"))
-        overwritten, self.ledger.step = None, self.ledger.step + 1
+        overwritten, self.tracker.step = None, self.tracker.step + 1
         with without_torch_function():
             given = tensors_among((*args, *kwargs.values()) if kwargs else args)
-            sealed = [] if effect is Effect.EXPOSES else self.ledger.check_seals(given)
+            sealed = [] if effect is Effect.EXPOSES else self.tracker.check_seals(given)
             if is_in_place or effect is Effect.EXPOSES or "out" in kwargs:
                 overwritten = self._prepare(effect, is_in_place, args, kwargs)
             if is_in_place and given and self._not_views.pop(id(given[0]), None) is not None:
@@ -189,7 +189,7 @@ class Recorder(Observer):
             large = {id(value): value for value in args if is_plain and weights.would_be_cast(value)}
             copies = {key: self._casts.copy_of(weight) for key, weight in large.items()}
             for key, copy in copies.items() if self._is_in_charge() else ():
-                self.ledger.note_value(copy, weights.WeightCopy(large[key], copy))
+                self.tracker.note_value(copy, weights.WeightCopy(large[key], copy))
         try:
             args = [copies.get(id(value), value) for value in args]
             return self._record(function, args, kwargs, [*given, *copies.values()], False, None)
@@ -210,7 +210,7 @@ class Recorder(Observer):
                 if can_repeat and is_ordinary(result) and result.grad_fn is not None:
                     self._note_result(function, args, kwargs, result, None)
             return result
-        with _Saves(self.ledger, self.outer_hooks) as saves:
+        with _Saves(self.tracker, self.outer_hooks) as saves:
             result = saves.during(function, *args, **kwargs)
             with without_torch_function():
                 if saves.followed and (function in compact.DROPOUTS or function in compact.MAX_POOLS):
@@ -236,25 +236,25 @@ class Recorder(Observer):
                 continue
             if function in compact.MAX_POOLS and tensor.dtype is torch.int64:
                 recipe, narrow = compact.of_indices(tensor, x, compact.MAX_POOLS[function])
-                self.ledger.note_value(tensor, Rebuilt(recipe, [narrow], tensor))
+                self.tracker.note_value(tensor, Rebuilt(recipe, [narrow], tensor))
             elif function in compact.DROPOUTS and tensor.shape == x.shape and 0 < rate < 1:
                 recipe, bits = compact.of_mask(tensor, rate)
-                self.ledger.note_value(tensor, Rebuilt(recipe, [bits], tensor))
+                self.tracker.note_value(tensor, Rebuilt(recipe, [bits], tensor))
                 if result is not None and is_ordinary(result):
-                    self.ledger.note_rebuilt(result, compact.dropping(x, tensor, rate))
+                    self.tracker.note_rebuilt(result, compact.dropping(x, tensor, rate))
 
     def launching(self, operands: Any) -> None:
         if not is_inside_compile():
             with without_torch_function():
-                self.ledger.step += 1
-                self._launched = self.ledger.check_seals(tensors_among([*operands.values()]))
+                self.tracker.step += 1
+                self._launched = self.tracker.check_seals(tensors_among([*operands.values()]))
 
     def _expect(self, tensor: Tensor) -> bool:
         """Count it as kept already. Under other hooks that would hold it on the device, so there it does not."""
         if not (self.outer_hooks is None and self._is_in_charge() and is_ordinary(tensor) and tensor.requires_grad):
             return False
-        self._expected = Kept(tensor, self.ledger.step)
-        self.ledger.note_kept(tensor, self._expected)
+        self._expected = Kept(tensor, self.tracker.step)
+        self.tracker.note_kept(tensor, self._expected)
         return True
 
     def _synchronized_batch_norm(self, x: Tensor, *rest: Any) -> Tensor:
@@ -262,7 +262,7 @@ class Recorder(Observer):
         y = torch.batch_norm_elemt(x, *rest)
         with without_torch_function():
             if self._expect(x):
-                self.ledger.note_rebuilt(y, recipes.repeating(torch.batch_norm_elemt, (x, *rest), {}))
+                self.tracker.note_rebuilt(y, recipes.repeating(torch.batch_norm_elemt, (x, *rest), {}))
         return y
 
     def _prepare(self, effect: Effect, is_in_place: bool, args: Any, kwargs: Any) -> tuple[Source, Edge] | None:
@@ -271,12 +271,12 @@ class Recorder(Observer):
             # Our own checks and kernels look at addresses too, but change no input.
             if not _is_called_by_us():
                 for tensor in filter(is_ordinary, tensors_among((*args, *kwargs.values()))):
-                    self.ledger.expose(tensor)
+                    self.tracker.expose(tensor)
             return None
         target = args[0] if args and is_in_place else kwargs.get("out")
-        source = self.ledger.source_of(target) if is_in_place else None
+        source = self.tracker.source_of(target) if is_in_place else None
         for tensor in filter(is_ordinary, tensors_among([target])):
-            self.ledger.before_change(tensor)
+            self.tracker.before_change(tensor)
         return None if source is None or isinstance(source.value, Kept) else (source, recipes.edge_of(target))
 
     def _note_saved(
@@ -285,7 +285,7 @@ class Recorder(Observer):
         """Each saved tensor is rebuilt, or is a copy of an argument that is at hand, or else is kept."""
         given = tensors_among(arguments)
         for slot, kept, tensor in saves.unsettled():
-            if self.ledger.release(slot, tensor):
+            if self.tracker.release(slot, tensor):
                 continue
             whole = base_of(tensor)
             if whole.grad_fn is not None and not any(whole is base_of(argument) for argument in given):
@@ -296,30 +296,30 @@ class Recorder(Observer):
                         continue
                 elif (index := recipes.copied_from(whole, [*map(recipes.edge_of, given)])) is not None:
                     if recipe := recipes.copying(given[index], whole):
-                        self.ledger.note_rebuilt(whole, recipe)
-                    if self.ledger.release(slot, tensor):
+                        self.tracker.note_rebuilt(whole, recipe)
+                    if self.tracker.release(slot, tensor):
                         continue
-            self.ledger.note_kept(tensor, kept)
+            self.tracker.note_kept(tensor, kept)
 
     def _note_result(self, function: Function, args: Any, kwargs: Any, result: Tensor, first: Source | None) -> None:
         if (norm := TORCH_NORMS.get(function)) is not None:
             for tensor, recipe in norms.BY_METHOD[norm.method](result, **norm.bind(args, kwargs) or {}):
-                self.ledger.note_rebuilt(tensor, recipe)
+                self.tracker.note_rebuilt(tensor, recipe)
         elif function in REPEATABLE:
-            self.ledger.note_rebuilt(result, recipes.repeating(function, args, kwargs), first)
+            self.tracker.note_rebuilt(result, recipes.repeating(function, args, kwargs), first)
         elif args and is_ordinary(args[0]) and (copy := recipes.copying(args[0], result)):
-            self.ledger.note_rebuilt(result, copy)
+            self.tracker.note_rebuilt(result, copy)
 
     def attaching(self, attach: Callable[..., Any], call: tuple[Any, ...], *tensors: Tensor) -> Any:
         self._seal_again(self._launched)
         self._launched = []
         if is_inside_compile() or not self._is_in_charge():
             return attach(call, *tensors)
-        with without_torch_function(), _Saves(self.ledger, self.outer_hooks) as saves:
+        with without_torch_function(), _Saves(self.tracker, self.outer_hooks) as saves:
             attached = saves.during(attach, call, *tensors)
             self._note_saved(saves, None, ())
             for tensor, recipe in norms.of_kernel(*call[:3]) if isinstance(call[0], Saving) else ():
-                self.ledger.note_rebuilt(tensor, recipe)
+                self.tracker.note_rebuilt(tensor, recipe)
         return attached
 
 
@@ -350,7 +350,7 @@ def stop(owner: object) -> None:
         for mode in internals.function_modes():
             if isinstance(mode, Recorder) and mode.owner == id(owner):
                 with without_torch_function():
-                    mode.ledger.settle()
+                    mode.tracker.settle()
                 internals.remove_function_mode(mode)
 
 

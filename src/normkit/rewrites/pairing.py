@@ -36,7 +36,7 @@ class Conditions(NamedTuple):
     fusing: Members  # those among them that merge norms themselves
 
 
-class _Obstacle(NamedTuple):
+class _SkipReason(NamedTuple):
     reason: str
     place: Place | None = None
 
@@ -44,7 +44,7 @@ class _Obstacle(NamedTuple):
         return self.reason if self.place is None else f"{self.reason} ({self.place})"
 
 
-_Obstacles = dict[nn.Module, _Obstacle]
+_SkipReasons = dict[nn.Module, _SkipReason]
 
 
 def check_other_paths(model: nn.Module, pairs: Pairs, can_do_without: Callable[[Members], bool]) -> Conditions:
@@ -64,33 +64,33 @@ def check_other_paths(model: nn.Module, pairs: Pairs, can_do_without: Callable[[
     feeding = [norm for norm, link in pairs.items() if link.norm_is_first]
     first = Survey(model, layers_of(pairs), pairs, feeding_norms=feeding)
     fusing = [method for norm in pairs for method in fusing_methods(first, norm)]
-    obstacles, closed = _close_side_methods(first, pairs, [], can_do_without)
+    reasons, closed = _close_side_methods(first, pairs, [], can_do_without)
     settings: Members = []
-    if obstacles:
-        apart = {norm: pairs[norm] for norm in obstacles}
-        obstacles, closed = _close_side_methods(survey := survey_of(apart), apart, closed, can_do_without)
-        if freed := {norm: link for norm, link in apart.items() if norm not in obstacles}:
+    if reasons:
+        apart = {norm: pairs[norm] for norm in reasons}
+        reasons, closed = _close_side_methods(survey := survey_of(apart), apart, closed, can_do_without)
+        if freed := {norm: link for norm, link in apart.items() if norm not in reasons}:
             settings = _needed_settings(survey, freed, functools.partial(survey_of, freed))
-    return Conditions({norm: str(obstacle) for norm, obstacle in obstacles.items()}, settings, closed, fusing)
+    return Conditions({norm: str(reason) for norm, reason in reasons.items()}, settings, closed, fusing)
 
 
 def _close_side_methods(
     survey: Survey, pairs: Pairs, closed: Members, can_do_without: Callable[[Members], bool]
-) -> tuple[_Obstacles, Members]:
+) -> tuple[_SkipReasons, Members]:
     """Adds to `closed` the methods that part those pairs which nothing else parts. Also gives what parts the rest."""
-    obstacles = found = _obstacles(survey, pairs)
-    blamed: dict[nn.Module, Members] = {norm: [] for norm in obstacles}
+    reasons = found = _skip_reasons(survey, pairs)
+    blamed: dict[nn.Module, Members] = {norm: [] for norm in reasons}
     remaining, more = {}, closed
     while found:
-        for norm, obstacle in found.items():
-            if obstacle.place is None or obstacle.place.side_method is None:
-                remaining[norm] = obstacle
+        for norm, reason in found.items():
+            if reason.place is None or reason.place.side_method is None:
+                remaining[norm] = reason
                 del blamed[norm]
             else:
-                blamed[norm].append((obstacle.place.entry, obstacle.place.side_method))
+                blamed[norm].append((reason.place.entry, reason.place.side_method))
         survey.leave_out(more := list(dict.fromkeys(itertools.chain(closed, *blamed.values()))))
-        found = _obstacles(survey, {norm: pairs[norm] for norm in blamed})
-    return (remaining, more) if more == closed or can_do_without(more) else (obstacles, closed)
+        found = _skip_reasons(survey, {norm: pairs[norm] for norm in blamed})
+    return (remaining, more) if more == closed or can_do_without(more) else (reasons, closed)
 
 
 def _needed_settings(survey: Survey, pairs: Pairs, survey_without: Callable[[set[str]], Survey]) -> Members:
@@ -100,7 +100,7 @@ def _needed_settings(survey: Survey, pairs: Pairs, survey_without: Callable[[set
 
     def loosen(names: list[str]) -> None:
         nonlocal survey
-        if not _obstacles(attempt := survey_without(loose.union(names)), pairs):
+        if not _skip_reasons(attempt := survey_without(loose.union(names)), pairs):
             survey = attempt
             loose.update(names)
         elif len(names) == 1:
@@ -114,51 +114,51 @@ def _needed_settings(survey: Survey, pairs: Pairs, survey_without: Callable[[set
     return list(survey.relied_on)
 
 
-def _obstacles(survey: Survey, pairs: Pairs) -> _Obstacles:
+def _skip_reasons(survey: Survey, pairs: Pairs) -> _SkipReasons:
     """The first of each norm's."""
-    return {norm: found for norm, link in pairs.items() if (found := next(_obstacles_to(survey, link, norm), None))}
+    return {norm: found for norm, link in pairs.items() if (found := next(_reasons_against(survey, link, norm), None))}
 
 
-def _obstacles_to(survey: Survey, link: Link, norm: nn.Module) -> Iterator[_Obstacle]:
+def _reasons_against(survey: Survey, link: Link, norm: nn.Module) -> Iterator[_SkipReason]:
     layers, side = link.layers, "after" if link.norm_is_first else "before"
     for reason, _ in survey.events(Event.UNREAD, *layers, norm):
-        yield _Obstacle(f"{reason}, {_UNCHECKED}")
+        yield _SkipReason(f"{reason}, {_UNCHECKED}")
     for name in switches_of(norm):
         if not can_be_pinned(norm, name):
-            yield _Obstacle(f"its forward depends on its {name}, which may change; see trust_example=")
+            yield _SkipReason(f"its forward depends on its {name}, which may change; see trust_example=")
     for name, place in survey.events(Event.KEYWORD, norm):
-        yield _Obstacle(f"on another path it is called with {name}=", place)
+        yield _SkipReason(f"on another path it is called with {name}=", place)
     yield from _in_the_flow(survey, (norm,), layers[0]) if link.norm_is_first else _in_the_flow(survey, layers, norm)
     for name, place in survey.events(Event.READ, *layers):
-        yield _Obstacle(f"other code uses the {name} of the layer {side} it", place)
+        yield _SkipReason(f"other code uses the {name} of the layer {side} it", place)
     for name, place in survey.events(Event.READ, norm):
         if name in REACHING_IN or not (name in vars(norm) or name in norm._modules or hasattr(nn.Module, name)):
-            yield _Obstacle(f"other code uses its {name}", place)
+            yield _SkipReason(f"other code uses its {name}", place)
     for kinds, place in survey.events(Event.CLASS_TEST, norm):
         if not issubclass(nn.Sequential, kinds):
-            yield _Obstacle("other code asks for its class", place)
+            yield _SkipReason("other code asks for its class", place)
     for _, place in survey.events(Event.RESET, norm):
-        yield _Obstacle("other code changes its mode or its eps", place)
+        yield _SkipReason("other code changes its mode or its eps", place)
     for _, place in survey.events(Event.DISPLACEMENT, *layers, norm):
-        yield _Obstacle("other code changes which modules stand in its place, or beside it", place)
+        yield _SkipReason("other code changes which modules stand in its place, or beside it", place)
     for function, place in survey.events(Event.RENEWAL, *layers):
         if function not in dict(survey.events(Event.RENEWAL, norm)):
-            yield _Obstacle(f"other code replaces the layer {side} it", place)
+            yield _SkipReason(f"other code replaces the layer {side} it", place)
 
 
-def _in_the_flow(survey: Survey, sources: tuple[nn.Module, ...], reader: nn.Module) -> Iterator[_Obstacle]:
+def _in_the_flow(survey: Survey, sources: tuple[nn.Module, ...], reader: nn.Module) -> Iterator[_SkipReason]:
     """Can the reader get anything else, or the output of a source reach anything but the reader?"""
     ways = set()
     for given, place in survey.events(Event.FEED, reader):
         if isinstance(given, Output) and given.layer in sources:
             ways.add((given.layer, given.reshapes))
         elif survey.is_whole_path(place.entry, sources[0], reader):
-            yield _Obstacle("on another path the second of the two may get another input", place)
+            yield _SkipReason("on another path the second of the two may get another input", place)
     for source in sources:
         for other, place in survey.events(Event.USE, source):
             if other is not reader and (other is not None or survey.is_whole_path(place.entry, source, reader)):
-                yield _Obstacle("on another path the output of the first of the two may be used alone", place)
+                yield _SkipReason("on another path the output of the first of the two may be used alone", place)
     if len(ways) > len(sources):
-        yield _Obstacle("on another path its input may be reshaped in another way")
+        yield _SkipReason("on another path its input may be reshaped in another way")
     if len(ways) < len(sources) and not all(survey.events(Event.STRAIGHT, each) for each in (*sources, reader)):
-        yield _Obstacle(f"the code that calls it could not be followed, {_UNCHECKED}")
+        yield _SkipReason(f"the code that calls it could not be followed, {_UNCHECKED}")

@@ -167,9 +167,9 @@ def _kept(match: Match, options: object) -> dict[str, Node]:
     if not example(match.y).requires_grad:
         return {}
     present = (*match.operands, *(["weight"] if match.factor != 1 else []))
-    wanted = tuple(name for name, node in match.operands.items() if example(node).requires_grad)
+    needs_grad = tuple(name for name, node in match.operands.items() if example(node).requires_grad)
     nodes = {**match.operands, "y": match.far_activation or match.y, "h": match.h}
-    kept = saving.decide(match.family, CPU, options, present, wanted).kept
+    kept = saving.decide(match.family, CPU, options, present, needs_grad).kept
     return {name: node for name in kept if (node := nodes.get(name)) is not None}
 
 

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from normkit import internals
 from normkit.acceleration.interception import interceptor_of
+from normkit.analysis.functions import is_torchs
 from normkit.analysis.recognize import Found
 from normkit.analysis.watcher import NormCall
 from normkit.diagnosis.observation.functions import FunctionWatch
@@ -38,6 +39,13 @@ def _communicates(module: nn.Module) -> bool:
     """Whether its forward does, so that other ranks would have to run it once more too."""
     syncs = isinstance(module, (nn.SyncBatchNorm, SyncBatchNorm)) and torch.distributed.is_initialized()
     return syncs or any(internals.is_sharding_unit(child) or _communicates(child) for child in module.children())
+
+
+def _take_off_users_hooks(module: nn.Module) -> None:
+    """One that collects features for a loss must not see a second run. torch's own compute weights, as in pruning."""
+    for hooks in (module._forward_pre_hooks, module._forward_hooks):
+        for key in [key for key, hook in hooks.items() if not is_torchs(hook)]:
+            del hooks[key]
 
 
 class _Onlooker(FunctionWatch):
@@ -161,8 +169,11 @@ class Sample:
                 with internals.unwatched():
                     self._recorder.see_result(output)
 
-        with internals.unwatched(), torch.no_grad(), uncompiled(), untouched(module), self._everything_in(module):
-            example.run(forward)
+        with internals.unwatched(), torch.no_grad(), uncompiled(), untouched(module):
+            for part in module.modules():  # `untouched` puts the hooks back
+                _take_off_users_hooks(part)
+            with self._everything_in(module):
+                example.run(forward)
 
 
 def autocast_of(args: Any, kwargs: Any) -> tuple[str, torch.dtype, bool]:

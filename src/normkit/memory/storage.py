@@ -39,7 +39,7 @@ def _cut(value: Kept | Rebuilt, whole: Layout, tensor: Tensor) -> Source:
     return Source(value) if view == whole else Source(value, view, whole)
 
 
-class Ledger:
+class StorageTracker:
     def __init__(self) -> None:
         self._contents: weakref.WeakKeyDictionary[UntypedStorage, _Contents] = weakref.WeakKeyDictionary()
         self.step = 0  # the number of the function that is running

@@ -11,7 +11,7 @@ import torchvision
 import transformers
 
 import normkit
-from tests.cross.habits import HABITS, TOLERANCES, Setting
+from tests.cross.habits import HABITS, TOLERANCES, Setting, state_dict_into_the_original
 from tests.cross.tools import ROWS, TOOLS, no_block
 from tests.models import TEXT, with_random_statistics
 
@@ -33,19 +33,28 @@ MODELS = {
     "bert": lambda: transformers.BertModel(transformers.BertConfig(**TEXT)),
     "vae": lambda: diffusers.AutoencoderKL(block_out_channels=(8,), norm_num_groups=2),
 }
-INPUTS = {"bert": lambda: torch.randint(99, (4, 9)), "vae": lambda: torch.randn(4, 3, 8, 8)}
+INPUTS = {
+    "mobilenet": lambda: torch.randn(4, 3, 64, 64),  # so that its last norms see more than four values
+    "bert": lambda: torch.randint(99, (4, 9)),
+    "vae": lambda: torch.randn(4, 3, 8, 8),
+}
 
 # The cells that may raise, and what they must say: the tools in order, the habits if not all, and the message.
 REFUSALS = [
     (["backend", "save_memory"], None, "compiled"),
-    (["swap"], ["state_dict_into_the_original", "pretrained"], "mismatch"),
+    *[([tool, "to_torch"], ["pretrained"], "given to to_torch") for tool in ("fold", "swap")],
     *[([tool], ["scripted"], "to_torch") for tool in ("layers", "swap", "sync", "freeze", "save_memory")],
+    (["swap"], ["state_dict_into_the_original", "pretrained"], "mismatch"),
 ]
 
 
 def cells():
     for row in ROWS:
+        # A plain copy of a rewritten model is another architecture, as if its layers had been changed by hand.
+        is_another = row[-1] == "to_torch" and row[0] in ("fold", "swap", "sync")
         for habit, models in HABITS.items():
+            if is_another and habit is state_dict_into_the_original:
+                continue
             for model in models or MODELS:
                 if all(model in TOOLS[name].models for name in row):
                     yield row, habit, model
@@ -98,7 +107,7 @@ def test_cell(row, habit, model):
     tools = [TOOLS[name] for name in row]
     try:
         found = habit(setting(model, [tool.apply for tool in tools], [tool.block for tool in tools]))
-    except (normkit.ArgumentError, RuntimeError) as error:
+    except (normkit.ArgumentError, RuntimeError, KeyError) as error:
         if (message := refusal_of(row, habit)) is None or message not in str(error):
             raise
         return

@@ -5,10 +5,11 @@ import pickle
 import pytest
 import timm
 import torch
+import transformers
 from torch import nn
 
 import normkit
-from tests.models import network, with_random_statistics
+from tests.models import TEXT, network, with_random_statistics
 from tests.support import assert_near
 
 pytestmark = [pytest.mark.usefixtures("either_backend"), pytest.mark.filterwarnings("ignore::FutureWarning")]
@@ -61,6 +62,16 @@ def test_the_copy_computes_the_same_and_holds_nothing_of_normkit(build):
     assert b"normkit" not in pickled
     for form in (plain, pickle.loads(pickled), torch.jit.script(plain), torch.export.export(plain, (X,)).module()):
         assert_near(form(X), expected, floor=4)
+
+
+def test_a_rewritten_copy_refuses_save_pretrained(tmp_path):
+    model = transformers.BertModel(transformers.BertConfig(**TEXT))
+    normkit.to_torch(model).save_pretrained(tmp_path)
+    normkit.swap(model, "layer", "rms")
+    pickled = pickle.dumps(normkit.to_torch(model))
+    assert b"normkit" not in pickled
+    with pytest.raises(KeyError, match="call save_pretrained on the model given to to_torch"):
+        pickle.loads(pickled).save_pretrained(tmp_path, safe_serialization=True)
 
 
 def test_a_freeze_keeps_its_effect():

@@ -45,6 +45,10 @@ _BOOKKEEPING += "lent_biases", "tail_names", "frozen_parameters", "rank_before_s
 _SAME_NAME = [f"{kind}Norm{rank}d" for kind in ("Batch", "Instance") for rank in "123"]
 _SAME_NAME += ["GroupNorm", "LayerNorm", "LocalResponseNorm", "Sequential"]
 _TORCHS = {getattr(normkit, name): getattr(nn, name) for name in _SAME_NAME} | {RankCheck: nn.Identity}
+# It takes any arguments and raises a KeyError with this text, and is no function of normkit's.
+_REFUSE_SAVING = (
+    "{from_pretrained would build other layers than this copy has; call save_pretrained on the model given to to_torch}"
+).format
 
 
 def to_torch(model: nn.Module) -> nn.Module:
@@ -66,7 +70,14 @@ def to_torch(model: nn.Module) -> nn.Module:
     plain = deep_copy(model)
     decelerate(plain)
     remove_hooks(plain)
+    for holder in plain.modules():
+        if hasattr(type(holder), "save_pretrained") and any(map(_is_rewritten, holder.modules())):
+            vars(holder)["save_pretrained"] = _REFUSE_SAVING
     return _converted(plain, "", {})
+
+
+def _is_rewritten(module: nn.Module) -> bool:
+    return isinstance(module, Folded) or labels.LABEL in vars(module) or "tail_names" in vars(module)
 
 
 def _refuse(name: str, module: nn.Module, reason: str) -> NoReturn:

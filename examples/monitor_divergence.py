@@ -56,7 +56,8 @@ def main():
         print(f"\nWith a peak learning rate of {peak_rate}, the mean loss of every 50 steps:")
         print(*(f"{loss:.2f}" for loss in losses.view(-1, 50).mean(1)))
         print(watch)
-    watch.plot(*sys.argv[1:])
+    if sys.argv[1:]:
+        watch.plot(sys.argv[1])
 
 
 if __name__ == "__main__":

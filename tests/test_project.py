@@ -107,6 +107,12 @@ def test_the_main_example_gives_both_the_same_loss():
 
 
 @pytest.mark.heavy
+def test_the_monitor_finds_fault_only_with_the_run_that_diverges():
+    _, healthy, diverging = run(sys.executable, ROOT / "examples/monitor_divergence.py").split("With a peak")
+    assert "no findings" in healthy and "saturated-attention" in diverging
+
+
+@pytest.mark.heavy
 def test_the_distributed_example():
     launcher = sys.executable, "-m", "torch.distributed.run", "--master-addr", "127.0.0.1", "--nproc-per-node", "2"
     assert "for each layer" in run(*launcher, ROOT / "examples/train_distributed.py")

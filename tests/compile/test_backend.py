@@ -50,7 +50,7 @@ def test_only_the_convolution_is_left_to_torch(norm, monkeypatch, caplog):
     rewritten, x = compiled(Block(norm).eval(), monkeypatch)[0], torch.randn(2, 4, 3, 3)
     with caplog.at_level(logging.INFO, "normkit.compile"):
         operators = operators_in(lambda: rewritten(x))
-    assert operators <= operators_in(lambda: (rewritten.conv(x), rewritten.norm.bias.clone()))  # kept for backward
+    assert operators <= operators_in(lambda: rewritten.conv(x))
     assert "(2, 4, 3, 3): skip, relu" in caplog.text
 
 

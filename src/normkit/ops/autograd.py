@@ -1,5 +1,6 @@
 """Derivatives: the first from the kernels, all higher ones from the reference formula."""
 
+import ctypes
 from typing import Any
 
 import torch
@@ -13,8 +14,23 @@ from normkit.internals import is_graph_retained, is_watched
 from normkit.ops.launch import backward_operator, launch
 from normkit.ops.saving import Saving
 from normkit.spec import checks
-from normkit.spec.operands import Operands, Results
+from normkit.spec.operands import PLAIN_TYPES, Operands, Results
 from normkit.spec.shapes import NeedsGrad
+
+
+def _copy_of(bias: Any) -> bytes | Tensor:
+    """As bytes where it can be, so that no operator of torch's runs."""
+    is_readable = type(bias) in PLAIN_TYPES and bias.is_cpu and bias.is_contiguous() and not is_watched()
+    return (ctypes.c_char * bias.nbytes).from_address(bias.data_ptr()).raw if is_readable else bias.clone()
+
+
+def _values_if_changed(bias: Tensor, copy: bytes | Tensor) -> Tensor | None:
+    if not isinstance(copy, bytes):
+        return copy
+    is_whole = not is_dynamo_compiling() and bias.untyped_storage().nbytes() >= len(copy)  # FSDP may have freed it
+    if is_whole and isinstance(now := _copy_of(bias), bytes) and now == copy:
+        return None
+    return torch.frombuffer(bytearray(copy), dtype=bias.dtype).view(bias.shape)
 
 
 def saved_operands(ctx: Any, saving: Saving, dy: Tensor | None) -> dict[str, Any]:
@@ -23,8 +39,8 @@ def saved_operands(ctx: Any, saving: Saving, dy: Tensor | None) -> dict[str, Any
     if "x" not in operands:  # the kernels take the sizes from it
         operands["x"] = operands.get("h", dy)
     bias = ctx.bias
-    if saving.copies_bias:  # which takes the bias's place in a graph
-        bias = ctx.bias_copy + (bias - bias.detach()) if is_grad_enabled() else ctx.bias_copy
+    if saving.copies_bias and (values := _values_if_changed(bias, ctx.bias_copy)) is not None:
+        bias = values + (bias - bias.detach()) if is_grad_enabled() else values  # in the bias's place in the graph
     if bias is not None:
         operands["bias"] = bias
     return operands
@@ -59,7 +75,7 @@ class Fused(torch.autograd.Function):
         # As with torch's layers, an optimizer may step the bias before backward, which a saved tensor would forbid.
         bias = ctx.bias = operands.get("bias")
         if saving.copies_bias:
-            ctx.bias_copy = bias.clone()  # type: ignore[union-attr]
+            ctx.bias_copy = _copy_of(bias)
         ctx.to_save = tuple(map({**results, **operands}.get, saving.kept))  # all that `save_for_backward` does
         if len(saving.returned) == 1:
             return results[saving.returned[0]]

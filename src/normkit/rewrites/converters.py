@@ -10,7 +10,7 @@ from typing import Any
 
 from torch import nn
 
-from normkit.internals import BatchNormBase
+from normkit.internals import BatchNormBase, never_compile
 
 Heir = Callable[[Any, nn.Module], None]  # gets the old layer and the new one
 
@@ -23,6 +23,7 @@ def on_conversion(module: nn.Module, inherit: Heir) -> None:
 def _followed() -> "weakref.WeakKeyDictionary[nn.Module, set[Heir]]":
     modules: weakref.WeakKeyDictionary[nn.Module, set[Heir]] = weakref.WeakKeyDictionary()
 
+    @never_compile  # Dynamo builds modules too
     def notice(new: nn.Module, name: str, part: Any) -> None:
         if part is not None and isinstance(new, BatchNormBase):
             for old, heirs in list(modules.items()):

@@ -18,19 +18,23 @@ from normkit.spec.operands import PLAIN_TYPES, Operands, Results
 from normkit.spec.shapes import NeedsGrad
 
 
-def _copy_of(bias: Any) -> bytes | Tensor:
-    """As bytes where it can be, so that no operator of torch's runs."""
-    is_readable = type(bias) in PLAIN_TYPES and bias.is_cpu and bias.is_contiguous() and not is_watched()
-    return (ctypes.c_char * bias.nbytes).from_address(bias.data_ptr()).raw if is_readable else bias.clone()
+def _copy_of(bias: Any) -> Any:
+    """Its address, a window on its memory and its bytes, so that no operator of torch's runs. Or else a clone."""
+    if type(bias) not in PLAIN_TYPES or not bias.is_cpu or not bias.is_contiguous() or is_watched():
+        return bias.clone()
+    window = (ctypes.c_char * bias.nbytes).from_address(address := bias.data_ptr())
+    return address, window, window.raw
 
 
-def _values_if_changed(bias: Tensor, copy: bytes | Tensor) -> Tensor | None:
-    if not isinstance(copy, bytes):
+def _values_if_changed(bias: Tensor, copy: Any) -> Tensor | None:
+    if type(copy) is not tuple:
         return copy
-    is_whole = not is_dynamo_compiling() and bias.untyped_storage().nbytes() >= len(copy)  # FSDP may have freed it
-    if is_whole and isinstance(now := _copy_of(bias), bytes) and now == copy:
+    address, window, values = copy
+    # FSDP may have freed it, and then the window must not be read.
+    is_in_place = not is_dynamo_compiling() and bias.data_ptr() == address and bias.nbytes == len(values)
+    if is_in_place and window.raw == values:
         return None
-    return torch.frombuffer(bytearray(copy), dtype=bias.dtype).view(bias.shape)
+    return torch.frombuffer(bytearray(values), dtype=bias.dtype).view(bias.shape)
 
 
 def saved_operands(ctx: Any, saving: Saving, dy: Tensor | None) -> dict[str, Any]:

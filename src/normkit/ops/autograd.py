@@ -1,6 +1,7 @@
 """Derivatives: the first from the kernels, all higher ones from the reference formula."""
 
 import ctypes
+import functools
 from typing import Any
 
 import torch
@@ -18,11 +19,17 @@ from normkit.spec.operands import PLAIN_TYPES, Operands, Results
 from normkit.spec.shapes import NeedsGrad
 
 
+@functools.lru_cache(maxsize=256)
+def _array_of(size: int) -> Any:
+    """ctypes itself would build the type again after each garbage collection."""
+    return ctypes.c_char * size
+
+
 def _copy_of(bias: Any) -> Any:
     """Its address, a window on its memory and its bytes, so that no operator of torch's runs. Or else a clone."""
     if type(bias) not in PLAIN_TYPES or not bias.is_cpu or not bias.is_contiguous() or is_watched():
         return bias.clone()
-    window = (ctypes.c_char * bias.nbytes).from_address(address := bias.data_ptr())
+    window = _array_of(bias.nbytes).from_address(address := bias.data_ptr())
     return address, window, window.raw
 
 

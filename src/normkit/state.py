@@ -110,11 +110,16 @@ def has_meta_tensors(module: nn.Module) -> bool:
     return any(tensor.is_meta for tensor in (*module.parameters(recurse=False), *module.buffers(recurse=False)))
 
 
+def is_compiled_wrapper(module: nn.Module) -> bool:
+    """Whether it is what `torch.compile` returns for a module."""
+    return "_orig_mod" in module._modules
+
+
 def unwrapped(model: Any) -> nn.Module:
     """Without the wrappers that communicate or compile, and that hide the forward's signature."""
     if isinstance(model, (nn.parallel.DistributedDataParallel, nn.DataParallel)):
         return unwrapped(model.module)
-    return unwrapped(model._modules["_orig_mod"]) if "_orig_mod" in model._modules else model
+    return unwrapped(model._modules["_orig_mod"]) if is_compiled_wrapper(model) else model
 
 
 def tensors_in(value: Any) -> list[Tensor]:

@@ -213,11 +213,10 @@ def run_rule(
         ...     return extend.Pooling(centre=planes.mean, scale=1.0)
         >>> y = extend.run_rule(centre_only, torch.randn(2, 3, 8, 8), act="relu")
     """
-    decide: Decide = BoundRule(rule, tensors, constants)
-    if running is not None:
-        decide = _before_its_update(BoundRule(rule, tensors, constants), running)
+    bound = BoundRule(rule, tensors, constants)
+    decide = bound if running is None else _before_its_update(bound, running)
     keywords = {"act": act, "skip": skip, "mask": mask, **modulation}
-    return pool_and_apply(decide, x, keywords, running, False, out_dtype, floor, in_turn)
+    return pool_and_apply(decide, x, keywords, running, out_dtype=out_dtype, floor=floor, in_turn=in_turn)
 
 
 def _before_its_update(bound: BoundRule, running: Running) -> Decide:

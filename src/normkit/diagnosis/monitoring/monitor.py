@@ -28,7 +28,7 @@ from normkit.errors import ArgumentError
 from normkit.extras import saved
 from normkit.internals import is_inside_compile, never_compile, never_compile_alone
 from normkit.recomputation import is_inside_graph, is_recomputing
-from normkit.state import require_module, unwrapped
+from normkit.state import is_compiled_wrapper, require_module, unwrapped
 from normkit.table import Table, Tabular
 
 Log = Callable[[str, float, int], object]
@@ -146,7 +146,7 @@ class _Monitor:
 
     def _outermost(self) -> list[nn.Module]:
         """A compiled wrapper's hooks run outside its graph. Any other wrapper may be passed by."""
-        is_compiled = any("_orig_mod" in each._modules for each in (self._wrapped, *self._wrapped.children()))
+        is_compiled = any(map(is_compiled_wrapper, (self._wrapped, *self._wrapped.children())))
         return [self._wrapped if is_compiled and self._wrapped is not self._model else self._model]
 
     @never_compile_alone

@@ -23,13 +23,13 @@ from normkit.internals import is_inside_compile, never_compile, never_compile_al
 from normkit.layers.batch_norm import SyncBatchNorm
 from normkit.layers.containers import PostNorm, Sequential
 from normkit.recomputation import is_recomputing
-from normkit.state import Example, uncompiled, untouched, unwrapped
+from normkit.state import Example, is_compiled_wrapper, uncompiled, untouched, unwrapped
 
 _TORCHS_ATTENTION = nn.MultiheadAttention, nn.TransformerEncoderLayer, nn.TransformerEncoder
 
 
 def _minds_being_watched(module: nn.Module) -> bool:
-    is_compiled = "_orig_mod" in module._modules or internals.is_compiled_in_place(module)
+    is_compiled = is_compiled_wrapper(module) or internals.is_compiled_in_place(module)
     fuses = interceptor_of(module) is not None or isinstance(module, (Sequential, PostNorm))
     has_fast_path = any(isinstance(part, _TORCHS_ATTENTION) and not part.training for part in module.children())
     return is_compiled or fuses or has_fast_path or bool(getattr(module, "tail_names", ()))

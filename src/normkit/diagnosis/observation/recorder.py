@@ -111,6 +111,7 @@ class Recorder:
                     call.quantiles = depths.quantiles_of(x) if self.with_quantiles else None
                 if call.visit is not None:
                     self._see_norm(call.visit, x, len(args), kwargs)
+                    call.visit.size = call.visit.size or depths.size_of(x)
                     if call.visit.found.norm is None and call.visit.statistics and module.training:
                         call.running_mean = call.visit.statistics[0].clone()
 
@@ -123,7 +124,7 @@ class Recorder:
                 self.nonfinite.see(name, "input", x)
 
     def _see_norm(self, visit: NormVisit, x: Tensor, positional: int, kwargs: Any) -> None:
-        visit.shape, visit.size, norm = tuple(x.shape), depths.size_of(x), visit.found.norm
+        visit.shape, norm = tuple(x.shape), visit.found.norm
         if norm is None:
             has_its_channels = [buffer.numel() for buffer in visit.statistics[:1]] == list(x.shape[1:2])
             if positional + len(kwargs) == 1 and (has_its_channels or norm_input.is_rowwise(visit, x)):
@@ -143,7 +144,7 @@ class Recorder:
         if tensor() is x and version == version_of(x):
             visit.biased_source = source
             self.bias_nodes.append((visit, x.grad_fn))
-        visit.size = depths.size_of(x)  # which now includes a residual that the norm adds
+        visit.size = depths.size_of(x)  # with any residual that the norm adds
         mask = mask_in_force(visit.found.module, x) if mask is None else mask
         visit.input = norm_input.measure(visit, x.detach(), mask, self.lineages.of(x) or Lineage(is_normalized=True))
 

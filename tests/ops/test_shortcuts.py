@@ -89,7 +89,7 @@ def enters_engine(call):
         call()
     finally:
         sys.setprofile(None)
-    return "_launch" in names
+    return "run_directly" in names
 
 
 def assert_alike(ours, theirs, x):

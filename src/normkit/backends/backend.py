@@ -11,7 +11,7 @@ import torch
 from normkit import fallback, private
 from normkit.backends.cache import cache
 from normkit.errors import BackendError, FallbackWarning
-from normkit.spec.families import FAMILIES, ROWWISE, RULE, Family
+from normkit.spec.families import FAMILIES, RECORDED, ROWWISE, RULE, Family
 from normkit.spec.operands import Operands, Results
 from normkit.spec.options import Options
 from normkit.spec.shapes import NeedsGrad
@@ -55,7 +55,7 @@ class Backend:
         implemented = {*operands.split(), *options.split()}
         self._lacks = {
             family.name: sorted({*[row.name for row in family.inputs], *[f.name for f in family.fields]} - implemented)
-            for family in (*FAMILIES, RULE)
+            for family in (*FAMILIES, RULE, RECORDED)
             if family.name in families.split()
         }
 

@@ -59,9 +59,9 @@ def through_sum(operands: dict[str, Any], needs_grad: NeedsGrad, dh: Tensor) -> 
 def backward_by_formula(family: Family, options: Any, saved: Operands, needs_grad: NeedsGrad) -> Results:
     """From what the kernels would have been given, which is less than forward had."""
     operands: dict[str, Any] = dict(saved)
-    dy, dh, h, statistics = (operands.pop(name, None) for name in ("dy", "dh", "h", "statistics"))
+    dy, dh, h = (operands.pop(name, None) for name in ("dy", "dh", "h"))
     if getattr(options, "fixed", False):
-        operands["mean"], operands["variance"] = statistics[1, 0], statistics[2, 0]
+        _, operands["mean"], operands["variance"] = operands["statistics"][:, 0]
     if getattr(options, "x_is_output", False):
         with torch.enable_grad():
             y = operands["x"].view_as(operands["x"])

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from normkit.internals import FAKE_TYPES, behind_expansion, has_storage, is_exported, is_transformed, is_watched
-from normkit.spec.families import Family
+from normkit.spec.families import RECORDED, Family
 from normkit.spec.operands import PLAIN_TYPES, Operands
 from normkit.spec.options import Options
 from normkit.spec.shapes import input_of, output_dtype
@@ -55,6 +55,8 @@ def limit_of_kernels(family: Family, options: Options, operands: Operands) -> Li
         return Limit("the kernels cannot serve sharded, nested and other special tensors", False)
     if not is_watched() and not all(map(has_storage, present.values())):
         return Limit("the kernels cannot serve batched gradients", True)
+    if family is RECORDED and not are_plain(operands):
+        return Limit("a recorded rule has no operator", True)
     streamed = [
         t.dtype
         for name, t in present.items()

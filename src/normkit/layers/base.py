@@ -15,6 +15,8 @@ from normkit.ops.keywords import ChannelwiseKeywords, Modulation
 from normkit.ops.shortcuts import Guards, Shortcut
 from normkit.spec.activations import Act
 
+_BUILT_IN = "normkit.layers", "normkit.methods"
+
 
 @dataclasses.dataclass(frozen=True)
 class Keywords:
@@ -66,7 +68,7 @@ class FusingLayer(nn.Module):
 
 
 def _may_have_shortcut(layer: nn.Module) -> bool:
-    return type(layer).__module__.startswith("normkit.layers") and not count_function_modes()
+    return type(layer).__module__.startswith(_BUILT_IN) and not count_function_modes()
 
 
 def _explain(layer: FusingLayer, guards: Guards) -> bool:
@@ -75,7 +77,9 @@ def _explain(layer: FusingLayer, guards: Guards) -> bool:
     guards.keep_attributes(nn.Module, "__call__")
     guards.keep_attributes(type(layer), CALL, *[name for name in ("run", "normalize") if methods[name]])
     homes = [getattr(method, "__globals__", {}).get("__name__", "") for method in methods.values() if method]
-    is_as_built = all(home.startswith("normkit.layers") for home in homes) and vars(layer).keys().isdisjoint(methods)
+    is_as_built = all(home.startswith(_BUILT_IN) for home in homes) and vars(layer).keys().isdisjoint(methods)
+    if type(layer).__module__.startswith("normkit.methods"):  # they decide by the shape what to launch
+        guards.keep_shape()
     return is_as_built and _may_have_shortcut(layer) and layer._add_guards(guards)
 
 

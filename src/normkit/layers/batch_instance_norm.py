@@ -11,7 +11,16 @@ from normkit.docstrings import with_common_arguments
 from normkit.internals import is_exported, is_transformed
 from normkit.layers.running import TrackingLayer, running_arguments
 from normkit.ops.keywords import Modulation
+from normkit.ops.shortcuts import Guards
 from normkit.spec.activations import Act
+
+
+def _put_within_bounds(gate: Tensor) -> None:
+    """The gradient vanishes beyond a bound, so the stored value is put back on it.
+
+    Going through `data` leaves its version alone: an earlier call that awaits backward saw this same effective gate.
+    """
+    gate.data.clamp_(0, 1)
 
 
 class _BatchInstanceNorm(TrackingLayer):
@@ -42,16 +51,22 @@ class _BatchInstanceNorm(TrackingLayer):
     ) -> Tensor:
         if modulation.get("segments") is None:
             self._check_input_dim(input)
-        is_learning = self.training or (torch.is_grad_enabled() and self.gate.requires_grad)  # eval freezes no gate
-        if is_learning and isinstance(self.gate, nn.Parameter) and not is_exported() and not is_transformed():
-            # The gradient vanishes beyond a bound, so the stored value is put back on it. Going through `data` leaves
-            # its version alone: an earlier call that awaits backward saw this same effective gate.
-            self.gate.data.clamp_(0, 1)
+        if self._learns_gate() and not is_exported() and not is_transformed():
+            _put_within_bounds(self.gate)
         mean, variance, training, counters = running_arguments(self)
         arguments = mean, variance, self.weight, self.bias, training, self.momentum, self.eps
         return functional.batch_instance_norm(
             input, self.gate, *arguments, act=act, skip=skip, mask=mask, **modulation, **counters
         )
+
+    def _learns_gate(self) -> bool:
+        is_learning = self.training or (torch.is_grad_enabled() and self.gate.requires_grad)  # eval freezes no gate
+        return is_learning and isinstance(self.gate, nn.Parameter)
+
+    def _add_guards(self, guards: Guards) -> bool:
+        if self._learns_gate():
+            guards.repeat(_put_within_bounds, self.gate)
+        return True
 
 
 @with_common_arguments

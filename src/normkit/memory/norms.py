@@ -14,7 +14,7 @@ from normkit.memory.recipes import repeating
 from normkit.memory.values import Recipe
 from normkit.ops.launch import launch
 from normkit.ops.saving import Saving
-from normkit.spec.families import CHANNELWISE, LOCAL_RESPONSE, PLANE_MOMENTS
+from normkit.spec.families import CHANNELWISE, LOCAL_RESPONSE, PLANE_MOMENTS, RECORDED
 from normkit.spec.layout import is_channels_last
 from normkit.spec.operands import RUNNING, Operands, Results
 
@@ -42,6 +42,9 @@ def of_kernel(saving: Saving, operands: Operands, results: Results) -> Recipes:
         options = options._replace(x_is_output=False)
         if saving.backend is CPU and not options.fixed:
             options, small = options._replace(fixed=True), {"statistics": results["statistics"]}
+    if saving.family is RECORDED:  # the values of the rule's tensors are among its statistics
+        small = {name: given.pop(name) for name in saving.held} | {"statistics": results["statistics"]}
+        options = options._replace(fixed=True)
     yield results["y"], Recipe(functools.partial(_launch, saving, options, tuple(given), small), list(given.values()))
 
 

@@ -45,15 +45,12 @@ def _values_if_changed(bias: Tensor, copy: Any) -> Tensor | None:
 
 
 def saved_operands(ctx: Any, saving: Saving, dy: Tensor | None) -> dict[str, Any]:
-    operands = {"dy": dy, "statistics": ctx.statistics}
+    operands = {"dy": dy, "statistics": ctx.statistics, **ctx.held}
     operands.update(zip(saving.saved_as, ctx.saved_tensors))  # noqa: B905 (`strict` costs 0.1 µs)
     if "x" not in operands:  # the kernels take the sizes from it
         operands["x"] = operands.get("h", dy)
-    bias = ctx.bias
-    if saving.copies_bias and (values := _values_if_changed(bias, ctx.bias_copy)) is not None:
-        bias = values + (bias - bias.detach()) if is_grad_enabled() else values  # in the bias's place in the graph
-    if bias is not None:
-        operands["bias"] = bias
+    if saving.copies_bias and (values := _values_if_changed(bias := operands["bias"], ctx.bias_copy)) is not None:
+        operands["bias"] = values + (bias - bias.detach()) if is_grad_enabled() else values  # in its place in the graph
     return operands
 
 
@@ -83,10 +80,9 @@ class Fused(torch.autograd.Function):
         ctx.saving = saving
         # The statistics bypass saved-tensor hooks, which may round what they store or change its dtype.
         ctx.statistics = results.get("statistics")
-        # As with torch's layers, an optimizer may step the bias before backward, which a saved tensor would forbid.
-        bias = ctx.bias = operands.get("bias")
+        ctx.held = {name: operands[name] for name in saving.held}
         if saving.copies_bias:
-            ctx.bias_copy = _copy_of(bias)
+            ctx.bias_copy = _copy_of(operands["bias"])
         ctx.to_save = tuple(map({**results, **operands}.get, saving.kept))  # all that `save_for_backward` does
         if len(saving.returned) == 1:
             return results[saving.returned[0]]

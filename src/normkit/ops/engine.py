@@ -46,7 +46,7 @@ listeners: dict[int, Callable[[Launch], None]] = {}  # each is told of every lau
 def run(family: Family, options: Options, operands: Operands) -> Results:
     x: Any = operands["x"]
     if not is_watched() and type(x) is Tensor and (backend := usual_backend(x.device)) is not None:
-        results = _launch(backend, family, options, operands)
+        results = run_directly(backend, family, options, operands)
         if results is not None:
             return results
     return run_on(None, family, options, operands)
@@ -60,14 +60,14 @@ def run_on(backend: Backend | None, family: Family, options: Options, operands: 
     if not is_watched():
         options = checks.with_plain_numbers(family, options)
     if backend is NATIVE:
-        return (is_direct and _launch(backend, family, options, operands)) or planned(family, options, operands)(
+        return (is_direct and run_directly(backend, family, options, operands)) or planned(family, options, operands)(
             operands
         )
     if backend is not REFERENCE:
         fused = fitted(family, options, operands)
         if fused is None:
             return unfused(family, options, operands, run)
-        if is_direct and (results := _launch(backend, family, *fused)) is not None:
+        if is_direct and (results := run_directly(backend, family, *fused)) is not None:
             return results
         if backend.why_unavailable() is not None:  # a kernel could not be built, and nothing has changed
             return run_on(None, family, options, operands)
@@ -83,7 +83,7 @@ def run_on(backend: Backend | None, family: Family, options: Options, operands: 
     return results
 
 
-def _launch(backend: Backend, family: Family, options: Options, operands: Operands) -> Results | None:
+def run_directly(backend: Backend, family: Family, options: Options, operands: Operands) -> Results | None:
     """The results with their derivative. None if the launcher declines."""
     present, names, tensors = [], [], []
     if backend is not NATIVE:  # torch's operators bring their derivatives, and must save the same in a repeat

@@ -19,7 +19,7 @@ from normkit.ops.passes import attach_to_affine, attach_to_moments
 from normkit.ops.saving import decide
 from normkit.ops.select import BACKENDS
 from normkit.spec import shapes
-from normkit.spec.families import FAMILIES, PLANE_AFFINE, PLANE_MOMENTS, UPDATE, Family
+from normkit.spec.families import FAMILIES, PLANE_AFFINE, PLANE_MOMENTS, RECORDED, UPDATE, Family
 from normkit.spec.operands import Operand
 
 _SCHEMA_TYPES = {
@@ -33,7 +33,8 @@ _SCHEMA_TYPES = {
 
 _AS_GIVEN: dict[type, Callable[[Any], Any]] = {list: tuple, str: sys.intern}  # undoes the dispatcher's conversions
 
-ATTACH = dict.fromkeys(FAMILIES, attach_derivative) | {PLANE_MOMENTS: attach_to_moments, PLANE_AFFINE: attach_to_affine}
+ATTACH = dict.fromkeys((*FAMILIES, RECORDED), attach_derivative)
+ATTACH |= {PLANE_MOMENTS: attach_to_moments, PLANE_AFFINE: attach_to_affine}
 
 
 def _schema(family: Family, rows: Sequence[Operand], *strings: str) -> str:

@@ -15,6 +15,7 @@ from normkit.ops.keywords import CHANNELWISE_KEYWORDS, ChannelwiseKeywords, Modu
 from normkit.ops.modulation import aligned_shape, is_per_plane, varies_by_sample
 from normkit.ops.purity import is_pure
 from normkit.ops.recorded_rules import run_recorded
+from normkit.ops.replay import may_be_replayed
 from normkit.ops.rules import BoundRule, Decide, decision_of, tables_of, unstacked
 from normkit.ops.select import select
 from normkit.ops.snapshot import Snapshot
@@ -108,7 +109,9 @@ def _apply(
         wide = torch.promote_types(x.dtype, torch.float32)
         alone = Channelwise(options.per_sample, out_dtype=wide, num_segments=options.num_segments)
         normalized = _apply(alone, _sets_in(operands), pooling, like, moments)
-        return epilogue(CHANNELWISE, options, operands, raised_to(floor, normalized))
+        return epilogue(
+            CHANNELWISE, options, operands, raised_to(floor if floor is None else per_channel(floor, x), normalized)
+        )
     if given:
         options = options._replace(out_dtype=output_dtype(CHANNELWISE, options, operands))
         # Widened first, since the scale is used twice and its gradient must be rounded once.
@@ -157,7 +160,6 @@ def pool_and_apply(
     if floor is not None:
         checks.channels_first("input", x)
         checks.parameters(x, (x.shape[1],), floor=floor)
-        floor = per_channel(floor, x)
     is_recordable = type(decide) is BoundRule and not by_batch
     if is_recordable and (y := run_recorded(decide, options, operands, running, floor, in_turn)) is not None:
         return y
@@ -222,8 +224,10 @@ def run_rule(
 def _before_its_update(bound: BoundRule, running: Running) -> Decide:
     rule, tensors, constants = bound.rule, bound.tensors, bound.constants
     is_given = any(tensor is running.mean or tensor is running.variance for tensor in tensors)
-    if not is_given and not is_watched() and is_pure(rule) and all(tensor is not running.batches for tensor in tensors):
-        return bound
+    if not is_watched() and is_pure(rule):  # it reads only its arguments, and those before the update
+        is_read = is_given or any(tensor is running.batches for tensor in tensors)
+        if not (is_read and may_be_replayed()):
+            return bound
     before = Snapshot(running)
     bound = BoundRule(rule, [before.of(tensor) for tensor in tensors], constants)
 

@@ -1,8 +1,9 @@
-"""Both passes and the rule between them as one autograd node, on the CPU, with the rule played from a tape.
+"""Both passes and the rule between them as one launch, on the CPU, with the rule played from a tape.
 
 `pooled.py` says what this computes, and serves every call that this declines.
 """
 
+import functools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -11,197 +12,148 @@ from torch import Tensor
 
 from normkit import fallback, internals
 from normkit.backends.cpu import CPU
-from normkit.backends.cpu.tape.program import Program
 from normkit.backends.cpu.tape.recording import Recording
-from normkit.backends.observer import announce, observed
-from normkit.ops import running as statistics
-from normkit.ops.autograd import Fused, gradients, saved_operands
-from normkit.ops.engine import run
+from normkit.ops.engine import run_directly
 from normkit.ops.modulation import fitted
-from normkit.ops.passes import suits_kernels
 from normkit.ops.privacy import collects_per_sample_gradients
 from normkit.ops.purity import is_constant, is_pure
-from normkit.ops.rules import (
-    TABLES,
-    BoundRule,
-    around_centre,
-    decision_of,
-    tables_of,
-    through_moments,
-    unstacked,
-)
-from normkit.ops.saving import Saving, decide_once
+from normkit.ops.rules import NEUTRAL, BoundRule, around_centre, decision_of, tables_of, through_moments, unstacked
 from normkit.ops.select import usual_backend
 from normkit.reference.running import Running
-from normkit.spec import checks
-from normkit.spec.families import PLANE_AFFINE, PLANE_MOMENTS, RULE
-from normkit.spec.operands import PLAIN_TYPES, Operands, Results
-from normkit.spec.options import Channelwise
+from normkit.spec.families import RECORDED
+from normkit.spec.operands import ARGUMENTS, KERNEL_DTYPES, PLAIN_TYPES
+from normkit.spec.options import Channelwise, Recorded, Tape
 
 # For one rule. A constant that a schedule changes would otherwise be recorded at each step. None is ever dropped, since
 # a checkpoint's repeat must take the way that its first run took.
 _MOST_TAPES = 256
-_SETS = tuple(row.name for row in PLANE_MOMENTS.inputs)
+_NAMES, _DTYPES = [row.name for row in ARGUMENTS], frozenset(ARGUMENTS[0].dtypes)
 
 
-class Tape(NamedTuple):
-    forward: Program  # from the moments and the tensors, to the three tables and the moments to track
-    backward: Program | None  # from those and the tables' gradients, to dx's two terms and the tensors' gradients
-    differentiable: tuple[str, ...]  # among the tables
+class _Kind(NamedTuple):
+    """All that a recording depends on, beyond the rule."""
+
+    planes: tuple[int, int]
+    needs_grad: bool  # of the input
+    tensors: tuple[tuple[torch.Size, bool] | None, ...]  # each one's shape, and whether it needs a gradient
+    constants: tuple[Any, ...]
+    types: tuple[type, ...]  # of the constants, since 1 == 1.0 == True
+    tracks: bool
+    in_turn: bool
 
 
 _tapes: dict[Any, dict[Any, Tape | None]] = {}
 
 
-def _record(bound: BoundRule, shape: Sequence[int], needs_grad: Sequence[bool], tracks: bool) -> Tape:
-    def sample(shape: Sequence[int], requires_grad: bool = False) -> Tensor:
-        return torch.ones(shape, dtype=torch.float64, device="cpu", requires_grad=requires_grad)
+def _decided(rule: Any, kind: _Kind, moments: Tensor, *present: Tensor) -> dict[str, Any]:
+    """The tables, and the moments to track. The last of the kind's tensors is the floor."""
+    remaining = iter(present)
+    *tensors, floor = [described and next(remaining) for described in kind.tensors]
+    pooling, tracked = decision_of(BoundRule(rule, tensors, kind.constants), unstacked(moments), kind.tracks)
+    found: dict[str, Any] = {}
+    for name, table in tables_of(pooling, moments, kind.planes).items():
+        found[name] = moments.new_full(kind.planes[1:], NEUTRAL[name]).expand(kind.planes) if table is None else table
+    if floor is not None:
+        found["floor"] = floor.expand(kind.planes)
+    if tracked is not None:
+        found["tracked"] = tracked.transpose(0, 1)[:, :, None] if kind.in_turn else tracked[None]
+    return found
 
-    moments, needs = sample(shape, needs_grad[0]), iter(needs_grad[1:])
-    tensors = [None if tensor is None else sample(tensor.shape, next(needs)) for tensor in bound.tensors]
-    inputs = [moments, *[tensor for tensor in tensors if tensor is not None]]
-    recording = Recording(inputs)
+
+def _sample(shape: Sequence[int], requires_grad: bool = False) -> Tensor:
+    return torch.ones(shape, dtype=torch.float64, device="cpu", requires_grad=requires_grad)
+
+
+def _in_rows(table: Tensor) -> Tensor:
+    return table if table.stride(1) == 1 else table.contiguous()
+
+
+def _record(rule: Any, kind: _Kind) -> Tape:
+    moments, tensors = _sample((3, *kind.planes), kind.needs_grad), [_sample(*each) for each in kind.tensors if each]
+    recording, decide = Recording([moments, *tensors]), functools.partial(_decided, rule, kind)
+    facts = {"sets": kind.planes[0], "features": kind.planes[1], "inputs": sum(map(Tensor.numel, (moments, *tensors)))}
+    facts |= {f"{name}_size": tensor.numel() for name, tensor in zip(_NAMES, tensors, strict=False)}
     with internals.dispatching_to(recording):
-        pooling, tracked = decision_of(BoundRule(bound.rule, tensors, bound.constants), unstacked(moments), tracks)
-        found = tables_of(pooling, moments, shape[1:])
-        tables = {name: t if t.stride(1) == 1 else t.contiguous() for name, t in found.items() if t is not None}
-    forward = recording.program([*map(tables.get, TABLES), None if tracked is None else tracked.flatten(0, 1)])
-    differentiable = {name: table for name, table in tables.items() if table.requires_grad}
-    if not differentiable:
-        return Tape(forward, None, ())
-    recording.add_inputs(dtables := [sample(shape[1:]) for _ in differentiable])
-    leaves, terms = [tensor for tensor in inputs if tensor.requires_grad], {}
+        found = decide(moments, *tensors)
+        tracked = {"tracked": found.pop("tracked").contiguous()} if kind.tracks else {}
+        tables = {name: _in_rows(table) for name, table in found.items()}
+    if kind.tracks:
+        facts["updates"], _, facts["tracked_sets"], _ = tracked["tracked"].shape
+    forward = recording.program(tables | tracked, facts)
+
+    recording.add_inputs(dtables := [_sample(kind.planes) for _ in tables])
     with internals.dispatching_to(recording):
-        dleaves = [*torch.autograd.grad([*differentiable.values()], leaves, dtables, allow_unused=True)]
-        if needs_grad[0] and (dmoments := dleaves.pop(0)) is not None:
-            terms = around_centre(tables.get("centre"), *through_moments(moments, dmoments))
-    return Tape(
-        forward, recording.program([terms.get("dx_factor"), terms.get("dx_offset"), *dleaves]), (*differentiable,)
-    )
+        dmoments, *dtensors = _gradients([*tables.values()], [moments, *tensors], dtables)
+        dmoments = torch.zeros_like(moments) if dmoments is None else dmoments
+        terms = around_centre(tables["centre"], *through_moments(moments, dmoments))
+        results = {name: _in_rows(term) for name, term in terms.items() if kind.needs_grad}
+        results |= {f"d{name}": d.contiguous() for name, d in zip(_NAMES, dtensors, strict=False) if d is not None}
+    unused = [index for index, tensor in enumerate(tensors) if tensor.requires_grad and dtensors[index] is None]
+    return Tape(facts["inputs"], forward, recording.program(tables | results, facts), decide, tuple(unused))
 
 
-def _tape_for(bound: BoundRule, shape: Sequence[int], needs_grad: tuple[bool, ...], tracks: bool) -> Tape | None:
-    constants, shapes = tuple(bound.constants), [tensor if tensor is None else tensor.shape for tensor in bound.tensors]
-    tapes = _tapes.get(bound.rule) or _tapes.setdefault(bound.rule, {})
-    key = shape, needs_grad, tracks, constants, *map(type, constants), *shapes
-    if key not in tapes and len(tapes) < _MOST_TAPES:
+def _gradients(outputs: list[Tensor], inputs: list[Tensor], doutputs: list[Tensor]) -> list[Tensor | None]:
+    """None for each input that needs or gets none."""
+    pairs = [pair for pair in zip(outputs, doutputs, strict=True) if pair[0].requires_grad]
+    if not pairs:
+        return [None] * len(inputs)
+    leaves = [tensor for tensor in inputs if tensor.requires_grad]
+    found = iter(torch.autograd.grad([y for y, _ in pairs], leaves, [dy for _, dy in pairs], allow_unused=True))
+    return [next(found) if tensor.requires_grad else None for tensor in inputs]
+
+
+def _tape_for(rule: Any, kind: tuple[Any, ...]) -> Tape | None:
+    tapes = _tapes.get(rule) or _tapes.setdefault(rule, {})
+    if (tape := tapes.get(kind)) is None and kind not in tapes and len(tapes) < _MOST_TAPES:
         own_hooks = torch.autograd.graph.saved_tensors_hooks(Tensor.detach, Tensor.detach)  # in place of a checkpoint's
         try:
             with internals.unwatched(), torch.inference_mode(False), torch.enable_grad(), own_hooks:
-                tapes[key] = _record(bound, shape, needs_grad, tracks)
+                tape = _record(rule, _Kind(*kind))
         except Exception:  # the rule then runs in torch's operators, which raise any error that is its own
-            tapes[key] = None
-    return tapes.get(key)
+            tape = None
+        tapes[kind] = tape
+    return tape
 
 
-def _is_ordinary(bound: BoundRule, operands: Operands) -> bool:
+def _is_ordinary(bound: BoundRule, present: list[Tensor], operands: Any, running: Running | None) -> bool:
     x = operands["x"]
     if internals.is_watched() or type(x) is not Tensor or usual_backend(x.device) is not CPU:
         return False
-    for tensor in bound.tensors:
-        if tensor is not None and not (type(tensor) in PLAIN_TYPES and tensor.is_cpu):
+    if x.is_nested or x.dim() < 2 or x.dtype not in KERNEL_DTYPES or len(present) > len(_NAMES):
+        return False
+    for tensor in present:
+        if type(tensor) not in PLAIN_TYPES or tensor.dtype not in _DTYPES or tensor.is_nested:
+            return False
+    # A checkpoint's repeat leaves these out, so they must not be what makes the launcher decline.
+    for buffer in running[:-1] if running else ():
+        if buffer is not None and not (type(buffer) in PLAIN_TYPES and buffer.is_contiguous()):
             return False
     is_pure_call = is_pure(bound.rule) and is_constant(tuple(bound.constants))
-    is_in_rule = "scale" in operands or "shift" in operands or collects_per_sample_gradients(bound.tensors)
+    is_in_rule = "scale" in operands or "shift" in operands or collects_per_sample_gradients(present)
     return is_pure_call and not is_in_rule and not torch.is_anomaly_enabled() and fallback.why_off("rules") is None
 
 
 def run_recorded(
-    bound: Any, options: Any, operands: Any, running: Running | None, floor: Tensor | None, in_turn: bool
+    bound: BoundRule, options: Channelwise, operands: Any, running: Running | None, floor: Tensor | None, in_turn: bool
 ) -> Tensor | None:
     """None, with nothing changed, unless the call is an ordinary one of a rule that can be recorded."""
+    x, tensors, constants = operands["x"], (*bound.tensors, floor), tuple(bound.constants)
+    present = [tensor for tensor in tensors if tensor is not None]
     is_crowded = floor is not None and (len(operands) > 1 or options.act != "identity")  # kernels fuse a floor alone
-    if is_crowded or not _is_ordinary(bound, operands):
+    if is_crowded or not _is_ordinary(bound, present, operands, running):
         return None
-    if floor is not None:
-        operands = operands | {"floor": floor}
-    if "prelu" in operands or "floor" in operands:
-        if (fused := fitted(PLANE_AFFINE, options, operands)) is None:
-            return None
-        options, operands = fused
-    is_differentiated, x = torch.is_grad_enabled(), operands["x"]
-    if is_observed := is_differentiated and internals.count_function_modes():
-        announce(operands)
-    alone, sets = Channelwise(True, num_segments=options.num_segments), {name: operands.get(name) for name in _SETS}
-    if (found := CPU.forward[PLANE_MOMENTS](alone, sets, ())) is None:
+    has_grad, planes = torch.is_grad_enabled(), (options.num_segments or x.shape[0], x.shape[1])
+    shapes = tuple([t if t is None else (t.shape, has_grad and t.requires_grad) for t in tensors])
+    kind = planes, has_grad and x.requires_grad, shapes, constants, (*map(type, constants),), bool(running), in_turn
+    if (tape := _tape_for(bound.rule, kind)) is None:
         return None
-    moments, tensors = found["statistics"], [tensor for tensor in bound.tensors if tensor is not None]
-    needs_grad = tuple([is_differentiated and tensor.requires_grad for tensor in (x, *tensors)])
-    if (tape := _tape_for(bound, moments.shape, needs_grad, running is not None)) is None:
+    for index in tape.unused:
+        present[index] = present[index].detach()
+    momentum, operands = (running.momentum, operands | running.operands()) if running else (0.0, dict(operands))
+    operands.update(zip(_NAMES, present))  # noqa: B905 (there are more names)
+    fused = options.act, options.negative_slope, momentum, options.out_dtype, options.num_segments, floor is not None
+    call: Any = Recorded(tape, *fused), operands
+    if "prelu" in operands and (call := fitted(RECORDED, *call)) is None:
         return None
-    with internals.without_torch_function(), torch.no_grad():
-        # A copy, since a buffer or a parameter may change before backward.
-        inputs = torch.cat([moments.view(-1), *[t if t.dim() == 1 else t.reshape(-1) for t in tensors]])
-        *tables, tracked = tape.forward(inputs)
-    given, operands = operands, operands | {name: t for name, t in zip(TABLES, tables, strict=True) if t is not None}
-    if (results := CPU.forward[PLANE_AFFINE](options, operands, ())) is None:
-        return None
-    if running is not None:
-        for rows in tracked.unflatten(0, (3, -1)).unbind(1) if in_turn else [tracked]:
-            if not statistics.updated_by_kernel(CPU, running, rows):
-                checks.call(RULE, options._replace(momentum=running.momentum), {"x": x, **running.operands()})
-                statistics.update(CPU, running, rows.unflatten(0, (3, -1)))
-    direct = [name for name, tensor in given.items() if is_differentiated and tensor.requires_grad]
-    if direct or tape.backward is not None:
-        saving = decide_once(PLANE_AFFINE, CPU, options, tuple(operands), (*direct, *tape.differentiable))
-        call = saving, operands, results, _Played(bound, tape, inputs, len(direct))
-        leaves = *map(given.get, direct), *[tensor for tensor in tensors if tensor.requires_grad]
-        observed(_attach, call, *leaves) if is_observed else _attach(call, *leaves)
-    return results["y"]
-
-
-class _Played(NamedTuple):
-    bound: BoundRule
-    tape: Tape
-    inputs: Tensor
-    direct: int  # how many of the node's inputs are operands of the second pass
-
-
-class _RecordedRule(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, call: tuple[Saving, Operands, Results, _Played], *_: Tensor) -> Tensor:
-        ctx.played = call[3]
-        return Fused.forward(ctx, call[:3])
-
-    @staticmethod
-    def backward(ctx: Any, dy: Tensor) -> Any:
-        saving, (bound, tape, inputs, direct) = ctx.saving, ctx.played
-        operands, unused = saved_operands(ctx, saving, dy), [None] * (len(ctx.needs_input_grad) - 1 - direct)
-        if tape.backward is None:
-            results, dtensors = gradients(saving, operands, saving.computed), unused
-        elif suits_kernels(saving.options, operands, dy):
-            results = gradients(saving, operands, tuple([name for name in saving.computed if name != "x"]))
-            factor, offset, *dtensors = tape.backward(inputs, *[results[f"d{t}"].view(-1) for t in tape.differentiable])
-            if "x" in saving.computed:
-                terms = {} if factor is None else {"dx_factor": factor, "dx_offset": offset}
-                results |= gradients(saving, operands | terms, ("x",))
-        else:
-            results, dtensors = _by_torch(saving, operands, bound, tape, inputs)
-        results["dy"] = dy
-        return None, *map(results.get, saving.sources[:direct]), *dtensors
-
-
-def _by_torch(saving: Any, operands: Any, bound: BoundRule, tape: Tape, inputs: Tensor) -> tuple[Results, list[Any]]:
-    """For a backward pass that is itself differentiated, batched or traced: the rule runs again, as it ran then."""
-    create_graph, present = torch.is_grad_enabled(), [tensor for tensor in bound.tensors if tensor is not None]
-    sizes = [tensor.numel() for tensor in present]
-    values = iter(inputs[len(inputs) - sum(sizes) :].split(sizes))
-    with torch.enable_grad():
-        tensors = [
-            t if t is None else next(values).view(t.shape) + (t - t.detach()).nan_to_num(0) for t in bound.tensors
-        ]
-        sets = {name: operands.get(name) for name in _SETS} | {"x": operands["x"].view_as(operands["x"])}
-        moments = run(PLANE_MOMENTS, Channelwise(True, num_segments=saving.options.num_segments), sets)["statistics"]
-        tables = tables_of(
-            BoundRule(bound.rule, tensors, bound.constants)(unstacked(moments.double())), inputs, moments.shape[1:]
-        )
-    results = gradients(saving, operands | tables, saving.computed)
-    leaves = [tensor for tensor in (sets["x"], *tensors) if tensor is not None and tensor.requires_grad]
-    outputs, doutputs = zip(*[(tables[name], results[f"d{name}"]) for name in tape.differentiable], strict=True)
-    dleaves = [*torch.autograd.grad(outputs, leaves, doutputs, create_graph=create_graph, allow_unused=True)]
-    if "x" in saving.computed and (through := dleaves.pop(0)) is not None:
-        results["dx"] = results["dx"] + through
-    return results, dleaves
-
-
-_attach = internals.direct_apply(_RecordedRule)
+    results = run_directly(CPU, RECORDED, *call)
+    return results and results["y"]  # type: ignore[return-value]

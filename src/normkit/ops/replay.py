@@ -37,6 +37,16 @@ def _open_functions() -> list[FunctionCtx]:
     return list(dict.fromkeys(first for first in firsts if isinstance(first, FunctionCtx)))
 
 
+def may_be_replayed() -> bool:
+    """Whether a region may be open, or this call may be a repeat."""
+    return (
+        fallback.why_off("replay") is not None
+        or internals.saved_tensor_hooks() is not None
+        or internals.is_inside_autograd_function()
+        or internals.current_backward_pass() != -1
+    )
+
+
 def record(caller: Hashable, result: Any) -> None:
     """Call this in a repeat too, which may open regions of its own."""
     for region in () if fallback.why_off("replay") else (*internals.open_checkpoints(), *_open_functions()):

@@ -15,7 +15,7 @@ from normkit.reference.pooled import Pooling
 from normkit.spec import checks
 
 Decide = Callable[[Moments], Pooling]
-TABLES = "centre", "scale", "shift"
+NEUTRAL = {"centre": 0.0, "scale": 1.0, "shift": 0.0}  # each table's value that changes nothing
 
 
 @dataclasses.dataclass
@@ -56,8 +56,7 @@ def decision_of(decide: Decide, planes: Moments, tracks: bool) -> tuple[Pooling,
 
 def tables_of(pooling: Pooling, like: Tensor, shape: Sequence[int]) -> dict[str, Tensor | None]:
     """In the dtype of `like`. None for one that changes nothing."""
-    parts = zip(TABLES, pooling, (0, 1, 0), strict=False)
-    return {name: _table(name, value, neutral, like, shape) for name, value, neutral in parts}
+    return {name: _table(name, value, like, shape) for name, value in zip(NEUTRAL, pooling, strict=False)}
 
 
 def through_moments(moments: Tensor, dmoments: Tensor) -> tuple[Tensor, Tensor, Tensor]:
@@ -78,10 +77,10 @@ def _may_change(tensor: Tensor) -> bool:
     return not torch.jit.is_tracing() and torch.is_grad_enabled() and not tensor.requires_grad
 
 
-def _table(name: str, value: Any, neutral: float, like: Tensor, shape: Sequence[int]) -> Tensor | None:
+def _table(name: str, value: Any, like: Tensor, shape: Sequence[int]) -> Tensor | None:
     if not isinstance(value, Tensor):
         checks.number(f"a rule's {name}", value, -torch.inf)
-        return None if value == neutral else like.new_full(shape, value)
+        return None if value == NEUTRAL[name] else like.new_full(shape, value)
     if not is_watched() and value.shape == shape and value.dtype is like.dtype and not _may_change(value):
         return value
     if value.dim() > 2 or (

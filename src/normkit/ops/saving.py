@@ -16,6 +16,7 @@ class Saving(NamedTuple):
     options: Options  # for backward
     kept: tuple[str, ...]  # operands and results
     saved_as: tuple[str, ...]  # the operand of backward that each of those is
+    held: tuple[str, ...]  # operands that stay on the node
     computed: NeedsGrad  # the gradients that a kernel must compute
     sources: tuple[str, ...]  # for each operand in `needs_grad`, the result of backward, or "dy", that is its gradient
     returned: tuple[str, ...]  # the results that have a gradient
@@ -35,7 +36,7 @@ def decide(family: Family, backend: Backend, options: Any, present: tuple[str, .
     kept = {name: name for name in present if family.table[name].kept in rules}
     returned = [row for row in family.results_for(present) if row.has_gradient]
     kept |= {row.name: row.name for row in returned if row.kept != "never"}
-    kept.pop("bias", None)  # see `Fused.forward`
+    held = tuple(name for name in present if family.table[name].kept == "held")
     sources = {name: family.gradients[name].name for name in needs_grad}
 
     if "residual" in present:
@@ -55,7 +56,14 @@ def decide(family: Family, backend: Backend, options: Any, present: tuple[str, .
 
     computed = tuple(name for name, gradient in family.gradients.items() if gradient.name in sources.values())
     copies_bias = "bias" in present and (is_nonlinear or "scale" in needs_grad)
-    names = tuple(kept.values()), tuple(kept), computed, tuple(sources.values()), tuple(row.name for row in returned)
+    names = (
+        tuple(kept.values()),
+        tuple(kept),
+        held,
+        computed,
+        tuple(sources.values()),
+        tuple(row.name for row in returned),
+    )
     return Saving(family, backend, options, *names, tuple(gradient_of(row).name for row in returned[1:]), copies_bias)
 
 

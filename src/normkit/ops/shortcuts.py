@@ -21,7 +21,8 @@ from normkit.backends.cpu import CPU
 from normkit.backends.triton import tuned
 from normkit.ops.engine import Launch, listeners
 from normkit.ops.library import ATTACH
-from normkit.spec.families import CHANNELWISE, ROWWISE
+from normkit.ops.replay import may_be_replayed
+from normkit.spec.families import CHANNELWISE, RECORDED, ROWWISE
 
 Take = Callable[[nn.Module, tuple[Any, ...], dict[str, Any]], Any]
 
@@ -53,6 +54,11 @@ class Guards:
         question = function, name, argument[0] if argument else _NOTHING
         self.operand_questions[question] = function(self.operands[name], *argument)
 
+    def repeat(self, action: Callable[[Tensor], None], tensor: Tensor) -> None:
+        """What the call did before its launch. A later guard may still fail, so doing it twice must do no harm."""
+        name = next(name for name, operand in self.operands.items() if operand is tensor)
+        self.operand_questions[action, name, _NOTHING] = None
+
     def keep_attributes(self, owner: object, *names: str) -> None:
         for name in names:
             self.ask(getattr, owner, name)
@@ -68,6 +74,12 @@ class Guards:
         self.ask_of_operand(Tensor.is_contiguous, "x")
         if not self.operands["x"].is_contiguous():
             self.ask_of_operand(_is_channels_last, "x")
+
+    def keep_shape(self) -> None:
+        """The input's."""
+        self.ask_of_operand(Tensor.dim, "x")
+        for axis in range(self.operands["x"].dim()):
+            self.ask_of_operand(Tensor.size, "x", axis)
 
     def keep_neighbour(self, module: nn.Module) -> None:
         """Another module, whose call the shortcut leaves out."""
@@ -128,7 +140,7 @@ def _tables_of(module: nn.Module) -> list[Any]:
 
 def _is_whole_call(launch: Launch, module: nn.Module, inputs: dict[str, Tensor], outputs: Any) -> bool:
     """Whether the launch got the inputs and the module's own tensors as they are, and its results were returned."""
-    if launch.family not in (ROWWISE, CHANNELWISE) or fallback.why_off("shortcuts"):
+    if launch.family not in (ROWWISE, CHANNELWISE, RECORDED) or fallback.why_off("shortcuts"):
         return False
     tables, x = [vars(module), *_tables_of(module)], inputs["x"]
     if any(type(table) not in (dict, OrderedDict) for table in tables) or internals.count_function_modes():
@@ -140,9 +152,15 @@ def _is_whole_call(launch: Launch, module: nn.Module, inputs: dict[str, Tensor],
         and all(id(tensor) in own for tensor in others)
         and (outputs[0] if "residual" in inputs else outputs) is launch.results["y"]
         and all(tensor.grad_fn is None for tensor in own.values())  # or the shortcut would keep a graph alive
-        and not any(tensor.dim() == 0 and tensor.is_floating_point() for tensor in own.values())  # read as a number
+        and not any(_may_be_read_as_number(tensor, launch, module) for tensor in own.values())
         and (x.is_contiguous() or _is_channels_last(x))
     )
+
+
+def _may_be_read_as_number(tensor: Tensor, launch: Launch, module: nn.Module) -> bool:
+    """As a momentum or a limit may be, which a schedule then changes in place."""
+    known = *launch.operands.values(), module._buffers.get("num_batches_tracked")
+    return tensor.numel() == 1 and all(tensor is not other for other in known)
 
 
 def _guards_of(launch: Launch, module: nn.Module, inputs: dict[str, Tensor], keywords: dict[str, Any]) -> Guards:
@@ -163,7 +181,7 @@ def _guards_of(launch: Launch, module: nn.Module, inputs: dict[str, Tensor], key
         guards.ask_of_operand(type, name)
     for name in guards.operands if torch.is_grad_enabled() else ():
         guards.ask_of_operand(getattr, name, "requires_grad")
-        if launch.family is CHANNELWISE and name in ("weight", "bias"):
+        if launch.family is not ROWWISE and (name == "weight" or launch.family.table[name].kept == "held"):
             guards.ask_of_operand(hasattr, name, "grad_sample")  # see `privacy.py`
     if launch.family is CHANNELWISE:
         guards.ask_of_operand(Tensor.dim, "x")
@@ -171,6 +189,11 @@ def _guards_of(launch: Launch, module: nn.Module, inputs: dict[str, Tensor], key
             guards.ask_of_operand(Tensor.size, "x", 1)
     if "running_mean" in guards.operands:  # a forward pass that backward repeats updates nothing
         guards.ask(internals.current_backward_pass)
+    if launch.family is RECORDED:
+        guards.keep_shape()
+        guards.ask(torch.is_anomaly_enabled)
+        if len({*map(id, guards.operands.values())}) < len(guards.operands):  # the rule reads what the launch updates
+            guards.expect(False, may_be_replayed)
     if launch.backend is not CPU:
         _keep_choice(guards, x)
     return guards
@@ -181,8 +204,8 @@ def _keep_choice(guards: Guards, x: Tensor) -> None:
     guards.keep_kinds()
     guards.ask_of_operand(getattr, "x", "is_cpu")
     guards.ask_of_operand(Tensor.get_device, "x")
-    for axis in range(x.dim()) if tuned.has_any_faster(x.device) else ():
-        guards.ask_of_operand(Tensor.size, "x", axis)
+    if tuned.has_any_faster(x.device):
+        guards.keep_shape()
     guards.ask(tuned.known.get, x.device)
 
 

@@ -1,6 +1,7 @@
 """Batch, Instance and Group Norm, and the two passes around a pooling rule."""
 
 import math
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -8,11 +9,11 @@ from torch import Tensor
 from normkit.reference.fusion import epilogue
 from normkit.reference.moments import Moments, centre, inverse_root, widened
 from normkit.reference.segments import centre_segments
-from normkit.spec.families import CHANNELWISE, PLANE_AFFINE
+from normkit.spec.families import CHANNELWISE, PLANE_AFFINE, RECORDED
 from normkit.spec.layout import per_channel
-from normkit.spec.operands import Operands, Results
-from normkit.spec.options import Channelwise
-from normkit.spec.shapes import input_of
+from normkit.spec.operands import ARGUMENTS, RULE_TABLES, Operands, Results
+from normkit.spec.options import Channelwise, Recorded
+from normkit.spec.shapes import input_of, output_dtype
 
 
 def normalize(options: Channelwise, operands: Operands) -> Results:
@@ -39,12 +40,22 @@ def plane_moments(options: Channelwise, operands: Operands) -> Results:
 def plane_affine(options: Channelwise, operands: Operands) -> Results:
     x = input_of(operands)
     values = unpadded(x, operands.get("mask"))
-    centre, scale, shift = (
-        None if table is None else per_channel(_by_sample(table, operands), x)
-        for table in map(operands.get, ("centre", "scale", "shift"))
-    )
-    centred = values if centre is None else values - centre
-    return {"y": epilogue(PLANE_AFFINE, options, {**operands, "scale": scale, "shift": shift}, centred)}
+    given = {row.name: operands.get(row.name) for row in RULE_TABLES}
+    tables = {name: per_channel(_by_sample(table, operands), x) for name, table in given.items() if table is not None}
+    centred = values - tables["centre"] if "centre" in tables else values
+    return {"y": epilogue(PLANE_AFFINE, options, {**operands, **tables}, centred)}
+
+
+def recorded(options: Recorded, operands: Any) -> Results:
+    """It only ever follows a launch, whose `statistics` hold the values that the rule's tensors had then."""
+    tensors = [operands[row.name] for row in ARGUMENTS if row.name in operands]
+    sizes = [tensor.numel() for tensor in tensors]
+    _, *values = operands["statistics"].split([options.tape.inputs - sum(sizes), *sizes])
+    tensors = [old.view(t.shape) + (t - t.detach()).nan_to_num(0) for t, old in zip(tensors, values, strict=True)]
+    passes = options.of_passes()
+    moments = plane_moments(passes, operands | {"x": operands["x"].double()})["statistics"]
+    passes = passes._replace(out_dtype=output_dtype(RECORDED, options, operands))
+    return plane_affine(passes, operands | options.tape.tables(moments, *tensors))
 
 
 def _by_sample(table: Tensor, operands: Operands) -> Tensor:

@@ -20,6 +20,7 @@ FORMULAS: dict[str, Callable[[Any, Operands], Results]] = {
     families.CHANNELWISE.name: channelwise.normalize,
     families.PLANE_MOMENTS.name: channelwise.plane_moments,
     families.PLANE_AFFINE.name: channelwise.plane_affine,
+    families.RECORDED.name: channelwise.recorded,
     families.LOCAL_RESPONSE.name: across.local_response,
 }
 

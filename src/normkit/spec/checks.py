@@ -135,7 +135,7 @@ def _option(field: Field, value: Any) -> None:
     elif field.kind == "shape":
         for size in value:
             integer(f"each size in {field.name}", size, lowest=0)
-    else:
+    elif field.is_constant:
         allowed = {"flag": (False, True), "dtype": (None, *FLOAT_DTYPES), "choice": field.choices}[field.kind]
         if isinstance(value, Tensor) or value not in allowed:
             raise ArgumentError(f"{field.name} must be one of {', '.join(map(str, allowed))}; got {value!r}")
@@ -169,7 +169,7 @@ def _operand(row: Operand, family: Family, options: Options, operands: Operands,
     label, value = _LABELS.get(row.name, row.name), operands[row.name]
     assert value is not None
     dtypes = (x.dtype, sum_dtype(family, options, operands), *KERNEL_DTYPES) if row.is_parameter else row.dtypes
-    has_any_shape = row.extent is Extent.BROADCAST or x.is_nested or torch.jit.is_tracing()
+    has_any_shape = row.extent in (Extent.BROADCAST, Extent.ANY) or x.is_nested or torch.jit.is_tracing()
     companion(label, value, x, None if has_any_shape else shape_of(row.extent, family, options, x), dtypes)
     if row.is_parameter and not row.has_gradient and value.requires_grad:
         raise ArgumentError(f"{label} is not differentiable, so it must not require grad")

@@ -6,7 +6,7 @@ import torch
 
 from normkit.spec import operands as rows
 from normkit.spec.operands import Extent, Operand, gradient_of
-from normkit.spec.options import Channelwise, LocalResponse, Rowwise, fields_of
+from normkit.spec.options import Channelwise, LocalResponse, Recorded, Rowwise, fields_of
 
 
 class Family:
@@ -36,7 +36,9 @@ class Family:
         self.operator_inputs = tuple(row for row in inputs if not row.is_updated)  # operators are functional
         # Kernels read these as float32 vectors, so float64 is beyond them.
         self.streamed = frozenset(
-            name for name, row in self.table.items() if torch.float16 in row.dtypes and row.extent is not Extent.COUNTER
+            name
+            for name, row in self.table.items()
+            if torch.float16 in row.dtypes and row.extent not in (Extent.COUNTER, Extent.ANY)
         )
         self.modulations = tuple(operand.name for operand in inputs if operand.extent is Extent.BROADCAST)
 
@@ -83,7 +85,7 @@ PLANE_MOMENTS = Family(
 PLANE_AFFINE = Family(
     "plane_affine",
     Channelwise,
-    (rows.X, *rows.RULE_TABLES, rows.SKIP, rows.PRELU, rows.FLOOR, rows.MASK, rows.SEGMENTS, rows.MOMENTS),
+    (rows.X, *rows.RULE_TABLES, rows.SKIP, rows.PRELU, rows.MASK, rows.SEGMENTS, rows.MOMENTS),
     (rows.Y,),
     for_backward=rows.THROUGH_MOMENTS,
 )
@@ -97,3 +99,11 @@ FAMILIES = (ROWWISE, CHANNEL_NORM, CUMULATIVE, CHANNELWISE, PLANE_MOMENTS, PLANE
 
 # Both passes around a rule, as one call. A backend is selected for it, but no kernel has this name.
 RULE = Family("rule", Channelwise, CHANNELWISE.inputs, (rows.Y,))
+
+# The same as one launch. It has no operator, since whatever watches operators must see the rule's own.
+RECORDED = Family(
+    "recorded",
+    Recorded,
+    (rows.X, rows.SKIP, rows.PRELU, rows.MASK, rows.SEGMENTS, *rows.RUNNING, *rows.ARGUMENTS),
+    (rows.Y, rows.TAPE_INPUTS),
+)

@@ -35,6 +35,8 @@ class Extent(enum.IntEnum):
     COUNTER = 6  # ()
     TWO_COUNTERS = 7  # (2,)
     STREAMS = 8  # (3, N)
+    TAPE = 9  # the numbers that a tape is played on, in one row
+    ANY = 10
 
 
 class Operand(NamedTuple):
@@ -45,7 +47,8 @@ class Operand(NamedTuple):
     widens: Literal["h", "y"] | None = None  # the result that a wider dtype widens
     has_gradient: bool = True  # a result that has one is returned to the caller; the others serve backward
     # Whether backward needs it. "with_act": only to recompute what an activation or a gate was applied to.
-    kept: Literal["always", "with_act", "never"] = "always"
+    # "held": outside autograd's saved tensors, so that an optimizer may step it before backward, as with torch's bias.
+    kept: Literal["always", "with_act", "held", "never"] = "always"
     is_updated: bool = False  # in place, so no copy can stand in for it
     # Of a result:
     given_with: str | None = None  # the operand without which there is none
@@ -60,12 +63,11 @@ X = Operand("x", Extent.INPUT, widens="h")
 BRANCH_SCALE = Operand("branch_scale", Extent.BROADCAST, widens="h")
 RESIDUAL = Operand("residual", Extent.INPUT, widens="h", kept="never")  # h is kept in its place
 WEIGHT = Operand("weight", Extent.FEATURES, is_parameter=True)
-BIAS = Operand("bias", Extent.FEATURES, is_parameter=True)
+BIAS = Operand("bias", Extent.FEATURES, is_parameter=True, kept="held")
 SCALE = Operand("scale", Extent.BROADCAST, widens="y")
 SHIFT = Operand("shift", Extent.BROADCAST, widens="y")
 SKIP = Operand("skip", Extent.INPUT, widens="y", kept="with_act")
 PRELU = Operand("prelu", Extent.BROADCAST, is_parameter=True)  # learned negative slopes of a leaky ReLU
-FLOOR = Operand("floor", Extent.BROADCAST, is_parameter=True)  # a rule's result is raised to it
 GATE = Operand("gate", Extent.INPUT, widens="y")
 MASK = _constant("mask", Extent.POSITIONS, (torch.bool,))
 SEGMENTS = _constant("segments", Extent.POSITIONS, (torch.int64,))  # for x of (rows, C): the set of each row
@@ -86,13 +88,19 @@ RUNNING = tuple(
     )
 )
 
-# What a pooling rule decided: y = (x − centre)·scale + shift.
+# What a pooling rule decided: y = max((x − centre)·scale + shift, floor).
 _WIDE = torch.float64, torch.float32
-RULE_TABLES = tuple(Operand(name, Extent.PLANES, _WIDE) for name in ("centre", "scale", "shift"))
+RULE_TABLES = tuple(Operand(name, Extent.PLANES, _WIDE) for name in ("centre", "scale", "shift", "floor"))
 # What it decided from. No kernel reads this: it ties the two passes together in autograd's graph.
 MOMENTS = Operand("moments", Extent.STATISTICS, _WIDE, kept="never")
 # In backward, how x acts through its moments: dx gains (x − centre)·dx_factor + dx_offset.
 THROUGH_MOMENTS = tuple(_constant(name, Extent.PLANES, (torch.float64,)) for name in ("dx_factor", "dx_offset"))
+
+# The tensors that a recorded rule takes. Backward needs only their shapes, since it finds their values in TAPE_INPUTS.
+ARGUMENTS = tuple(
+    Operand(sys.intern(f"argument_{index}"), Extent.ANY, (*FLOAT_DTYPES, torch.int64), kept="held")
+    for index in range(8)
+)
 
 # The count, mean and biased variance of each stream's earlier frames.
 STATE = _constant("state", Extent.STREAMS, _WIDE)
@@ -103,6 +111,7 @@ H = Operand("h", Extent.INPUT, widens="y", given_with="residual", dtype_option="
 Y = Operand("y", Extent.INPUT, kept="never", dtype_option="out_dtype")
 ROW_STATISTICS = _constant("statistics", Extent.STATISTICS, (torch.float32,))
 PLANE_STATISTICS = _constant("statistics", Extent.STATISTICS, (torch.float64,))
+TAPE_INPUTS = PLANE_STATISTICS._replace(extent=Extent.TAPE)  # those, and then the values of the ARGUMENTS
 
 
 def gradient_of(operand: Operand) -> Operand:

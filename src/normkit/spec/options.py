@@ -6,6 +6,7 @@ Numbers and shapes are read at each call. Every other field is a constant, for w
 import functools
 import math
 import typing
+from collections.abc import Callable
 from typing import Annotated, Any, Literal, NamedTuple
 
 import torch
@@ -59,6 +60,35 @@ class Channelwise(NamedTuple):
     num_segments: Annotated[int, Range(0)] = 0  # with the operand `segments`; they take the place of the samples
 
 
+class Tape(NamedTuple):
+    """A pooling rule, recorded for tensors of certain shapes. See `backends/cpu/tape`."""
+
+    inputs: int  # the numbers in the moments and in the rule's tensors
+    forward: bytes
+    backward: bytes
+    tables: Callable[..., dict[str, Any]]  # the same in torch: from the moments and the tensors, to what it decides
+    unused: tuple[int, ...]  # the tensors that require a gradient and get none
+
+
+class Recorded(NamedTuple):
+    """Both passes around a pooling rule, with the rule played from a tape."""
+
+    tape: Tape
+    act: Activation = "identity"
+    negative_slope: Real = DEFAULT_SLOPE
+    momentum: Momentum = 0.0
+    out_dtype: torch.dtype | None = None
+    num_segments: Annotated[int, Range(0)] = 0
+    floored: bool = False  # the tape gives a floor too
+    fixed: bool = False  # `statistics` is an operand: those of an earlier call, which this one repeats
+    per_sample: bool = True
+
+    def of_passes(self) -> Channelwise:
+        return Channelwise(
+            True, self.act, self.negative_slope, out_dtype=self.out_dtype, num_segments=self.num_segments
+        )
+
+
 class LocalResponse(NamedTuple):
     size: Annotated[int, Range(1)]
     alpha: NonNegative
@@ -66,14 +96,14 @@ class LocalResponse(NamedTuple):
     k: NonNegative
 
 
-Options = Rowwise | Channelwise | LocalResponse
+Options = Rowwise | Channelwise | Recorded | LocalResponse
 
 
 class Field(NamedTuple):
     """One field of a tuple of options, as its annotation describes it."""
 
     name: str
-    kind: Literal["real", "integer", "shape", "flag", "dtype", "choice"]
+    kind: Literal["real", "integer", "shape", "flag", "dtype", "choice", "tape"]
     range: Range = Range(0)
     may_be_none: bool = False
     choices: tuple[str, ...] = ()
@@ -90,7 +120,8 @@ def _described(name: str, annotation: Any) -> Field:
         return Field(name, "integer" if number is int else "real", limits, may_be_none=number not in (int, float))
     if typing.get_origin(annotation) is Literal:
         return Field(name, "choice", choices=arguments)
-    return Field(name, "flag" if annotation is bool else "dtype" if torch.dtype in arguments else "shape")
+    kinds: dict[Any, Any] = {bool: "flag", torch.dtype | None: "dtype", tuple[int, ...]: "shape", Tape: "tape"}
+    return Field(name, kinds[annotation])
 
 
 @functools.cache

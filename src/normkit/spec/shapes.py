@@ -26,7 +26,7 @@ def count_sets(options: Any, x: Tensor) -> int:
 
 
 def shape_of(extent: Extent, family: Family, options: Any, x: Tensor) -> tuple[int, ...]:
-    """For any extent but `BROADCAST`."""
+    """For any extent but `BROADCAST` and `ANY`."""
     if extent is Extent.INPUT:
         return tuple(x.shape)
     if extent is Extent.FEATURES:
@@ -37,6 +37,8 @@ def shape_of(extent: Extent, family: Family, options: Any, x: Tensor) -> tuple[i
         return () if extent is Extent.COUNTER else (2,)
     if extent is Extent.STREAMS:
         return 3, x.shape[0]
+    if extent is Extent.TAPE:
+        return (options.tape.inputs,)
     if family.options_type is Rowwise:
         # Normalized = (x − centre)·inverse_spread + correction. The last two are there only if the mean is subtracted.
         others = x.shape[: -len(options.normalized_shape)] if family.by_rows else (x.shape[0], *x.shape[2:])

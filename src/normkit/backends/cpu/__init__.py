@@ -11,17 +11,20 @@ Only compiling imports Numba. A process that finds its kernels in the cache does
 """
 
 from normkit.backends.backend import KernelBackend
+from normkit.spec.operands import ARGUMENTS
 
 CPU = KernelBackend(
     "cpu",
     "normkit.backends.cpu.call.builtin",
-    families="rowwise channel_norm cumulative channelwise plane_moments plane_affine rule update local_response",
-    operands="""
+    families="""
+        rowwise channel_norm cumulative channelwise plane_moments plane_affine rule recorded update local_response
+    """,
+    operands=f"""
         x branch_scale residual weight bias scale shift skip prelu gate mask segments mean variance centre moments state
-        floor running_mean running_var num_batches_tracked skipped_updates
+        floor running_mean running_var num_batches_tracked skipped_updates {" ".join(row.name for row in ARGUMENTS)}
     """,
     options="""
         normalized_shape eps divisor groups unit_offset out_dtype act negative_slope gate_act gate_first sum_dtype
-        round_to per_sample fixed momentum x_is_output num_segments size alpha beta k
+        round_to per_sample fixed momentum x_is_output num_segments size alpha beta k tape floored
     """,
 )

@@ -9,7 +9,8 @@ from normkit.backends.cpu.call.records import CODES, OPERANDS
 from normkit.backends.cpu.call.variants import Alias, Kernel, Variant
 from normkit.spec import families
 from normkit.spec.families import Family
-from normkit.spec.options import Options
+from normkit.spec.operands import RULE_TABLES, THROUGH_MOMENTS
+from normkit.spec.options import Options, Recorded
 
 Dtypes = Mapping[str, torch.dtype]
 
@@ -27,6 +28,7 @@ class Plan(NamedTuple):
     steps: Sequence[Step] = ()
     last_step: Kernel | None = None  # runs once, when all tiles are done
     least_values: int = 0  # for each channel's statistics; a call with fewer is refused
+    passes: Sequence["Plan | None"] = ()  # which the driver runs around its own work
 
 
 def _scratch(is_used: bool) -> torch.dtype | None:
@@ -132,8 +134,28 @@ def _channelwise_backward(family: Family, options: Any, dtypes: Dtypes, steps: _
     return steps.plan("pooling.add_up_parameters" if has_parameters else None)
 
 
+def _recorded(options: Recorded, dtypes: Dtypes, is_backward: bool, route: bool) -> Plan:
+    """Its passes are the very kernels that run around a rule in torch's operators."""
+
+    def plan(family: Family, *left_out: str, added: Sequence[str] = ()) -> Plan:
+        given = {name: dtype for name, dtype in dtypes.items() if name in family.table and name not in left_out}
+        return plan_for(family, options.of_passes(), given | dict.fromkeys(added, torch.float64), is_backward, route)
+
+    driver = Kernel("tape.driver.run", {})
+    tables = [row.name for row in RULE_TABLES if options.floored or row.name != "floor"]
+    if is_backward:
+        sums = plan(families.PLANE_AFFINE, "dx", added=[*tables, *[f"d{name}" for name in tables]])
+        dx = plan(families.PLANE_AFFINE, "dskip", "dprelu", added=[*tables, *[row.name for row in THROUGH_MOMENTS]])
+        return Plan(driver, passes=[None, sums, dx if "dx" in dtypes else None])
+    passes = [None if options.fixed else plan(families.PLANE_MOMENTS), plan(families.PLANE_AFFINE, added=tables), None]
+    update = Kernel("channelwise.running.after_norm", _variant(families.CHANNELWISE, options.of_passes(), dtypes))
+    return Plan(driver, last_step=update if "running_mean" in dtypes else None, passes=passes)
+
+
 def plan_for(family: Family, options: Options, dtypes: Dtypes, is_backward: bool, route: bool) -> Plan:
     """`route` is the result of `route_of` in `call/entry.py`."""
+    if isinstance(options, Recorded):
+        return _recorded(options, dtypes, is_backward, route)
     variant = _variant(family, options, dtypes)
     if family is families.ROWWISE:
         return _rowwise(options, variant, is_backward, has_few_rows=route)

@@ -17,7 +17,8 @@ from normkit.backends.cpu.tuning import ELEMENTS_PER_WORKER
 Arguments = Any  # for annotations in kernels
 
 FLOATS, DOUBLES = types.CPointer(types.float32), types.CPointer(types.float64)
-PLAN = RecordType(in_order(dict.fromkeys(records.PLAN, WORD) | {"steps": WORDS}))
+PLAN = RecordType(in_order(dict.fromkeys(records.PLAN, WORD) | {"steps": WORDS, "passes": WORDS}))
+plan_at = at_address(PLAN)
 
 _WIDEST_VECTOR = 32
 _CACHE_LINE = 64

@@ -27,7 +27,7 @@ from normkit.spec.options import Field, Options, Rowwise
 from normkit.spec.shapes import NeedsGrad
 
 _FASTCALL = 0x80
-_KINDS = {"real": records.REAL, "integer": records.INTEGER, "shape": records.SHAPE}
+_KINDS = {"real": records.REAL, "integer": records.INTEGER, "shape": records.SHAPE, "tape": records.TAPE}
 _LARGEST = {"real": sys.float_info.max, "integer": 2.0**53}
 
 _forever: list[object] = []  # whatever compiled code has the address of
@@ -99,6 +99,7 @@ def _packed(family: Family, plan: Plan, results: dict[Operand, torch.dtype]) -> 
         "sweeping_steps": sum(step.sweeps << index for index, step in enumerate(plan.steps)),
         "last_step": steps[-1] if last else 0,
         "least_values": plan.least_values,
+        "passes": _words([0 if each is None else _packed(family, each, {}) for each in plan.passes]),
     }
     return _records(records.PLAN, [fields])
 

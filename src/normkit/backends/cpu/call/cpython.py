@@ -39,6 +39,7 @@ set_dict_item = external("PyDict_SetItem", types.int32, WORD, WORD, WORD)
 
 # These words of an object are read in place, as CPython's own macros do.
 _TYPE, _SIZE, _ITEMS = object.__basicsize__ // 8 - 1, object.__basicsize__ // 8, tuple.__basicsize__ // 8
+_BYTES = bytes.__basicsize__ - 1
 _words_of = at_address(WORDS)
 
 
@@ -61,6 +62,12 @@ def tuple_item(values: Object, index: int) -> Object:
 def items_of(values: Object) -> int:
     """The address of a tuple's first item."""
     return values + 8 * _ITEMS
+
+
+@helper
+def contents_of(data: Object) -> int:
+    """The address of the first of some `bytes`."""
+    return data + _BYTES
 
 
 @routine

@@ -11,10 +11,20 @@ import math
 from numba import types
 
 from normkit.backends.cpu.call import cpython, geometry, records
-from normkit.backends.cpu.call.arguments import PLAN, Arguments, count_workers, doubles_at, record_type, words_at
+from normkit.backends.cpu.call.arguments import Arguments, count_workers, doubles_at, plan_at, record_type, words_at
 from normkit.backends.cpu.call.cpython import Object, Words
-from normkit.backends.cpu.call.geometry import BROADCAST, INPUT, axes_on_stack
-from normkit.backends.cpu.call.records import CONSTANT, DONE, IS_UPDATED, OUT_OF_MEMORY, RAISED, REAL, REFUSED, SHAPE
+from normkit.backends.cpu.call.geometry import ANY, BROADCAST, INPUT, axes_on_stack
+from normkit.backends.cpu.call.records import (
+    CONSTANT,
+    DONE,
+    IS_UPDATED,
+    OUT_OF_MEMORY,
+    RAISED,
+    REAL,
+    REFUSED,
+    SHAPE,
+    TAPE,
+)
 from normkit.backends.cpu.call.tensors import (
     Slot,
     dtype_of,
@@ -48,7 +58,6 @@ _LIMITS = {"lowest": types.float64, "highest": types.float64}
 _context_at = at_address(RecordType(in_order(dict.fromkeys(records.CONTEXT, WORD))))
 _option_at = at_address(RecordType(in_order(dict.fromkeys(records.OPTION, WORD) | _LIMITS)))
 _result_at = at_address(RecordType(in_order(dict.fromkeys(records.RESULT, WORD))))
-_plan_at = at_address(PLAN)
 _OPTION_BYTES, _RESULT_BYTES = 8 * len(records.OPTION), 8 * len(records.RESULT)
 
 _new_call = on_stack(record_type({}, {}), records.CALL_WORDS, zeroed=True)
@@ -68,6 +77,8 @@ def read_options(call: Arguments, context: Record, options: Object, key: Words) 
             if key[length] < 0:
                 return -1
             length += 1
+        elif option.kind == TAPE:
+            words_at(target)[0] = value
         elif option.kind == SHAPE:
             words_at(target)[0] = value
             for axis in range(cpython.tuple_size(value)):
@@ -144,7 +155,7 @@ def find_plan(context: Record, key: Words, length: int, arguments: Words) -> Obj
 def add_result(call: Arguments, context: Record, result: Record, results: Object) -> bool:
     slot, owner, extent = slot_of(call, result.role), slot_of(call, result.owner), extent_of(result.role)
     shape, strides = axes_on_stack(), axes_on_stack()
-    if extent == BROADCAST:
+    if extent == BROADCAST or extent == ANY:  # noqa: SIM109 (Numba would compile a loop)
         shape, rank = owner.shape, rank_of(owner)
     else:
         rank = geometry.expected_shape(call, context, extent, shape)
@@ -199,7 +210,7 @@ def serve(context: Record, arguments: Words, results: Object) -> int:
     if found == 0 or found == context.none:
         return REFUSED if found else RAISED
 
-    plan = call.plan = _plan_at(cpython.as_int(found))
+    plan = call.plan = plan_at(cpython.as_int(found))
     for index in range(plan.result_count):
         result = _result_at(plan.results + index * _RESULT_BYTES)
         roles[count + index] = result.role

@@ -9,7 +9,7 @@ from normkit.backends.cpu.simd.functions import helper, routine
 from normkit.backends.cpu.simd.record import WORDS, Record, address_of, on_stack
 from normkit.spec.operands import Extent
 
-INPUT, BROADCAST, FEATURES, POSITIONS, PLANES, STATISTICS, COUNTER, TWO_COUNTERS, STREAMS = map(int, Extent)
+INPUT, BROADCAST, FEATURES, POSITIONS, PLANES, STATISTICS, COUNTER, TWO_COUNTERS, STREAMS, TAPE, ANY = map(int, Extent)
 
 MOST_DIMENSIONS = 64  # torch's own limit
 axes_on_stack = on_stack(WORDS, MOST_DIMENSIONS)
@@ -54,7 +54,7 @@ def measure_input(call: Arguments, context: Record, x: Slot) -> bool:
 
 @routine
 def expected_shape(call: Arguments, context: Record, extent: int, shape: Words) -> int:
-    """Fills in the shape of any extent but BROADCAST, and gives its rank."""
+    """Fills in the shape of any extent but BROADCAST and ANY, and gives its rank."""
     if extent == STATISTICS:
         if context.has_row_statistics:
             shape[0], shape[1], shape[2] = 3 if call.divisor == _STD else 1, call.groups, call.rows
@@ -64,6 +64,9 @@ def expected_shape(call: Arguments, context: Record, extent: int, shape: Words) 
     if extent == PLANES or extent == STREAMS:  # noqa: SIM109 (Numba would compile a loop)
         shape[0], shape[1] = (call.sets, call.features) if extent == PLANES else (3, call.samples)
         return 2
+    if extent == TAPE:
+        shape[0] = cpython.as_int(cpython.tuple_item(call.tape, 0))
+        return 1
     shape[0], rank = 2, int(extent == TWO_COUNTERS)
     for axis in range(call.rank):
         if extent == INPUT or extent == (FEATURES if call.first_feature <= axis < call.end_feature else POSITIONS):
@@ -107,6 +110,11 @@ def is_fusable_broadcast(call: Arguments, context: Record, slot: Slot) -> bool:
 def has_its_shape(call: Arguments, context: Record, slot: Slot) -> bool:
     if extent_of(slot.role) == BROADCAST:
         return is_fusable_broadcast(call, context, slot)
+    if extent_of(slot.role) == ANY:
+        slot.span = 1
+        for axis in range(rank_of(slot)):
+            slot.span *= slot.shape[axis]
+        return True
     shape = axes_on_stack()
     matches = expected_shape(call, context, extent_of(slot.role), shape) == rank_of(slot)
     for axis in range(rank_of(slot)):

@@ -4,7 +4,7 @@ import sys
 import typing
 
 from normkit.spec.activations import ACTIVATIONS
-from normkit.spec.families import FAMILIES
+from normkit.spec.families import FAMILIES, RECORDED
 from normkit.spec.operands import FLOAT_DTYPES, Operand
 from normkit.spec.options import Divisor
 
@@ -16,7 +16,7 @@ CODES = {
     value: code
     for code, value in enumerate((False, True, None, *ACTIVATIONS, *typing.get_args(Divisor), *FLOAT_DTYPES))
 }
-REAL, INTEGER, SHAPE, CONSTANT = range(4)  # the kinds of option
+REAL, INTEGER, SHAPE, TAPE, CONSTANT = range(5)  # the kinds of option
 
 # The axes outside a row that the rowwise kernels can step along: one, and another for each operand that broadcasts.
 AXES = 1 + max(len(family.modulations) for family in FAMILIES)
@@ -26,12 +26,14 @@ SLOT = (
     *("data", "device", "format", "shape", "strides", "byte_offset"),
     *("object", "name", "role"),
     *(f"step_{axis}" for axis in range(AXES)),  # in elements, from one row or sample to the next
-    "span",  # the consecutive rows that share its values
+    "span",  # the consecutive rows that share its values; for a rule's tensor, its elements
     "sums",  # where in a worker's scratch the gradient's sums lie
 )
-OPERANDS = tuple(dict.fromkeys(sys.intern(name) for family in FAMILIES for name in family.table))
+_FAMILIES = *FAMILIES, RECORDED
+OPERANDS = tuple(dict.fromkeys(sys.intern(name) for family in _FAMILIES for name in family.table))
+assert len(OPERANDS) <= 64  # each has a bit in one word
 
-_OPTIONS = {field.name: field.kind for family in FAMILIES for field in family.fields}
+_OPTIONS = {field.name: field.kind for family in _FAMILIES for field in family.fields}
 REAL_OPTIONS = tuple(name for name, kind in _OPTIONS.items() if kind == "real")
 
 # A call: a slot for each operand, then these, then whatever a family's kernels add.
@@ -65,8 +67,11 @@ SHORTCUT = (
     *("launcher", "options", "operands", "needs_grad", "saving", "finish"),
 )
 
-# What serves one kind of call. `steps` are the addresses of further kernels, which the driver calls.
-PLAN = "driver", "results", "result_count", "steps", "step_count", "sweeping_steps", "last_step", "least_values"
+# What serves one kind of call. `steps` are the addresses of further kernels, and `passes` those of further plans.
+PLAN = (
+    *("driver", "results", "result_count"),
+    *("steps", "step_count", "sweeping_steps", "last_step", "least_values", "passes"),
+)
 RESULT = "name", "role", "dtype", "owner"  # the owner is the operand whose gradient it is
 
 # A role is an operand's row of the table in one word: its slot, then its extent, then these flags.

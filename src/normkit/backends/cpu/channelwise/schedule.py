@@ -215,6 +215,7 @@ def run(args: Arguments) -> int:
         free(memory)
         return REFUSED
 
+    args.end_unit = 0
     while args.end_unit < units:
         args.first_unit, args.end_unit, args.end_step = args.end_unit, min(units, args.end_unit + args.wave), 0
         while args.end_step < plan.step_count:

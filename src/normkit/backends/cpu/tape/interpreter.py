@@ -1,13 +1,9 @@
 """Running the instructions of `program.py`."""
 
-from normkit.backends.cpu.call.arguments import DOUBLES
-from normkit.backends.cpu.simd.functions import helper
+from normkit.backends.cpu.simd.functions import helper, routine
 from normkit.backends.cpu.simd.memory import Pointer, advance, load, store, valid_lanes
-from normkit.backends.cpu.simd.record import WORD, WORDS
 from normkit.backends.cpu.simd.vector import LANES, Vector, square_root, total, where, wide
 from normkit.backends.cpu.tape.program import AXES, INSTRUCTION_WORDS, VIEW_WORDS, Operation
-
-ARGUMENTS = WORDS, WORD, DOUBLES
 
 MULTIPLY_ADD, DIVIDE, ROOT, EXPONENTIAL, LESS, AT_MOST, WHERE, ADD_TO = map(int, Operation)
 _BEYOND_RANGE, _HALVINGS, _TERMS = 768.0, 10, 18
@@ -67,8 +63,9 @@ def run_row(operation: int, length: int, result: Row, a: Row, b: Row, c: Row) ->
         store(target, index, lanes, values)
 
 
-def run(instructions: Pointer, count: int, arena: Pointer) -> None:
-    for number in range(count):
+@routine
+def interpret(instructions: Pointer, first: int, end: int, arena: Pointer) -> None:
+    for number in range(first, end):
         own = advance(instructions, number * INSTRUCTION_WORDS)
         for i in range(own[1]):
             for j in range(own[2]):

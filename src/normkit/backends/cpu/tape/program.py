@@ -1,16 +1,21 @@
 """A list of instructions on strided views of one arena of float64 numbers."""
 
-import ctypes
+import bisect
 import enum
-import functools
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+import struct
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
-import torch
-from torch import Tensor
+from normkit.spec.operands import ARGUMENTS, RULE_TABLES, THROUGH_MOMENTS
 
-from normkit.backends.cpu.call import loader
-from normkit.backends.cpu.call.variants import Kernel
+# What a program is for, and then where in the arena each of its results starts.
+_TABLES = [row.name for row in (*RULE_TABLES, *THROUGH_MOMENTS)]
+HEADER = (
+    *("sets", "features", "inputs", *(f"{row.name}_size" for row in ARGUMENTS)),
+    *("updates", "tracked_sets"),  # `tracked` is (updates, 3, tracked_sets, features)
+    *("arena", "constants", "turn", "end"),
+    *("tracked", *_TABLES, *(f"{name}_step" for name in _TABLES), *(f"d{row.name}" for row in ARGUMENTS)),
+)
 
 AXES = 4  # that an instruction loops over. Along the last, each operand's step is 0 or 1
 VIEW_WORDS = 1 + AXES  # an offset, and the steps
@@ -63,12 +68,12 @@ def _loops(views: Sequence[View], leader: View) -> list[tuple[int, tuple[int, ..
     return [(1, (0,) * len(views))] * (AXES - len(loops)) + loops
 
 
-def _needed(instructions: Sequence[Instruction], results: Sequence[View]) -> list[Instruction]:
+def _needed(instructions: Sequence[Instruction], results: Sequence[View]) -> list[int]:
     live, kept = {view.buffer for view in results}, []
-    for instruction in reversed(instructions):
+    for step, instruction in reversed([*enumerate(instructions)]):
         if instruction.views[0].buffer in live:
             live.update(view.buffer for view in instruction.views)
-            kept.append(instruction)
+            kept.append(step)
     return kept[::-1]
 
 
@@ -96,43 +101,31 @@ def _placed(
     return starts, end
 
 
-@functools.cache
-def _interpreter() -> Any:
-    (address,) = loader.addresses([Kernel("tape.interpreter.run", {})])
-    return ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_void_p, ctypes.c_int64, ctypes.c_void_p)(address)
+def assembled(
+    instructions: Sequence[Instruction],
+    turn: int,
+    sizes: dict[int, int],
+    constants: Sequence[float],
+    given: Sequence[int],
+    results: Mapping[str, View],
+    facts: Mapping[str, int],
+) -> bytes:
+    """The HEADER, the constants and the instructions. Those before `turn` give the tables, and the rest the derivative.
 
-
-class Program:
-    """The first of the `given` buffers holds the constants. Each call fills the others from its tensors."""
-
-    def __init__(
-        self,
-        instructions: Sequence[Instruction],
-        sizes: dict[int, int],
-        constants: Sequence[float],
-        given: Sequence[int],
-        results: Sequence[View | None],
-    ) -> None:
-        present = [view for view in results if view is not None]
-        instructions = _needed(instructions, present)
-        starts, self._size = _placed(instructions, sizes, given, present)
-        words: list[int] = []
-        for operation, views in instructions:
-            views = *views, *views[-1:] * (4 - len(views))
-            counts, steps = zip(*_loops(views, views[operation is Operation.ADD_TO]), strict=True)
-            words += operation, *counts
-            for view, own in zip(views, zip(*steps, strict=True), strict=True):
-                words += starts[view.buffer] + view.offset, *own
-        self._words, self._count = (ctypes.c_int64 * len(words))(*words), len(instructions)
-        self._constants = torch.tensor(constants, dtype=torch.float64, device="cpu")
-        self._given = sum(sizes[buffer] for buffer in given)
-        self._results = [view and (view.shape, view.strides, starts[view.buffer] + view.offset) for view in results]
-        self._run = _interpreter()
-
-    def __call__(self, *flat: Tensor) -> list[Any]:
-        """The tensors have one axis and no gradient. The kernel touches only the arena, which the results view."""
-        arena = self._constants.new_empty(self._size)
-        if torch.cat((self._constants, *flat), out=arena[: self._given]).numel() != self._given:
-            raise ValueError("these are not the tensors that the rule was recorded for")
-        self._run(self._words, self._count, arena.data_ptr())
-        return [layout and arena.as_strided(*layout) for layout in self._results]
+    The `given` buffers lie at the start of the arena, in that order. The first holds the constants.
+    """
+    steps = _needed(instructions, [*results.values()])
+    needed = [instructions[step] for step in steps]
+    starts, size = _placed(needed, sizes, given, [*results.values()])
+    header = {"arena": size, "constants": len(constants), "turn": bisect.bisect_left(steps, turn), "end": len(steps)}
+    for name, view in results.items():
+        header |= {name: starts[view.buffer] + view.offset, f"{name}_step": view.strides[0] if view.strides else 0}
+    words: list[int] = []
+    for operation, views in needed:
+        views = *views, *views[-1:] * (4 - len(views))
+        counts, strides = zip(*_loops(views, views[operation is Operation.ADD_TO]), strict=True)
+        words += operation, *counts
+        for view, own in zip(views, zip(*strides, strict=True), strict=True):
+            words += starts[view.buffer] + view.offset, *own
+    fields = [(header | dict(facts)).get(name, 0) for name in HEADER]
+    return struct.pack(f"{len(fields)}q{len(constants)}d{len(words)}q", *fields, *constants, *words)

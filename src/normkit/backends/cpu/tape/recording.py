@@ -1,14 +1,14 @@
 """Turning the operators that torch dispatches into instructions. Views need none, and autograd gives the derivative."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from normkit import internals
-from normkit.backends.cpu.tape.program import Instruction, Operation, Program, Unsupported, View
+from normkit.backends.cpu.tape.program import Instruction, Operation, Unsupported, View, assembled
 
 _CONSTANTS = 0  # the number of their buffer
 _EXACT = torch.bool, torch.int64, torch.float64  # as float64 numbers, these behave as they do in torch
@@ -118,7 +118,10 @@ _COMPOSED: dict[str, Callable[..., Tensor]] = {
 
 
 class Recording:
-    """A dispatch mode. It follows tensors by their storage, and so keeps them all alive."""
+    """A dispatch mode. It follows tensors by their storage, and so keeps them all alive.
+
+    Each input is contiguous, and has memory of its own.
+    """
 
     def __init__(self, inputs: Sequence[Tensor]) -> None:
         self._instructions: list[Instruction] = []
@@ -126,17 +129,20 @@ class Recording:
         self._sizes: dict[int, int] = {}
         self._constants: list[float] = []
         self._given = [_CONSTANTS]
-        self.add_inputs(inputs)
+        self._given += map(self._new_buffer, inputs)
+        self._turn: int | None = None
 
     def add_inputs(self, tensors: Sequence[Tensor]) -> None:
-        """Each is contiguous, and has memory of its own."""
+        """Those of the derivative. A program pauses here, until they have been filled in."""
         self._given += map(self._new_buffer, tensors)
+        self._turn = len(self._instructions)
 
-    def program(self, results: Sequence[Tensor | None]) -> Program:
-        """From all the inputs so far."""
-        views = [None if tensor is None else self._view(tensor, tensor.shape) for tensor in results]
+    def program(self, results: Mapping[str, Tensor], facts: Mapping[str, int]) -> bytes:
+        """From all the inputs so far. The names are those of `HEADER`."""
+        views = {name: self._view(tensor, tensor.shape) for name, tensor in results.items()}
         sizes = self._sizes | {_CONSTANTS: len(self._constants)}
-        return Program(self._instructions, sizes, self._constants, self._given, views)
+        turn = len(self._instructions) if self._turn is None else self._turn
+        return assembled(self._instructions, turn, sizes, self._constants, self._given, views, facts)
 
     def _new_buffer(self, tensor: Tensor) -> int:
         if tensor.dtype not in _EXACT or not tensor.is_cpu or tensor.numel() == 0:

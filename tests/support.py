@@ -105,3 +105,13 @@ def run_python(code, timeout=600, **options):
     done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, timeout=timeout, **options)
     assert done.returncode == 0, done.stdout + done.stderr
     return done.stdout
+
+
+def enters_engine(call):
+    names = set()
+    sys.setprofile(lambda frame, *_: names.add(frame.f_code.co_name))
+    try:
+        call()
+    finally:
+        sys.setprofile(None)
+    return "run_directly" in names

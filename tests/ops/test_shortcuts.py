@@ -3,7 +3,6 @@
 import copy
 import gc
 import io
-import sys
 import weakref
 
 import pytest
@@ -18,6 +17,7 @@ from torch.utils.flop_counter import FlopCounterMode
 import normkit
 from normkit.ops import autocast
 from normkit.ops.shortcuts import Shortcut
+from tests.support import enters_engine
 
 SHAPE = 2, 6, 5, 6
 
@@ -80,16 +80,6 @@ def pair(request):
 
 def norm_in(model):
     return model[0] if isinstance(model, nn.Sequential) else model
-
-
-def enters_engine(call):
-    names = set()
-    sys.setprofile(lambda frame, *_: names.add(frame.f_code.co_name))
-    try:
-        call()
-    finally:
-        sys.setprofile(None)
-    return "run_directly" in names
 
 
 def assert_alike(ours, theirs, x):

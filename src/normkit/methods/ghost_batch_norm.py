@@ -10,8 +10,8 @@ from torch.types import Device
 from normkit import extend
 from normkit.extend import Act, Modulation, Moments, Pooling
 
-# From planes of this size, one rule for all runs is faster on the CPU than a Batch Norm for each, and their joining.
-_LEAST_POSITIONS = 64
+# On the CPU one rule for all runs is faster than a Batch Norm for each, unless a run has many small planes.
+_LARGE_PLANE, _FEW_PLANES = 64, 4096
 
 
 @extend.pooling_rule
@@ -72,12 +72,9 @@ class GhostBatchNorm(extend.TrackingLayer):
         extend.check_channels(input, self.num_features)
         if (not self.training and self.running_mean is not None) or len(input) <= self.ghost_size:
             return batch_norm(input, act, skip, mask, **modulation)
-        if (
-            input.is_cpu
-            and len(input) % self.ghost_size == 0
-            and math.prod(input.shape[2:]) >= _LEAST_POSITIONS
-            and modulation.get("segments") is None
-        ):
+        positions, planes = math.prod(input.shape[2:]), self.ghost_size * self.num_features
+        is_rule_faster = input.is_cpu and (positions >= _LARGE_PLANE or (positions > 1 and planes <= _FEW_PLANES))
+        if is_rule_faster and len(input) % self.ghost_size == 0 and modulation.get("segments") is None:
             extend.check_number("eps", self.eps)
             arguments = by_runs, input, (self.weight, self.bias), (self.ghost_size, self.eps)
             return extend.run_rule(*arguments, act, skip, mask, self.running(), in_turn=True, **modulation)

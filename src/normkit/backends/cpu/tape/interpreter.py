@@ -3,9 +3,10 @@
 from normkit.backends.cpu.simd.functions import helper, routine
 from normkit.backends.cpu.simd.memory import Pointer, advance, load, store, valid_lanes
 from normkit.backends.cpu.simd.vector import LANES, Vector, square_root, total, where, wide
-from normkit.backends.cpu.tape.program import AXES, INSTRUCTION_WORDS, VIEW_WORDS, Operation
+from normkit.backends.cpu.tape.instructions import Operation
+from normkit.backends.cpu.tape.program import AXES, INSTRUCTION_WORDS, VIEW_WORDS
 
-MULTIPLY_ADD, DIVIDE, ROOT, EXPONENTIAL, LESS, AT_MOST, WHERE, ADD_TO = map(int, Operation)
+MULTIPLY_ADD, DIVIDE, ROOT, EXPONENTIAL, LESS, AT_MOST, EQUAL, WHERE, ADD_TO = map(int, Operation)
 _BEYOND_RANGE, _HALVINGS, _TERMS = 768.0, 10, 18
 
 Row = tuple[Pointer, int]  # its start, and its step
@@ -37,34 +38,38 @@ def values_at(row: Row, index: int, lanes: int) -> Vector:
 
 @helper
 def run_row(operation: int, length: int, result: Row, a: Row, b: Row, c: Row) -> None:
-    target, step = result
+    (target, step), added = result, wide(0.0)
     for index in range(0, length, LANES):
         lanes = length - index
-        values = values_at(a, index, lanes)
+        values, others = values_at(a, index, lanes), values_at(b, index, lanes)
         if operation == MULTIPLY_ADD:
-            values = values * values_at(b, index, lanes) + values_at(c, index, lanes)
+            values = values * others + values_at(c, index, lanes)
         elif operation == ADD_TO:
             if step == 0:
-                target[0] += total(where(valid_lanes(None, 0, lanes), values, 0.0))
+                added += where(valid_lanes(None, 0, lanes), values * others, 0.0)
                 continue
-            values += load(target, index, lanes)
+            values = values * others + load(target, index, lanes)
         elif operation == WHERE:
-            values = where(values > 0.0, values_at(b, index, lanes), values_at(c, index, lanes))
+            values = where(values > 0.0, others, values_at(c, index, lanes))
         elif operation == DIVIDE:
-            values /= values_at(b, index, lanes)
+            values /= others
         elif operation == ROOT:
             values = square_root(values)
         elif operation == EXPONENTIAL:
             values = exponential(values)
         elif operation == LESS:
-            values = where(values < values_at(b, index, lanes), wide(1.0), 0.0)
+            values = where(values < others, wide(1.0), 0.0)
         else:
-            values = where(values <= values_at(b, index, lanes), wide(1.0), 0.0)
+            is_at_least = where(values >= others, wide(1.0), 0.0) if operation == EQUAL else wide(1.0)
+            values = where(values <= others, is_at_least, 0.0)
         store(target, index, lanes, values)
+    if operation == ADD_TO and step == 0:
+        target[0] += total(added)
 
 
 @routine
 def interpret(instructions: Pointer, first: int, end: int, arena: Pointer) -> None:
+    """On one thread. Sharing each instruction was slower, since the tables then go back and forth between cores."""
     for number in range(first, end):
         own = advance(instructions, number * INSTRUCTION_WORDS)
         for i in range(own[1]):

@@ -1,11 +1,10 @@
-"""A list of instructions on strided views of one arena of float64 numbers."""
+"""Laying out a tape's buffers in one arena, and its instructions as the words that the interpreter reads."""
 
-import bisect
-import enum
 import struct
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
 
+from normkit.backends.cpu.tape.instructions import CONSTANTS, Instruction, Operation, Unsupported, View
+from normkit.backends.cpu.tape.optimizing import needed, with_products_merged
 from normkit.spec.operands import ARGUMENTS, RULE_TABLES, THROUGH_MOMENTS
 
 # What a program is for, and then where in the arena each of its results starts.
@@ -21,35 +20,6 @@ AXES = 4  # that an instruction loops over. Along the last, each operand's step 
 VIEW_WORDS = 1 + AXES  # an offset, and the steps
 INSTRUCTION_WORDS = 1 + AXES + 4 * VIEW_WORDS  # the operation, the sizes, the result and three operands
 _LINE = 8  # numbers in a cache line
-
-
-class Operation(enum.IntEnum):
-    """Of the operands a, b and c. Truth is 1, and falsehood 0."""
-
-    MULTIPLY_ADD = 0  # a·b + c
-    DIVIDE = 1
-    ROOT = 2
-    EXPONENTIAL = 3
-    LESS = 4
-    AT_MOST = 5
-    WHERE = 6  # b if a, or else c
-    ADD_TO = 7  # result += a, which sums over the axes along which the result has a step of 0
-
-
-class Unsupported(Exception):
-    """The rule then runs in torch's operators."""
-
-
-class View(NamedTuple):
-    buffer: int
-    offset: int
-    shape: tuple[int, ...]
-    strides: tuple[int, ...]
-
-
-class Instruction(NamedTuple):
-    operation: Operation
-    views: tuple[View, ...]  # the result, and the operands. All have one shape
 
 
 def _loops(views: Sequence[View], leader: View) -> list[tuple[int, tuple[int, ...]]]:
@@ -68,15 +38,6 @@ def _loops(views: Sequence[View], leader: View) -> list[tuple[int, tuple[int, ..
     return [(1, (0,) * len(views))] * (AXES - len(loops)) + loops
 
 
-def _needed(instructions: Sequence[Instruction], results: Sequence[View]) -> list[int]:
-    live, kept = {view.buffer for view in results}, []
-    for step, instruction in reversed([*enumerate(instructions)]):
-        if instruction.views[0].buffer in live:
-            live.update(view.buffer for view in instruction.views)
-            kept.append(step)
-    return kept[::-1]
-
-
 def _placed(
     instructions: Sequence[Instruction], sizes: dict[int, int], given: Sequence[int], results: Sequence[View]
 ) -> tuple[dict[int, int], int]:
@@ -85,47 +46,63 @@ def _placed(
     for buffer in given:
         starts[buffer], end = end, end + sizes[buffer]
     last_use = {view.buffer: step for step, instruction in enumerate(instructions) for view in instruction.views}
-    last_use |= {view.buffer: len(instructions) for view in results}
+    last_use |= {view.buffer: len(instructions) for view in results} | {CONSTANTS: len(instructions)}
     for step, instruction in enumerate(instructions):
-        if (written := instruction.views[0].buffer) not in starts:
-            if free.get(sizes[written]):
-                starts[written] = free[sizes[written]].pop()
+        result, *operands = instruction.views
+        if any(view.buffer not in starts for view in operands):
+            raise Unsupported("it reads memory that it has not written")
+        dying = {view.buffer for view in instruction.views if last_use[view.buffer] == step}
+        if result.buffer not in starts:
+            size = sizes[result.buffer]
+            if overwritten := [each for each in dying if sizes[each] == size and _is_in_step(each, result, operands)]:
+                starts[result.buffer] = starts[overwritten[0]]
+                dying.remove(overwritten[0])
+            elif free.get(size):
+                starts[result.buffer] = free[size].pop()
             else:
-                starts[written] = end + -end % _LINE
-                end = starts[written] + sizes[written]
-        for buffer in {view.buffer for view in instruction.views}:
-            if buffer not in starts:
-                raise Unsupported("it reads memory that it has not written")
-            if last_use[buffer] == step:
-                free.setdefault(sizes[buffer], []).append(starts[buffer])
+                starts[result.buffer] = end + -end % _LINE
+                end = starts[result.buffer] + size
+        for buffer in dying:
+            free.setdefault(sizes[buffer], []).append(starts[buffer])
     return starts, end
+
+
+def _is_in_step(buffer: int, result: View, operands: Sequence[View]) -> bool:
+    """Whether each element of the buffer is read only for the result's element in the same place."""
+    return buffer != result.buffer and all(view[1:] == result[1:] for view in operands if view.buffer == buffer)
 
 
 def assembled(
     instructions: Sequence[Instruction],
-    turn: int,
     sizes: dict[int, int],
     constants: Sequence[float],
     given: Sequence[int],
     results: Mapping[str, View],
     facts: Mapping[str, int],
 ) -> bytes:
-    """The HEADER, the constants and the instructions. Those before `turn` give the tables, and the rest the derivative.
+    """The HEADER, the constants and the instructions, of which those from `turn` on are the derivative.
 
     The `given` buffers lie at the start of the arena, in that order. The first holds the constants.
     """
-    steps = _needed(instructions, [*results.values()])
-    needed = [instructions[step] for step in steps]
-    starts, size = _placed(needed, sizes, given, [*results.values()])
-    header = {"arena": size, "constants": len(constants), "turn": bisect.bisect_left(steps, turn), "end": len(steps)}
+    constants = [*constants, *[0.0] * (-len(constants) % _LINE)]  # so that the moments begin on a line
+    wanted, sizes = [*results.values()], sizes | {CONSTANTS: len(constants)}
+    instructions = with_products_merged(needed(instructions, wanted), wanted)
+    starts, size = _placed(instructions, sizes, given, wanted)
+    turn = sum(not instruction.is_derivative for instruction in instructions)
+    header = {**facts, "arena": size, "constants": len(constants), "turn": turn, "end": len(instructions)}
     for name, view in results.items():
         header |= {name: starts[view.buffer] + view.offset, f"{name}_step": view.strides[0] if view.strides else 0}
     words: list[int] = []
-    for operation, views in needed:
+    for operation, views, _ in instructions:
         views = *views, *views[-1:] * (4 - len(views))
-        counts, strides = zip(*_loops(views, views[operation is Operation.ADD_TO]), strict=True)
+        counts, steps = zip(*_loops(views, _leader(operation, views)), strict=True)
         words += operation, *counts
-        for view, own in zip(views, zip(*strides, strict=True), strict=True):
+        for view, own in zip(views, zip(*steps, strict=True), strict=True):
             words += starts[view.buffer] + view.offset, *own
-    fields = [(header | dict(facts)).get(name, 0) for name in HEADER]
+    fields = [header.get(name, 0) for name in HEADER]
     return struct.pack(f"{len(fields)}q{len(constants)}d{len(words)}q", *fields, *constants, *words)
+
+
+def _leader(operation: Operation, views: Sequence[View]) -> View:
+    """The one in whose order the loops go. For a sum that is the factor that covers most memory."""
+    return max(views[1:3], key=lambda view: sum(map(bool, view.strides))) if operation is Operation.ADD_TO else views[0]

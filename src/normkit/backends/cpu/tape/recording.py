@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 
 from normkit import internals
-from normkit.backends.cpu.tape.program import Instruction, Operation, Unsupported, View, assembled
+from normkit.backends.cpu.tape.instructions import CONSTANTS, FIRST_CONSTANTS, Instruction, Operation, Unsupported, View
+from normkit.backends.cpu.tape.program import assembled
 
-_CONSTANTS = 0  # the number of their buffer
 _EXACT = torch.bool, torch.int64, torch.float64  # as float64 numbers, these behave as they do in torch
 _LONGEST_SOFTMAX = 16
 _VIEWS = """
@@ -42,7 +42,7 @@ _DIRECT: dict[str, Callable[..., tuple[Any, ...]]] = {
     "gt": lambda a, b: (Operation.LESS, b, a),
     "le": lambda a, b: (Operation.AT_MOST, a, b),
     "ge": lambda a, b: (Operation.AT_MOST, b, a),
-    "eq": lambda a, b: (_WHERE, a <= b, a >= b, 0),
+    "eq": lambda a, b: (Operation.EQUAL, a, b),
     "ne": lambda a, b: (_WHERE, a == b, 0, 1),
     "where": lambda condition, a, b: (_WHERE, condition, a, b),
     "abs": lambda a: (_WHERE, a < 0, -a, a),
@@ -127,22 +127,20 @@ class Recording:
         self._instructions: list[Instruction] = []
         self._buffers: dict[torch.UntypedStorage, int] = {}
         self._sizes: dict[int, int] = {}
-        self._constants: list[float] = []
-        self._given = [_CONSTANTS]
+        self._constants = {repr(value): place for place, value in enumerate(FIRST_CONSTANTS)}  # as 0.0 == -0.0
+        self._given = [CONSTANTS]
         self._given += map(self._new_buffer, inputs)
-        self._turn: int | None = None
+        self._is_derivative = False
 
     def add_inputs(self, tensors: Sequence[Tensor]) -> None:
         """Those of the derivative. A program pauses here, until they have been filled in."""
         self._given += map(self._new_buffer, tensors)
-        self._turn = len(self._instructions)
+        self._is_derivative = True
 
     def program(self, results: Mapping[str, Tensor], facts: Mapping[str, int]) -> bytes:
         """From all the inputs so far. The names are those of `HEADER`."""
         views = {name: self._view(tensor, tensor.shape) for name, tensor in results.items()}
-        sizes = self._sizes | {_CONSTANTS: len(self._constants)}
-        turn = len(self._instructions) if self._turn is None else self._turn
-        return assembled(self._instructions, turn, sizes, self._constants, self._given, views, facts)
+        return assembled(self._instructions, self._sizes, [*map(float, self._constants)], self._given, views, facts)
 
     def _new_buffer(self, tensor: Tensor) -> int:
         if tensor.dtype not in _EXACT or not tensor.is_cpu or tensor.numel() == 0:
@@ -153,8 +151,8 @@ class Recording:
 
     def _view(self, value: Any, shape: Sequence[int]) -> View:
         if isinstance(value, (bool, int, float)):
-            self._constants.append(float(value))
-            return View(_CONSTANTS, len(self._constants) - 1, tuple(shape), (0,) * len(shape))
+            place = self._constants.setdefault(repr(float(value)), len(self._constants))
+            return View(CONSTANTS, place, tuple(shape), (0,) * len(shape))
         if value.untyped_storage() not in self._buffers:
             raise Unsupported("a tensor from elsewhere")
         buffer, offset = self._buffers[value.untyped_storage()], int(value.storage_offset())
@@ -164,7 +162,7 @@ class Recording:
         views = tuple(self._view(value, result.shape) for value in (result, *operands))
         if views[0].buffer in self._given:
             raise Unsupported("it changes an input")
-        self._instructions.append(Instruction(operation, views))
+        self._instructions.append(Instruction(operation, views, self._is_derivative))
 
     def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, kwargs = operator.__name__.partition(".")[0], kwargs or {}
@@ -207,4 +205,4 @@ class Recording:
         summed = {axis % max(a.dim(), 1) for axis in dim or range(a.dim())}
         self._emit(result, _MULTIPLY_ADD, 0, 1, 0)
         kept = result.view([1 if axis in summed else size for axis, size in enumerate(a.shape)])
-        self._emit(kept.expand(a.shape), Operation.ADD_TO, a)
+        self._emit(kept.expand(a.shape), Operation.ADD_TO, a, 1)

@@ -7,7 +7,7 @@ from normkit.backends.backend import Backend
 from normkit.spec.families import CHANNELWISE, Family
 from normkit.spec.operands import gradient_of
 from normkit.spec.options import Options
-from normkit.spec.shapes import NeedsGrad
+from normkit.spec.shapes import NeedsGrad, ends_nonlinearly, needs_bias_copy
 
 
 class Saving(NamedTuple):
@@ -21,7 +21,7 @@ class Saving(NamedTuple):
     sources: tuple[str, ...]  # for each operand in `needs_grad`, the result of backward, or "dy", that is its gradient
     returned: tuple[str, ...]  # the results that have a gradient
     incoming: tuple[str, ...]  # the names of those gradients, after dy
-    copies_bias: bool  # since a gradient depends on its values
+    copies_bias: bool
 
 
 def _sign_tells_derivative(options: Any) -> bool:
@@ -31,7 +31,7 @@ def _sign_tells_derivative(options: Any) -> bool:
 
 def decide(family: Family, backend: Backend, options: Any, present: tuple[str, ...], needs_grad: NeedsGrad) -> Saving:
     act = getattr(options, "act", "identity")
-    is_nonlinear = act != "identity" or ("gate" in present and not options.gate_first)
+    is_nonlinear = ends_nonlinearly(options, present)
     rules = ("always", "with_act") if is_nonlinear else ("always",)
     kept = {name: name for name in present if family.table[name].kept in rules}
     returned = [row for row in family.results_for(present) if row.has_gradient]
@@ -55,7 +55,7 @@ def decide(family: Family, backend: Backend, options: Any, present: tuple[str, .
             kept.pop("skip", None)
 
     computed = tuple(name for name, gradient in family.gradients.items() if gradient.name in sources.values())
-    copies_bias = "bias" in present and (is_nonlinear or "scale" in needs_grad)
+    copies_bias = needs_bias_copy(options, present, needs_grad)
     names = (
         tuple(kept.values()),
         tuple(kept),

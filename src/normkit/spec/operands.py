@@ -109,6 +109,7 @@ STATE = _constant("state", Extent.STREAMS, _WIDE)
 NEXT_STATE = STATE._replace(name="next_state", kept="never")
 H = Operand("h", Extent.INPUT, widens="y", given_with="residual", dtype_option="sum_dtype")
 Y = Operand("y", Extent.INPUT, kept="never", dtype_option="out_dtype")
+BIAS_COPY = _constant("bias_copy", Extent.FEATURES)  # a launcher may give it, which saves the call an operator
 ROW_STATISTICS = _constant("statistics", Extent.STATISTICS, (torch.float32,))
 PLANE_STATISTICS = _constant("statistics", Extent.STATISTICS, (torch.float64,))
 TAPE_INPUTS = PLANE_STATISTICS._replace(extent=Extent.TAPE)  # those, and then the values of the ARGUMENTS

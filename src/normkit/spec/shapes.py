@@ -1,6 +1,7 @@
 """The shapes, dtypes and layouts of operands and results."""
 
 import math
+from collections.abc import Container
 from typing import Any
 
 import torch
@@ -91,6 +92,15 @@ def gradients(family: Family, operands: Operands, needs_grad: NeedsGrad) -> dict
             model = operands["h" if family.table[name].widens == "h" else "dy"]
         dtypes[family.gradients[name]] = model.dtype
     return dtypes
+
+
+def ends_nonlinearly(options: Any, present: Container[str]) -> bool:
+    return getattr(options, "act", "identity") != "identity" or ("gate" in present and not options.gate_first)
+
+
+def needs_bias_copy(options: Options, present: Container[str], needs_grad: NeedsGrad) -> bool:
+    """Whether a gradient depends on the bias's values, which an optimizer may change before backward."""
+    return bool(needs_grad) and "bias" in present and (ends_nonlinearly(options, present) or "scale" in needs_grad)
 
 
 def launch_results(

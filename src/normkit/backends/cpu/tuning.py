@@ -22,10 +22,6 @@ PREFETCHED_TILE_ELEMENTS = 65536
 # Batch Norm on larger tiles: the longest plane for which the next sample's is fetched. That saved 10 to 20%.
 SHORT_PLANE_ELEMENTS = 8192
 
-# The least part for which workers share a unit, so that fewer units must fit the cache at once. That saved up to 15%
-# on units of 2 million elements, and cost up to 10% at half a million.
-SHARED_PART_ELEMENTS = 2**19
-
 # Batch Norm on small planes: from this many samples, one channel lies on more pages than the processor keeps track of.
 # The work is then split by samples alone. That took a quarter off 1280 samples of 7×7, and nothing off 512.
 MANY_SHORT_RUNS, PART_SAMPLES = 1024, 32

@@ -22,7 +22,7 @@ from normkit.backends.cpu.tuning import STREAMING_SHARE
 from normkit.backends.readable import readable
 from normkit.spec import checks, shapes
 from normkit.spec.families import Family
-from normkit.spec.operands import Operand, Operands
+from normkit.spec.operands import BIAS_COPY, Operand, Operands
 from normkit.spec.options import Field, Options, Rowwise
 from normkit.spec.shapes import NeedsGrad
 
@@ -120,6 +120,8 @@ def _make_plan(
         return plans.setdefault(key, None)
     dtypes = {name: tensor.dtype for name, tensor in operands.items() if tensor is not None}
     dtypes |= {row.name: dtype for row, dtype in results.items()}
+    if not is_backward and shapes.needs_bias_copy(options, dtypes, needs_grad):
+        results[BIAS_COPY] = dtypes["bias"]
     (route,) = struct.unpack("q", key[-8:])
     with CPU.building():
         return plans.setdefault(

@@ -47,6 +47,7 @@ from normkit.backends.cpu.simd.record import (
     address_of,
     at_address,
     call_at,
+    copy_bytes,
     in_order,
     on_stack,
 )
@@ -62,6 +63,7 @@ _OPTION_BYTES, _RESULT_BYTES = 8 * len(records.OPTION), 8 * len(records.RESULT)
 
 _new_call = on_stack(record_type({}, {}), records.CALL_WORDS, zeroed=True)
 _new_list = on_stack(WORDS, len(records.OPERANDS) + len(records.CALL))
+_BIAS = records.OPERANDS.index("bias")
 _count_threads = external("torch_get_num_threads", types.int32, WORDS)
 
 
@@ -216,6 +218,8 @@ def serve(context: Record, arguments: Words, results: Object) -> int:
         roles[count + index] = result.role
         if not add_result(call, context, result, results):
             return RAISED
+    if call.bias_copy_data:
+        copy_bytes(call.bias_copy_data, call.bias_data, call.features * item_size(slot_of(call, _BIAS)))
     call.streams = exceeds_caches(call, context, roles, count + plan.result_count)
     if context.by_rows:
         geometry.arrange_rows(call, roles, count + plan.result_count)

@@ -5,7 +5,7 @@ import typing
 
 from normkit.spec.activations import ACTIVATIONS
 from normkit.spec.families import FAMILIES, RECORDED
-from normkit.spec.operands import FLOAT_DTYPES, Operand
+from normkit.spec.operands import BIAS_COPY, FLOAT_DTYPES, Operand
 from normkit.spec.options import Divisor
 
 # What compiled code tells its caller. After REFUSED nothing has changed, and Python finds out why.
@@ -30,7 +30,7 @@ SLOT = (
     "sums",  # where in a worker's scratch the gradient's sums lie
 )
 _FAMILIES = *FAMILIES, RECORDED
-OPERANDS = tuple(dict.fromkeys(sys.intern(name) for family in _FAMILIES for name in family.table))
+OPERANDS = (*dict.fromkeys(sys.intern(name) for family in _FAMILIES for name in family.table), BIAS_COPY.name)
 assert len(OPERANDS) <= 64  # each has a bit in one word
 
 _OPTIONS = {field.name: field.kind for family in _FAMILIES for field in family.fields}

@@ -3,7 +3,7 @@
 A *set* is the samples that share statistics: all of them for Batch Norm, the rows of a segment, or else one. A *unit*
 is one set and a range of whole groups. With enough units to go round, one launch takes each through all its steps while
 it is in the cache. With too few, each is split into *parts* along its samples or positions, and every step is a launch
-of its own. Units too large for the cache are split too, and go in *waves* of as few as keep all workers busy.
+of its own.
 
 A step is a kernel `step(tile, args)`. Steps are compiled separately, so each has few variants: the moments do not
 depend on the activation, nor the pooling on the layout.
@@ -39,7 +39,6 @@ from normkit.backends.cpu.tuning import (
     PIECEWISE_TAIL_COST,
     PREFETCH_AHEAD,
     PREFETCHED_TILE_ELEMENTS,
-    SHARED_PART_ELEMENTS,
     SHORT_PLANE_ELEMENTS,
     TILE_ELEMENTS,
     TOLERATED_WASTE,
@@ -64,8 +63,8 @@ _new_tile = on_stack(_TILE, len(_TILE.fields))
 _PITCHES = 2 + (len(_TABLES) + 1) // 2  # float64 tables in one part's scratch
 
 _SCHEDULE = """
-    near ahead group_size fold pitch tile_channels tiles parts splits_samples wave
-    first_unit end_unit first_step end_step leads_only launched
+    near ahead group_size fold pitch tile_channels tiles parts splits_samples
+    first_step end_step leads_only launched
 """
 _POINTERS = {"scratch": DOUBLES, "totals": DOUBLES, "order": WORDS, "starts": WORDS}
 SIGNATURE = Signature(dict.fromkeys(_SCHEDULE.split(), WORD) | _POINTERS, _TILE)
@@ -113,10 +112,10 @@ def give_tables(tile: Tile, args: Arguments, owner: int, part: int) -> None:
 def run_steps(worker: int, args: Arguments) -> None:
     tile, parts = _new_tile(), args.parts
     tile.worker = worker
-    first, end = share_of(worker, args.launched, (args.end_unit - args.first_unit) * parts)
+    first, end = share_of(worker, args.launched, args.sets * args.tiles * parts)
     if args.num_segments and parts == 1:
         first, end = first_segment_of(worker, args), first_segment_of(worker + 1, args)
-    for task in range(args.first_unit * parts + first, args.first_unit * parts + end):
+    for task in range(first, end):
         if task % parts == 0 or not args.leads_only:
             place(tile, args, task // parts, task % parts)
             give_tables(tile, args, worker if parts == 1 else task, task % parts)
@@ -138,7 +137,7 @@ def choose_tiles(args: Arguments) -> None:
     if args.num_segments:
         args.fold, args.pitch, args.tiles = 1, padded(channels), 1
         is_shared = workers > 1 and sets < FEW_SEGMENTS * workers and args.elements >= sets * workers * TILE_ELEMENTS
-        args.parts, args.wave = (workers, 1) if is_shared else (1, sets)
+        args.parts = workers if is_shared else 1
         return
     if args.channels_last or args.positions == 1:
         if sets == 1:
@@ -167,17 +166,10 @@ def goes_round(items: int, takers: int) -> bool:
 def choose_parts(args: Arguments, parts: int) -> None:
     units, samples, workers = args.sets * args.tiles, args.samples // args.sets, args.workers
     args.splits_samples = samples >= max(workers, 2) and samples * LANES >= args.positions // LANES
-    most_parts = samples if args.splits_samples else args.positions
-    sharers = min(workers, most_parts, args.elements // units // SHARED_PART_ELEMENTS) if parts == 1 else 1
-    while sharers > 1 and not (workers % sharers == 0 and goes_round(units, workers // sharers)):
-        sharers -= 1
-    if sharers > 1:
-        args.parts, args.wave = sharers, workers // sharers
-        return
     if parts > 1 or not goes_round(units, workers):
         while units * parts % workers != 0:
             parts += 1
-    args.parts, args.wave = min(parts, most_parts), units
+    args.parts = min(parts, samples if args.splits_samples else args.positions)
 
 
 @helper
@@ -215,14 +207,12 @@ def run(args: Arguments) -> int:
         free(memory)
         return REFUSED
 
-    args.end_unit = 0
-    while args.end_unit < units:
-        args.first_unit, args.end_unit, args.end_step = args.end_unit, min(units, args.end_unit + args.wave), 0
-        while args.end_step < plan.step_count:
-            args.first_step, args.end_step = args.end_step, plan.step_count if args.parts == 1 else args.end_step + 1
-            args.leads_only = args.parts > 1 and not plan.sweeping_steps >> args.first_step & 1
-            args.launched = 1 if args.leads_only else args.workers
-            run_steps(args.launched, args)
+    args.end_step = 0
+    while args.end_step < plan.step_count:
+        args.first_step, args.end_step = args.end_step, plan.step_count if args.parts == 1 else args.end_step + 1
+        args.leads_only = args.parts > 1 and not plan.sweeping_steps >> args.first_step & 1
+        args.launched = 1 if args.leads_only else args.workers
+        run_steps(args.launched, args)
     if plan.last_step:
         call_at(plan.last_step, _new_tile(), args)
     free(memory)

@@ -116,6 +116,16 @@ def address_of(_: Any, value: types.Type) -> Any:
 
 
 @intrinsic
+def copy_bytes(_: Any, target: types.Type, source: types.Type, count: types.Type) -> Any:
+    """Between two addresses."""
+
+    def emit(context: Any, builder: Any, _: Any, args: Any) -> None:
+        cgutils.raw_memcpy(builder, *[builder.inttoptr(each, cgutils.voidptr_t) for each in args[:2]], args[2], 1)
+
+    return types.void(WORD, WORD, WORD), emit
+
+
+@intrinsic
 def call_at(_: Any, address: types.Type, *records: types.Type) -> Any:
     """Call the compiled function at `address` on some records. It returns a word."""
 

@@ -24,7 +24,16 @@ from normkit.backends.cpu.channelwise import schedule
 from normkit.backends.cpu.simd.formats import BFLOAT16, FLOAT16
 from normkit.backends.cpu.simd.functions import helper, routine
 from normkit.backends.cpu.simd.memory import Pointer, load, store
-from normkit.backends.cpu.simd.record import WORD, Record, RecordType, address_of, at_address, call_at, in_order
+from normkit.backends.cpu.simd.record import (
+    WORD,
+    Record,
+    RecordType,
+    address_of,
+    at_address,
+    call_at,
+    copy_bytes,
+    in_order,
+)
 from normkit.backends.cpu.simd.vector import LANES
 from normkit.backends.cpu.tape.interpreter import interpret
 from normkit.backends.cpu.tape.program import HEADER
@@ -44,7 +53,7 @@ _INT64, _FLOAT32, _FLOAT64, _BFLOAT16 = 0x14000, 0x12002, 0x14002, 0x11004
 
 
 @routine
-def copy(target: Pointer, source: Pointer, count: int) -> None:
+def convert(target: Pointer, source: Pointer, count: int) -> None:
     for index in range(0, count, LANES):
         store(target, index, count - index, load(source, index, count - index))
 
@@ -62,16 +71,16 @@ def read_tensors(args: Arguments, start: int) -> None:
     for index in range(_MOST_TENSORS):
         slot, values = slot_of(args, _TENSOR_SLOTS + index), doubles_at(start)
         if dtype_of(slot) == _FLOAT32:
-            copy(values, floats_at(slot.data), slot.span)
+            convert(values, floats_at(slot.data), slot.span)
         elif dtype_of(slot) == _FLOAT64:
-            copy(values, doubles_at(slot.data), slot.span)
+            convert(values, doubles_at(slot.data), slot.span)
         elif dtype_of(slot) == _BFLOAT16:
-            copy(values, _bfloat16_at(slot.data), slot.span)
+            convert(values, _bfloat16_at(slot.data), slot.span)
         elif dtype_of(slot) == _INT64:
             for element in range(slot.span):
                 values[element] = words_at(slot.data)[element]
         else:
-            copy(values, _float16_at(slot.data), slot.span)
+            convert(values, _float16_at(slot.data), slot.span)
         start += 8 * slot.span
 
 
@@ -81,13 +90,13 @@ def write_gradients(args: Arguments, program: Record, arena: int) -> None:
         slot = slot_of(args, _GRADIENT_SLOTS + index)
         values = doubles_at(arena + 8 * words_at(address_of(program))[_GRADIENTS + index])
         if dtype_of(slot) == _FLOAT32:
-            copy(floats_at(slot.data), values, slot.span)
+            convert(floats_at(slot.data), values, slot.span)
         elif dtype_of(slot) == _FLOAT64:
-            copy(doubles_at(slot.data), values, slot.span)
+            convert(doubles_at(slot.data), values, slot.span)
         elif dtype_of(slot) == _BFLOAT16:
-            copy(_bfloat16_at(slot.data), values, slot.span)
+            convert(_bfloat16_at(slot.data), values, slot.span)
         else:
-            copy(_float16_at(slot.data), values, slot.span)
+            convert(_float16_at(slot.data), values, slot.span)
 
 
 @helper
@@ -120,12 +129,12 @@ def find_inputs(args: Arguments, program: Record, inputs: int) -> int:
     """The result `statistics`, if it is wanted, keeps them for backward and for a repeat."""
     kept = args.statistics_data
     if args.plan.passes[0] == 0:
-        copy(doubles_at(inputs), doubles_at(kept), program.inputs)
+        copy_bytes(inputs, kept, 8 * program.inputs)
         return DONE
     args.statistics_data = inputs
     status = run_pass(args, 0)
     read_tensors(args, inputs + 8 * 3 * args.sets * args.features)
-    copy(doubles_at(kept), doubles_at(inputs), program.inputs if kept else 0)
+    copy_bytes(kept, inputs, 8 * program.inputs if kept else 0)
     return status
 
 
@@ -133,7 +142,7 @@ def find_inputs(args: Arguments, program: Record, inputs: int) -> int:
 def play(args: Arguments, program: Record, arena: int) -> int:
     constants = address_of(program) + _HEADER_BYTES
     instructions = words_at(constants + 8 * program.constants)
-    copy(doubles_at(arena), doubles_at(constants), program.constants)
+    copy_bytes(arena, constants, 8 * program.constants)
     point_at_tables(args, program, arena)
     status = find_inputs(args, program, arena + 8 * program.constants)
     for index in range(1, 3 if args.dy_data else 2):

@@ -45,7 +45,8 @@ def leaky_relu(z: Vector, dy: Vector, negative_slope: Vector) -> tuple[Vector, V
 def silu(z: Vector, dy: Vector, negative_slope: Vector) -> tuple[Vector, Vector]:
     divisor = 1.0 + exp2(z * -LOG2_E)
     gate = 1.0 / divisor
-    return z / divisor, dy * gate * (1.0 + (z - z * gate))
+    gated = dy * gate
+    return z / divisor, gated + gated * (z - z * gate)
 
 
 def gelu(z: Vector, dy: Vector, negative_slope: Vector) -> tuple[Vector, Vector]:

@@ -3,17 +3,18 @@
 import math
 
 from normkit.backends.cpu.simd.functions import helper
-from normkit.backends.cpu.simd.vector import Vector, fraction, split_exponent, times_power_of_two
+from normkit.backends.cpu.simd.vector import Vector, fraction, narrow, split_exponent, times_power_of_two
 
 LOG2_E = 1 / math.log(2)
 
 
 @helper
 def exp2(t: Vector) -> Vector:
-    """2^t. NaN gives NaN."""
+    """2^t. NaN gives NaN. The chain of dependent steps is kept short, since that is what bounds SiLU's speed."""
     f = fraction(t)
-    power = 1.0 + f * (0.693151312 + f * (0.24016445 + f * (0.0557999132 + f * (0.00901703028 + f * 0.00186713009))))
-    return times_power_of_two(power, t)
+    square = f * f
+    high = (0.24016445 + f * 0.0557999132) + square * (0.00901703028 + f * 0.00186713009)
+    return ((1.0 + f * 0.693151312) + square * high) * times_power_of_two(narrow(1.0), t)
 
 
 @helper

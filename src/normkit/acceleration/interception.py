@@ -15,6 +15,7 @@ from torch.compiler import is_dynamo_compiling
 
 from normkit import fallback
 from normkit.acceleration.outcomes import Outcome
+from normkit.acceleration.torch_calls import is_left_to_torch
 from normkit.backends.observer import Observer
 from normkit.internals import (
     CALL,
@@ -67,6 +68,8 @@ class Interceptor(Shortcut):
             return call_as_usual(module, args, kwargs)
         if (take := self.take) and (y := take(module, args, kwargs)) is not None:
             return y
+        if args and self.outcomes is None and is_left_to_torch(module, args[0]):
+            return call_as_usual(module, args, kwargs)
         is_recorded = tracing_state() is not None or (count_function_modes() and _has_foreign_mode())
         if is_recorded or fallback.why_off("accelerate"):  # a pickle may have come from another release of torch
             return call_as_usual(module, args, kwargs)

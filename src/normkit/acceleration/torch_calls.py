@@ -12,6 +12,7 @@ from normkit.analysis.graph.layouts import unpermuted
 from normkit.analysis.graph.match import slowest_first
 from normkit.analysis.watcher import NormCall
 from normkit.backends.backend import forced
+from normkit.backends.triton.tuned import may_be_faster
 from normkit.errors import ArgumentError, BackendError
 from normkit.internals import (
     affine_of,
@@ -181,6 +182,12 @@ def has_rules_at_stake(norm: nn.Module, x: Tensor) -> bool:
     tracks = norm._buffers.get("running_mean") is not None
     is_differentiated = is_grad_enabled() and (x.is_cpu or tracks)
     return not x.is_meta and (is_differentiated or (norm.training and tracks) or is_transformed())
+
+
+def is_left_to_torch(module: nn.Module, x: Any) -> bool:
+    """On a device with no kernel of ours, and with no rule at stake. Asking this first spares the host all the rest."""
+    is_off_cpu = type(x) is Tensor and not x.is_cpu and forced.name == "auto"
+    return is_off_cpu and not may_be_faster(x) and not has_rules_at_stake(module, x)
 
 
 def on_kernels(x: Tensor, function: Callable[..., Tensor], *arguments: Any) -> Attempt:

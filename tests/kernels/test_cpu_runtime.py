@@ -24,6 +24,17 @@ def test_importing_loads_no_compiler():
     assert not {"numba", "triton", "rich", "matplotlib", "sklearn", "torch._dynamo"} & set(loaded)
 
 
+def test_a_launcher_outlives_the_variables_that_python_clears_at_exit():
+    code = """
+import sys, torch, normkit
+norm = normkit.RMSNorm(4, eps=0)
+norm(torch.ones(4))
+vars(sys.modules["normkit.backends.cpu.call.builtin"]).clear()
+print(norm(torch.full([4], 3.0)).sum().item())
+"""
+    assert run_python(code, env={**os.environ, "PYTHONMALLOC": "debug"}) == "4.0\n"  # which overwrites freed memory
+
+
 @on_x86
 @pytest.mark.skipif(torch.backends.cpu.get_cpu_capability() == "AVX2", reason="the other tests run that build")
 @pytest.mark.parametrize(

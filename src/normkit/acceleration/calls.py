@@ -50,7 +50,7 @@ _SEQUENTIAL, _IDENTITY, _DROPOUT = (
 _WEIGHTED = ConvolutionBase, nn.Linear  # what most often follows a norm and is no activation
 _NO_SHORTCUT = None, Shortcut()
 
-# Between convolutions the caches are cold, and finding and checking a plan takes up to 100 µs more than a subclass's own
+# Between convolutions the caches are cold, and finding and running a plan takes up to 100 µs more than a subclass's own
 # call of torch's Batch or Layer Norm. In timm's models at batch 1, the kernels make up for that from about this size.
 _LEAST_FOR_PLAN = 2**20
 _QUICK_IN_TORCH = {"batch_norm", "layer_norm"}

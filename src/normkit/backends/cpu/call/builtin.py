@@ -31,6 +31,7 @@ _KINDS = {"real": records.REAL, "integer": records.INTEGER, "shape": records.SHA
 _LARGEST = {"real": sys.float_info.max, "integer": 2.0**53}
 
 _forever: list[object] = []  # whatever compiled code has the address of
+ctypes.pythonapi.Py_IncRef(ctypes.py_object(_forever))  # at exit, a builtin can outlive this module's variables
 
 
 class _MethodDefinition(ctypes.Structure):

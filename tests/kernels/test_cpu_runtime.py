@@ -27,7 +27,7 @@ def test_importing_loads_no_compiler():
 def test_a_launcher_outlives_the_variables_that_python_clears_at_exit():
     code = """
 import sys, torch, normkit
-norm = normkit.RMSNorm(4, eps=0)
+norm = lambda x: normkit.functional.rms_norm(x, [4], eps=0.0)
 norm(torch.ones(4))
 vars(sys.modules["normkit.backends.cpu.call.builtin"]).clear()
 print(norm(torch.full([4], 3.0)).sum().item())

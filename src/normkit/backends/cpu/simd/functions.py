@@ -6,6 +6,7 @@ are only lowered. Likewise to save time, kernels unpack tuples, since Numba comp
 
 import functools
 from collections.abc import Callable, Mapping, Sequence
+from types import FunctionType
 from typing import Any, TypeVar
 
 from llvmlite import ir
@@ -16,12 +17,15 @@ from numba.core.registry import cpu_target
 from numba.core.typing.templates import AbstractTemplate, infer_global
 from numba.extending import lower_builtin
 
+from normkit.backends.cpu.simd.scalars import BUILTINS
 from normkit.backends.cpu.simd.vector import HAS_STREAMING_STORES, I32, I64, LANES, call
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 # A kernel never raises, and has no objects of Numba's to count references to.
 _OPTIONS = {"error_model": "numpy", "_nrt": False, "boundscheck": False, "no_rewrites": True}
+
+_NEEDLESS_PASSES = "with_lifting", "inline_closure_likes", "inline_inlinables", "inline_overloads"
 
 _REGISTERED: set[Callable[..., Any]] = set()
 _ROUTINES: set[Callable[..., Any]] = set()
@@ -49,13 +53,24 @@ class _UnoptimizedLibrary(JITCodeLibrary):
         self._finalized = True
 
 
+class _Pipeline(compiler.CompilerBase):
+    """Numba's own, without the passes for features that no kernel uses."""
+
+    def define_pipelines(self) -> list[Any]:
+        pipeline = compiler.DefaultPassBuilder.define_nopython_pipeline(self.state)
+        pipeline.passes = [(step, text) for step, text in pipeline.passes if step.name() not in _NEEDLESS_PASSES]
+        pipeline.finalize()
+        return [pipeline]
+
+
 @functools.cache
 def lowered_for(function: Callable[..., Any], arguments: tuple[Any, ...]) -> Any:
     flags = cpu_target.options.parse_as_flags(compiler.Flags(), {**_OPTIONS, "forceinline": function not in _ROUTINES})
     flags.no_compile = flags.no_cpython_wrapper = flags.no_cfunc_wrapper = True
     typing, target = cpu_target.typing_context, cpu_target.target_context
     library = _UnoptimizedLibrary(target.codegen(), function.__qualname__)
-    return compiler.compile_extra(typing, target, function, arguments, None, flags, {}, library)
+    with_ours = FunctionType(function.__code__, function.__globals__ | BUILTINS, closure=function.__closure__)
+    return compiler.compile_extra(typing, target, with_ours, arguments, None, flags, {}, library, _Pipeline)
 
 
 def call_lowered(context: Any, builder: Any, lowered: Any, *values: Any) -> Any:

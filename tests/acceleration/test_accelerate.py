@@ -66,6 +66,33 @@ def test_neighbours_in_a_sequence_are_fused(act):
     assert not {name, f"{name}_"} & operators_in(lambda: model(images()))
 
 
+@pytest.mark.parametrize("rank", [2, 3])
+@pytest.mark.parametrize("kernel", [1, 3])
+@pytest.mark.parametrize("is_weight_last", [False, True])
+def test_instance_norm_between_convolutions_stays_channels_last(rank, kernel, is_weight_last):
+    convolution, norm = getattr(nn, f"Conv{rank}d"), getattr(nn, f"InstanceNorm{rank}d")
+    blocks = [nn.Sequential(convolution(4, 4, kernel, bias=False), norm(4), nn.LeakyReLU(0.1, True)) for _ in range(2)]
+    layout = torch.channels_last if rank == 2 else torch.channels_last_3d
+    original = nn.Sequential(*blocks).to(memory_format=layout if is_weight_last else torch.contiguous_format)
+    model, x = accelerated(original), torch.randn(2, 4, *[7] * rank).contiguous(memory_format=layout)
+    assert_same_step(model, original, x)
+    assert model(x).stride() == original(x).stride()
+    saved = model(x).grad_fn
+    while saved.name() != "ConvolutionBackward0":
+        saved = saved.next_functions[0][0]
+    assert saved._saved_input.is_contiguous() != is_weight_last
+
+
+def test_a_channels_last_input_of_instance_norm_may_change_before_backward():
+    original, x = nn.Sequential(nn.InstanceNorm2d(4), nn.SiLU()), images().contiguous(memory_format=torch.channels_last)
+    gradients = []
+    for model in (accelerated(original), original):
+        inner = x.requires_grad_() * 2
+        inner += model(inner)
+        gradients += torch.autograd.grad(inner.square().sum(), x)
+    torch.testing.assert_close(*gradients)
+
+
 @pytest.mark.parametrize("norm", [normkit.GroupNorm(2, 16), hand_written(NORMS["permuted"])], ids=["ours", "foreign"])
 def test_other_norms_fuse_with_their_neighbours(norm):
     original, x = nn.Sequential(norm, nn.ReLU()), torch.randn(2, 16, 3, 3)

@@ -219,6 +219,8 @@ CASES = {
     "L1": (lambda t: F.normalize(t.x, 1), []),
     # layouts
     "instance norm makes it planar": (lambda t: F.instance_norm(last(t.x)).relu().view(2, -1), ["relu"]),
+    "unless a weight decides": (lambda t: F.conv2d(F.instance_norm(last(t.x)).relu(), last(t.kernel)), ["relu"]),
+    "a planar weight": (lambda t: F.conv2d(F.instance_norm(last(t.x)).relu(), t.kernel).view(2, -1), ["relu"]),
     "channels-last": (lambda t: F.silu(F.group_norm(last(t.x), 2)), ["silu"]),
     "a planar skip after it": (lambda t: (t.z + F.group_norm(F.group_norm(last(t.x), 2), 4)).view(-1), ["", "skip"]),
     "sequence": (lambda t: F.group_norm(t.x[0].transpose(1, 2), 2).view(-1), [""]),

@@ -25,6 +25,7 @@ from normkit.analysis.functions import (
     is_fusable,
     is_torchs,
 )
+from normkit.analysis.graph.layouts import imposes_channels_last
 from normkit.backends.backend import forced
 from normkit.internals import (
     CALL,
@@ -48,6 +49,7 @@ _SEQUENTIAL, _IDENTITY, _DROPOUT = (
     kind.forward if is_torchs(kind.forward) else None for kind in (nn.Sequential, nn.Identity, nn.Dropout)
 )
 _WEIGHTED = ConvolutionBase, nn.Linear  # what most often follows a norm and is no activation
+_CONVOLUTIONS = nn.Conv2d, nn.Conv3d, nn.ConvTranspose2d, nn.ConvTranspose3d
 _NO_SHORTCUT = None, Shortcut()
 
 # Between convolutions the caches are cold, and finding and running a plan takes up to 100 µs more than a subclass's own
@@ -158,8 +160,8 @@ class NormInterceptor(Interceptor):
             self._learn_forward(module)
         return self._run_original(module, args, kwargs, call_as_usual, "its forward was replaced on the instance")
 
-    def run(self, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any], act: Any) -> Attempt:
-        """The module and then `act`, without its own code."""
+    def run(self, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any], act: Any, *options: bool) -> Attempt:
+        """The module and then `act`, without its own code. The options are for its function in `OF_LAYER`."""
         x = args[0] if args else next(iter(kwargs.values()), None)
         if type(x) is not Tensor:
             return self._run_on_subclass(module, args, kwargs, act)
@@ -176,7 +178,7 @@ class NormInterceptor(Interceptor):
             layer.method == "lrn" or (type(act) is nn.PReLU and not prelu_fits(act, layer.method, x))
         ):
             return None, None
-        return attempt(module, layer.method, OF_LAYER[layer.method], act, x, module)
+        return attempt(module, layer.method, OF_LAYER[layer.method], act, x, module, *options)
 
     def _run_on_subclass(self, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any], act: Any) -> Attempt:
         attempts: list[Attempt] = [
@@ -225,6 +227,24 @@ def takes_activation(module: Any) -> bool:
     return is_ours and is_unobserved(module) and not is_compiled_in_place(module)
 
 
+def _would_be_copied(norm: Any, x: Any) -> bool:
+    """torch's Instance Norm takes a contiguous copy, and a channels-last model then copies five times in a step."""
+    layer = TORCH_LAYERS.get(type(norm).forward)
+    return layer is not None and layer.method == "instance" and type(x) is Tensor and not x.is_contiguous()
+
+
+def _is_plain_convolution(module: Any) -> bool:
+    return type(module) in _CONVOLUTIONS and calls_forward_alone(module)
+
+
+def _goes_on_channels_last(pending: list[Any]) -> bool:
+    """Whether a convolution comes next whose weight decides the layout of its result."""
+    following = pending[-1] if pending else None
+    while is_sequence(following) and calls_forward_alone(following):
+        following = next(iter(following), None)
+    return _is_plain_convolution(following) and imposes_channels_last(following.weight)
+
+
 class SequenceInterceptor(Interceptor):
     __slots__ = ("_shortcuts",)
 
@@ -235,13 +255,12 @@ class SequenceInterceptor(Interceptor):
     def forward(self, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if kwargs or len(args) != 1 or not is_sequence(module):
             return call_forward(module, args, kwargs)
-        x, pending = args[0], [*module][::-1]
+        x, pending, maker = args[0], [*module][::-1], None
         while pending:
             child = pending.pop()
             act, shortcut = self._shortcuts.get(len(pending), _NO_SHORTCUT)
             if (take := shortcut.take) and pending[-1] is act and (y := take(child, (x,), {})) is not None:
-                x = y
-                pending.pop()
+                x, maker = y, pending.pop()
                 continue
             forward = getattr(type(child), "forward", False)
             if forward is _SEQUENTIAL and calls_forward_alone(child):
@@ -249,12 +268,12 @@ class SequenceInterceptor(Interceptor):
                 continue
             is_norm = forward in _OUR_FORWARDS or CALL in child.__dict__
             may_fuse = is_norm and pending and not isinstance(pending[-1], _WEIGHTED) and takes_activation(child)
-            y = self._fused(child, x, pending) if may_fuse else None
-            x = child(x) if y is None else y
+            y = self._fused(child, x, pending, maker) if may_fuse else None
+            x, maker = child(x) if y is None else y, child
         return x
 
-    def _fused(self, norm: Any, x: Any, pending: list[Any]) -> Tensor | None:
-        """The norm together with the activation that comes next, which is then taken off `pending`."""
+    def _fused(self, norm: Any, x: Any, pending: list[Any], maker: Any) -> Tensor | None:
+        """The norm together with the activation that comes next, which is then taken off `pending`. `maker` gave x."""
         if type(x) is Tensor and not _may_run(x):
             return None
         place, neighbour = len(pending), pending[-1]
@@ -272,8 +291,13 @@ class SequenceInterceptor(Interceptor):
             y = self._run_ours(norm, x, act)
         else:
             call = call if call.owner() is norm else interceptor_of(install(norm, type(call), call.fuses_rectifiers))
-            is_due = act is neighbour and (shortcut := self._shortcut_for(place, act)).is_due()
-            y, reason = call.learn_call(shortcut, norm, x, act) if is_due else call.run(norm, (x,), {}, act)
+            if _would_be_copied(norm, x) and _is_plain_convolution(maker):  # so nothing else can change x
+                y, reason = call.run(norm, (x,), {}, act, True)
+                y = y if y is None or _goes_on_channels_last(pending[:-1]) else y.contiguous()
+            elif act is neighbour and (shortcut := self._shortcut_for(place, act)).is_due():
+                y, reason = call.learn_call(shortcut, norm, x, act)
+            else:
+                y, reason = call.run(norm, (x,), {}, act)
             if y is not None and call.outcomes is not None:
                 call.note_result(norm, act, reason)
         if y is not None:

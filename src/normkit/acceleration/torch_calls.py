@@ -118,7 +118,7 @@ def _batch_norm_layer(act: Any, x: Tensor, layer: Any) -> Tensor:
     return _batch_norm(act, x, *affine_of(layer), layer.eps, *statistics_of(layer))
 
 
-def _instance_norm_layer(act: Any, x: Tensor, layer: Any) -> Tensor:
+def _instance_norm_layer(act: Any, x: Tensor, layer: Any, keeps_layout: bool = False) -> Tensor:
     layer._check_input_dim(x)
     if layer.running_mean is not None and not layer.track_running_stats:
         raise ArgumentError("torch goes on updating its statistics, though it no longer tracks them")
@@ -126,7 +126,7 @@ def _instance_norm_layer(act: Any, x: Tensor, layer: Any) -> Tensor:
         raise ArgumentError("torch never updates these statistics")
     if type(act) is nn.PReLU and x.dim() == unbatched_rank(layer):
         raise ArgumentError("the PReLU would take another axis for the channels")
-    y = instance_norm_of_layer(layer, x.contiguous(), {"act": act})
+    y = instance_norm_of_layer(layer, x if keeps_layout else x.contiguous(), {"act": act})
     return _with_spare_output(y, act, layer.weight) if layer.track_running_stats and not layer.training else y
 
 

@@ -13,6 +13,7 @@ from normkit.errors import ArgumentError
 from normkit.internals import is_watched
 from normkit.ops.pooled import apply_pooling, plane_moments
 from normkit.ops.ranks import gather
+from normkit.ops.replay import may_be_replayed
 from normkit.ops.snapshot import as_at_first_run
 from normkit.reference.moments import Moments
 from normkit.reference.pooled import Pooling
@@ -171,7 +172,8 @@ def _normalize(layer: RunningNorm, input: Tensor) -> Tensor:
             raise ArgumentError("compiled, a RunningNorm in training must lie outside activation checkpoints")
         if torch.compiler.is_compiling() or not recomputation.is_recomputing():
             layer._add_batch(x.detach())
-        statistics = statistics if torch.compiler.is_compiling() else as_at_first_run(statistics)
+        if not torch.compiler.is_compiling() and may_be_replayed():
+            statistics = as_at_first_run(statistics)
     mean, variance, remainders = statistics
     mean_lacks, variance_lacks = remainders.unbind()
     spread = _spread(layer, variance, variance_lacks, x.dtype)

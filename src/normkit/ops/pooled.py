@@ -160,12 +160,14 @@ def pool_and_apply(
     if floor is not None:
         checks.channels_first("input", x)
         checks.parameters(x, (x.shape[1],), floor=floor)
-    is_recordable = type(decide) is BoundRule and not by_batch
-    if is_recordable and (y := run_recorded(decide, options, operands, running, floor, in_turn)) is not None:
-        return y
-    backend = _selected(options, operands, running)
     per_sample = not by_batch or any(varies_by_sample(operands.get(name), x) for name in ("scale", "shift"))
-    options = options if per_sample else options._replace(per_sample=False)
+    for_sets = options if per_sample else options._replace(per_sample=False)
+    if (
+        type(decide) is BoundRule
+        and (y := run_recorded(decide, for_sets, operands, running, floor, in_turn)) is not None
+    ):
+        return y
+    backend, options = _selected(options, operands, running), for_sets
     if backend.implementation != "kernel":  # widened once for both passes, so that its gradient is rounded once
         options = options._replace(out_dtype=output_dtype(CHANNELWISE, options, operands))
         x = operands["x"] = widened(x)

@@ -23,6 +23,7 @@ from normkit.reference.running import Running
 from normkit.spec.families import RECORDED
 from normkit.spec.operands import ARGUMENTS, KERNEL_DTYPES, PLAIN_TYPES
 from normkit.spec.options import Channelwise, Recorded, Tape
+from normkit.spec.shapes import count_sets
 
 # For one rule. A constant that a schedule changes would otherwise be recorded at each step. None is ever dropped, since
 # a checkpoint's repeat must take the way that its first run took.
@@ -142,7 +143,7 @@ def run_recorded(
     is_crowded = floor is not None and (len(operands) > 1 or options.act != "identity")  # kernels fuse a floor alone
     if is_crowded or not _is_ordinary(bound, present, operands, running):
         return None
-    has_grad, planes = torch.is_grad_enabled(), (options.num_segments or x.shape[0], x.shape[1])
+    has_grad, planes = torch.is_grad_enabled(), (count_sets(options, x), x.shape[1])
     shapes = tuple([t if t is None else (t.shape, has_grad and t.requires_grad) for t in tensors])
     kind = planes, has_grad and x.requires_grad, shapes, constants, (*map(type, constants),), bool(running), in_turn
     if (tape := _tape_for(bound.rule, kind)) is None:
@@ -151,8 +152,8 @@ def run_recorded(
         present[index] = present[index].detach()
     momentum, operands = (running.momentum, operands | running.operands()) if running else (0.0, dict(operands))
     operands.update(zip(_NAMES, present))  # noqa: B905 (there are more names)
-    fused = options.act, options.negative_slope, momentum, options.out_dtype, options.num_segments, floor is not None
-    call: Any = Recorded(tape, *fused), operands
+    fused = options.act, options.negative_slope, momentum, options.out_dtype, options.num_segments
+    call: Any = Recorded(tape, *fused, floor is not None, options.per_sample), operands
     if "prelu" in operands and (call := fitted(RECORDED, *call)) is None:
         return None
     results = run_directly(CPU, RECORDED, *call)

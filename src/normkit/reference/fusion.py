@@ -44,8 +44,7 @@ def epilogue(family: Family, options: Any, operands: Operands, normalized: Tenso
 
 
 def raised_to(floor: Tensor | None, z: Tensor) -> Tensor:
-    """NaN stays NaN, and at a tie the floor takes the whole gradient."""
-    return z if floor is None else torch.where(z <= floor, floor, z)
+    return z if floor is None else torch.maximum(z, floor)
 
 
 def activated(options: Any, operands: Operands, normalized: Tensor) -> Tensor:

@@ -98,7 +98,7 @@ LOCAL_RESPONSE = Family("local_response", LocalResponse, (rows.X,), (rows.Y,))
 FAMILIES = (ROWWISE, CHANNEL_NORM, CUMULATIVE, CHANNELWISE, PLANE_MOMENTS, PLANE_AFFINE, UPDATE, LOCAL_RESPONSE)
 
 # Both passes around a rule, as one call. A backend is selected for it, but no kernel has this name.
-RULE = Family("rule", Channelwise, CHANNELWISE.inputs, (rows.Y,))
+RULE = Family("rule", Channelwise, (*CHANNELWISE.inputs, rows.FLOOR), (rows.Y,))
 
 # The same as one launch. It has no operator, since whatever watches operators must see the rule's own.
 RECORDED = Family(

@@ -68,6 +68,7 @@ SCALE = Operand("scale", Extent.BROADCAST, widens="y")
 SHIFT = Operand("shift", Extent.BROADCAST, widens="y")
 SKIP = Operand("skip", Extent.INPUT, widens="y", kept="with_act")
 PRELU = Operand("prelu", Extent.BROADCAST, is_parameter=True)  # learned negative slopes of a leaky ReLU
+FLOOR = Operand("floor", Extent.FEATURES, is_parameter=True)  # a rule's result is raised to it
 GATE = Operand("gate", Extent.INPUT, widens="y")
 MASK = _constant("mask", Extent.POSITIONS, (torch.bool,))
 SEGMENTS = _constant("segments", Extent.POSITIONS, (torch.int64,))  # for x of (rows, C): the set of each row

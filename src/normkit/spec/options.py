@@ -80,12 +80,12 @@ class Recorded(NamedTuple):
     out_dtype: torch.dtype | None = None
     num_segments: Annotated[int, Range(0)] = 0
     floored: bool = False  # the tape gives a floor too
-    fixed: bool = False  # `statistics` is an operand: those of an earlier call, which this one repeats
     per_sample: bool = True
+    fixed: bool = False  # `statistics` is an operand: those of an earlier call, which this one repeats
 
     def of_passes(self) -> Channelwise:
         return Channelwise(
-            True, self.act, self.negative_slope, out_dtype=self.out_dtype, num_segments=self.num_segments
+            self.per_sample, self.act, self.negative_slope, out_dtype=self.out_dtype, num_segments=self.num_segments
         )
 
 

@@ -57,11 +57,11 @@ class Call:
         return options, operands
 
     def _by_rule(self, options: Any, operands: dict[str, Any]) -> Results:
-        x, weight, bias = (operands.pop(name, None) for name in ("x", "weight", "bias"))
+        x, weight, bias, floor = (operands.pop(name, None) for name in ("x", "weight", "bias", "floor"))
         checks.parameters(x, x.shape[1:2], weight=weight, bias=bias)
         decide = BoundRule(self.rule, (weight, bias), (options.eps,))  # type: ignore[arg-type]
         act = None if options.act == "identity" else activation_module(options.act, options.negative_slope)
-        return {"y": pool_and_apply(decide, x, {**operands, "act": act}, out_dtype=options.out_dtype)}
+        return {"y": pool_and_apply(decide, x, {**operands, "act": act}, out_dtype=options.out_dtype, floor=floor)}
 
     def as_function(self) -> Callable[..., Any]:
         """Most calls need nothing arranged, and on a small input every line of Python counts."""

@@ -29,6 +29,7 @@ AFTER: tuple[Any, ...] = (
     skip.match,
     affine.product,
     affine.addition,
+    affine.between_permutations,
+    affine.floor,
 )
-AFTER += (affine.between_permutations,)
 BEFORE = (casts.before, gate.before, residual.match)

@@ -98,6 +98,13 @@ def addition(norm: Match) -> Iterator[Match]:
                 yield norm.ending_at(node).taking([], {"weight": weight, "bias": given["input"]})
 
 
+def floor(norm: Match) -> Iterator[Match]:
+    """The learned threshold of Filter Response Norm."""
+    for node, other in norm.following("maximum") if norm.rule is not None and norm.has_room_for("scale") else ():
+        if is_per_feature(other, norm) and example(node).dtype == example(norm.y).dtype == torch.float32:
+            yield norm.ending_at(node).taking([], {"floor": other})
+
+
 def _only_reader(node: Node) -> Any:
     return readers(node)[0] if len(readers(node)) == 1 else None
 

@@ -29,7 +29,8 @@ def gradients_at(
     z = load(args.x, index, lanes) if args.x_is_output else deviation * gain + offset
     if args.has_floor:
         dy = load(args.dy, index, lanes)
-        return where(z <= prelu, 0.0, dy), where(z <= prelu, dy, 0.0)
+        tied = dy * 0.5  # as in `torch.maximum`
+        return where(z < prelu, 0.0, where(z > prelu, dy, tied)), where(z > prelu, 0.0, where(z < prelu, dy, tied))
     return differentiated(args, index, lanes, z, narrow(prelu) if args.has_prelu else narrow(args.negative_slope))
 
 

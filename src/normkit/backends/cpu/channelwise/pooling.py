@@ -85,7 +85,9 @@ def set_affine(tile: Tile, args: Arguments, channel: int, gain: Vector, bias: Ve
     if args.has_prelu:
         store(tile.prelu, channel, LANES, load(args.prelu, tile.set * args.prelu_step_0 + first, lanes))
     if args.has_floor:  # which nothing else is fused with
-        store(tile.prelu, channel, LANES, load(args.floor, tile.set * args.floor_step_0 + first, lanes))
+        floor = load(args.floor, tile.set * args.floor_step_0 + first, lanes)
+        store(tile.prelu, channel, LANES, floor)
+        store(tile.gain, channel, LANES, where(floor <= math.inf, gain, math.nan))  # a comparison would hide a NaN
 
 
 @helper

@@ -13,9 +13,10 @@ from torch.utils.checkpoint import checkpoint
 
 import normkit
 from normkit import extend, internals
+from normkit.compile.backend import backend
 from normkit.extend import Pooling, Running
 from tests import formulas
-from tests.support import LAYOUTS, assert_matches, assert_near, padding_mask
+from tests.support import LAYOUTS, assert_matches, assert_near, operators_in, padding_mask
 
 
 def test_a_rule_may_close_over_a_parameter(device):
@@ -208,6 +209,22 @@ def test_the_threshold_comes_before_the_activation_and_lets_nan_through(layout, 
     assert_layer(norm, exact, x, act=act)
     x[0, 1, 0, 0] = torch.nan
     assert norm(x, act=act).isnan().sum() == 45
+    norm.tau.data[2] = torch.nan
+    assert norm(x, act=act).isnan().sum() == 4 * 45
+
+
+@pytest.mark.parametrize("way", ["layer", "accelerate", "backend"])
+def test_values_on_the_threshold_share_their_gradient_as_in_timm(way):
+    theirs, x = timm.layers.FilterResponseNormTlu2d(4), torch.randn(2, 4, 5, 7).relu().requires_grad_()
+    ours = normkit.FilterResponseNorm(4) if way == "layer" else copy.deepcopy(theirs)
+    if way == "accelerate":
+        normkit.accelerate(ours)
+    call = torch.compile(ours, backend=backend) if way == "backend" else ours
+    exact = x.detach().double().requires_grad_()
+    expected = torch.autograd.grad(theirs.double()(exact).exp().sum(), [exact, *theirs.parameters()])
+    for found, wanted in zip(torch.autograd.grad(call(x).exp().sum(), [x, *ours.parameters()]), expected, strict=True):
+        assert_near(found, wanted, floor=4)
+    assert "maximum" not in operators_in(lambda: call(x))
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)

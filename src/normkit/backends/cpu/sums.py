@@ -49,12 +49,17 @@ def count_in_range(squares: Vector, count: int) -> int:
 
 
 @helper
+def is_accurate(pivot: float, first: float, second: float, count: int) -> bool:
+    """Whether the centred sum of squares keeps all but two bits of its precision."""
+    return first * first <= 0.75 * count * second and is_in_range(pivot, first, second, count)
+
+
+@helper
 def from_sums(pivot: float, first: float, second: float, count: int) -> tuple[float, float, bool]:
-    """The mean, the centred sum of squares, and whether that kept all but two bits of its precision."""
+    """The mean, the centred sum of squares, and whether that is accurate."""
     offset = first * (1 / count) if count > 0 else 0.0
     squares = second - first * offset
-    is_accurate = second <= 4 * squares and is_in_range(pivot, first, second, count)
-    return pivot + offset, 0.0 if squares < 0 else squares, is_accurate
+    return pivot + offset, 0.0 if squares < 0 else squares, is_accurate(pivot, first, second, count)
 
 
 @helper
@@ -135,7 +140,7 @@ def is_settled(pivot: float, mean: float, second: float, squares: float) -> bool
 
 
 @helper
-def squares_of(x: Pointer, length: int, ahead: int, zero: Vector) -> float:
+def _squares_of(x: Pointer, length: int, ahead: int, zero: Vector) -> float:
     """In the precision of `zero`."""
     squares = 0.0
     for begin in range(0, length, 2 * SHORT_RUN):
@@ -146,7 +151,7 @@ def squares_of(x: Pointer, length: int, ahead: int, zero: Vector) -> float:
 
 @helper
 def sum_of_squares(x: Pointer, length: int, ahead: int) -> float:
-    squares = squares_of(x, length, ahead, narrow(0.0))
+    squares = _squares_of(x, length, ahead, narrow(0.0))
     if not is_in_range(read(x, 0, 0.0), 0.0, squares, length):  # one element stands in for the unused first sum
-        squares = squares_of(x, length, ahead, wide(0.0))
+        squares = _squares_of(x, length, ahead, wide(0.0))
     return squares

@@ -42,8 +42,9 @@ PREFETCH_AHEAD = 512
 TOLERATED_WASTE = 0.08
 
 # Rowwise: narrow rows go through each pass in blocks, so that one row's square root overlaps the next one's sums.
-# At 96 bfloat16 values a row, blocks of 16 rows were a third faster than blocks of 4. Wider rows gain nothing.
-NARROW_ROW = 256
+# At 96 bfloat16 values a row, blocks of 16 rows were a third faster than blocks of 4. At 384 values, blocks took a
+# fifth off forward. At 512 they cost float32 more than they saved.
+NARROW_ROW = 448
 BLOCK_ELEMENTS = 2048
 MOST_BLOCK_ROWS = 16  # divides SHORT_SUM
 

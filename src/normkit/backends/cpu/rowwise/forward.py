@@ -24,12 +24,13 @@ from normkit.backends.cpu.simd.memory import (
     store_result,
 )
 from normkit.backends.cpu.simd.record import on_stack
-from normkit.backends.cpu.simd.vector import LANES, Vector, narrow
-from normkit.backends.cpu.sums import is_in_range, measure, squares_of, sum_of_squares
+from normkit.backends.cpu.simd.vector import LANES, Vector, narrow, total
+from normkit.backends.cpu.sums import add_deviations, is_accurate, measure, sum_of_squares
 from normkit.backends.cpu.tuning import MOST_BLOCK_ROWS, NARROW_ROW, PREFETCH_AHEAD
 
 SIGNATURE = cursor.SIGNATURE
 
+ShortSums = tuple[Pointer, Pointer, Pointer]  # for each row: a pivot, and the sums of the deviations and their squares
 block_table = on_stack(FLOATS, 2 * MOST_BLOCK_ROWS)  # room for four numbers for each row of a block
 
 
@@ -87,15 +88,37 @@ def standardize(args: Arguments, source: Pointer) -> Affine:
 
 
 @helper
-def measure_block(args: Arguments, first: Row, begin: int, count: int, statistics: Pointer, stride: int) -> None:
-    """Short rows without a mean take their roots together, in float32. Any that it cannot hold are then done again."""
-    squares, is_short = block_table(), args.divisor != STD and args.width <= NARROW_ROW
-    if is_short:
-        for line in range(count):
-            squares[line] = squares_of(advance(source_of(on_line(first, line)), begin), args.width, 0, narrow(0.0))
-        store(statistics, 0, count, inverse_spread_of(args, load(squares, 0, count), args.width))
+def sum_short_rows(args: Arguments, first: Row, begin: int, count: int, tables: ShortSums) -> None:
+    """Around each row's mean in float32, or else 0. One row's sums need not wait for another's."""
+    (pivots, sums, squares), zeros = tables, (narrow(0.0), narrow(0.0))
+    for line in range(count if args.divisor == STD else 0):
+        values, _ = add_deviations(
+            begin, begin + args.width, zeros, source_of(on_line(first, line)), None, narrow(0.0), 0
+        )
+        pivots[line] = total(values) * np.float32(1 / args.width)
     for line in range(count):
-        if not (is_short and is_in_range(1.0, 1.0, squares[line], args.width)):
+        pivot = narrow(pivots[line] if args.divisor == STD else 0.0)
+        values, products = add_deviations(
+            begin, begin + args.width, zeros, source_of(on_line(first, line)), None, pivot, 0
+        )
+        sums[line], squares[line] = total(values) if args.divisor == STD else 0.0, total(products)
+
+
+@helper
+def measure_block(args: Arguments, first: Row, begin: int, count: int, statistics: Pointer, stride: int) -> None:
+    """Short rows take their roots together, in float32. Any for which that is not accurate are then done again."""
+    pivots, sums, squares = tables = block_table(), block_table(), block_table()
+    is_short = args.width <= NARROW_ROW
+    if is_short:
+        sum_short_rows(args, first, begin, count, tables)
+        offsets = load(sums, 0, count) * (1 / args.width)
+        inverse_spreads = inverse_spread_of(args, load(squares, 0, count) - load(sums, 0, count) * offsets, args.width)
+        store(statistics, 0, count, inverse_spreads)
+        if args.divisor == STD:
+            store(statistics, stride, count, load(pivots, 0, count))
+            store(statistics, 2 * stride, count, offsets * inverse_spreads * -1.0)
+    for line in range(count):
+        if not (is_short and is_accurate(1.0, sums[line], squares[line], args.width)):
             centre, statistics[line], offset = standardize(args, advance(source_of(on_line(first, line)), begin))
             if args.divisor == STD:
                 statistics[stride + line], statistics[2 * stride + line] = centre, offset

@@ -213,6 +213,28 @@ def test_the_threshold_comes_before_the_activation_and_lets_nan_through(layout, 
     assert norm(x, act=act).isnan().sum() == 4 * 45
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("layout", ["planar", "interleaved"])
+@pytest.mark.parametrize("act", [None, "relu", "gelu"])
+@pytest.mark.parametrize("shape", [(3, 37, 9, 5), (1, 3, 150, 151)], ids=str)
+def test_the_threshold_is_fused_with_a_skip_an_activation_and_a_mask(dtype, layout, act, shape):
+    norm, mask = randomized(normkit.FilterResponseNorm(shape[1])), padding_mask(shape)
+    tensors = {name: LAYOUTS[layout](torch.randn(shape).to(dtype)) for name in ("x", "skip")}
+    valid = formulas.validity(tensors["x"], mask)
+
+    def ours(x, skip, **parameters):
+        return torch.func.functional_call(norm, parameters, (x,), {"skip": skip, "act": act, "mask": mask})
+
+    def exact(x, skip, weight, bias, tau):
+        squares = (x * valid).square().sum((2, 3), keepdim=True) / valid.sum((2, 3), keepdim=True).clamp_min(1)
+        z = formulas.finish(x / (squares + 1e-5).sqrt(), weight, bias)
+        return formulas.ACTIVATIONS[act](torch.maximum(z, tau[:, None, None]) + skip) * valid
+
+    tensors |= {name: parameter.detach() for name, parameter in norm.named_parameters()}
+    assert_matches(ours, exact, tensors)
+    assert "maximum" not in operators_in(lambda: ours(**tensors))
+
+
 @pytest.mark.parametrize("way", ["layer", "accelerate", "backend"])
 def test_values_on_the_threshold_share_their_gradient_as_in_timm(way):
     theirs, x = timm.layers.FilterResponseNormTlu2d(4), torch.randn(2, 4, 5, 7).relu().requires_grad_()

@@ -140,7 +140,7 @@ def run_recorded(
     """None, with nothing changed, unless the call is an ordinary one of a rule that can be recorded."""
     x, tensors, constants = operands["x"], (*bound.tensors, floor), tuple(bound.constants)
     present = [tensor for tensor in tensors if tensor is not None]
-    is_crowded = floor is not None and (len(operands) > 1 or options.act != "identity")  # kernels fuse a floor alone
+    is_crowded = floor is not None and "prelu" in operands  # the kernels have one table for both
     if is_crowded or not _is_ordinary(bound, present, operands, running):
         return None
     has_grad, planes = torch.is_grad_enabled(), (count_sets(options, x), x.shape[1])

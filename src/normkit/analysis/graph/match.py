@@ -12,8 +12,8 @@ from normkit.analysis.graph.nodes import either_way, example, is_tensor, readers
 from normkit.spec.families import CHANNEL_NORM, ROWWISE, Family
 from normkit.spec.options import Channelwise, Divisor, Rowwise
 
-# What follows the normalization, in the formula's order. A floor comes last, since kernels fuse nothing with it.
-_STAGES = ("weight", "bias", "scale", "shift", "skip", "act", "gate", "floor")
+# What follows the normalization, in the formula's order.
+_STAGES = ("weight", "bias", "floor", "scale", "shift", "skip", "act", "gate")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -57,7 +57,7 @@ class Match:
     @property
     def fused(self) -> list[str]:
         """The neighbours that it has taken in."""
-        names = ("branch_scale", "residual", "scale", "shift", "skip", "gate", "floor")
+        names = ("branch_scale", "residual", "floor", "scale", "shift", "skip", "gate")
         activation = [] if self.options.act == "identity" else [self.options.act]
         return [name for name in names if name in self.operands] + activation
 

@@ -100,7 +100,7 @@ def addition(norm: Match) -> Iterator[Match]:
 
 def floor(norm: Match) -> Iterator[Match]:
     """The learned threshold of Filter Response Norm."""
-    for node, other in norm.following("maximum") if norm.rule is not None and norm.has_room_for("scale") else ():
+    for node, other in norm.following("maximum") if norm.rule is not None and norm.has_room_for("floor") else ():
         if is_per_feature(other, norm) and example(node).dtype == example(norm.y).dtype == torch.float32:
             yield norm.ending_at(node).taking([], {"floor": other})
 

@@ -82,11 +82,11 @@ class _Steps:
     """A chain of channelwise steps in the making."""
 
     def __init__(self, variant: Variant, is_channels_last: bool) -> None:
-        self.variant = {**variant, "dz": None, "sums_prelu": False}
+        self.variant = {**variant, "dz": None}
         self.layout, self.steps = "channels_last" if is_channels_last else "planar", list[Step]()
 
-    def sweep(self, name: str, **changes: Any) -> None:
-        self.steps.append(Step(Kernel(f"channelwise.{self.layout}.{name}", self.variant | changes), sweeps=True))
+    def sweep(self, name: str) -> None:
+        self.steps.append(Step(Kernel(f"channelwise.{self.layout}.{name}", dict(self.variant)), sweeps=True))
 
     def pool(self, name: str) -> None:
         self.steps.append(Step(Kernel(f"channelwise.pooling.{name}", self.variant), sweeps=False))
@@ -119,13 +119,14 @@ def _channelwise_backward(family: Family, options: Any, dtypes: Dtypes, steps: _
     through_moments = "dx" in dtypes and ("dx_factor" in dtypes if is_ruled else not options.fixed)
     steps.variant["through_moments"] = through_moments
     steps.pool("adopt_tables" if is_ruled else "coefficients")
-    if "dprelu" in dtypes or "dfloor" in dtypes:
-        steps.sweep("gradient_sums", sums_prelu=True)
-        steps.pool("write_prelu_gradient")
-    has_parameters = "dweight" in dtypes or "dbias" in dtypes
-    if has_parameters or {"dcentre", "dscale", "dshift"} & dtypes.keys() or (through_moments and not is_ruled):
+    has_parameters, learns_bend = "dweight" in dtypes or "dbias" in dtypes, "dprelu" in dtypes or "dfloor" in dtypes
+    needs_sums = has_parameters or {"dcentre", "dscale", "dshift"} & dtypes.keys() or (through_moments and not is_ruled)
+    if needs_sums or learns_bend:
         steps.variant["dz"] = _where_dz_is_kept(options, dtypes)
         steps.sweep("gradient_sums")
+    if learns_bend:
+        steps.pool("write_prelu_gradient")
+    if needs_sums:
         steps.pool("write_table_gradients" if is_ruled else "differentiate_pooling")
     if through_moments and is_ruled:
         steps.pool("adopt_dx_terms")

@@ -9,11 +9,19 @@ import numpy as np
 
 from normkit.backends.cpu.call.arguments import Arguments
 from normkit.backends.cpu.channelwise import schedule
-from normkit.backends.cpu.channelwise.pointwise import Coefficients, add_gradient, write_input_gradient, write_output
+from normkit.backends.cpu.channelwise.pointwise import (
+    Coefficients,
+    add_gradient,
+    learns_bend,
+    write_input_gradient,
+    write_output,
+)
 from normkit.backends.cpu.channelwise.pooling import repeat_for_fold
 from normkit.backends.cpu.channelwise.schedule import Tile
 from normkit.backends.cpu.simd.functions import each_vector, helper
 from normkit.backends.cpu.simd.memory import (
+    Pointer,
+    advance,
     load,
     prefetch,
     prefetch_result,
@@ -23,7 +31,7 @@ from normkit.backends.cpu.simd.memory import (
     valid_row,
 )
 from normkit.backends.cpu.simd.vector import LANES, Vector, like, narrow, where, wide
-from normkit.backends.cpu.sums import WIDE_ATTEMPTS, Sums, count_valid, from_sums, is_settled, next_pivot
+from normkit.backends.cpu.sums import WIDE_ATTEMPTS, count_valid, from_sums, is_settled, next_pivot
 from normkit.backends.cpu.tuning import MAP_ROWS, PIVOT_ROWS, SUM_ROWS
 
 SIGNATURE = schedule.SIGNATURE
@@ -74,25 +82,21 @@ def coefficients_at(tile: Tile, column: int) -> Coefficients:
 
 
 @helper
-def add_sums(tile: Tile, column: int, lanes: int, sums: Sums) -> None:
-    (first, second), exists = sums, valid_lanes(None, 0, lanes)
-    store(tile.first, column, LANES, load(tile.first, column, LANES) + where(exists, first, 0.0))
-    store(tile.second, column, LANES, load(tile.second, column, LANES) + where(exists, second, 0.0))
+def add_to(sums: Pointer, column: int, lanes: int, values: Vector) -> None:
+    store(sums, column, LANES, load(sums, column, LANES) + where(valid_lanes(None, 0, lanes), values, 0.0))
 
 
 @helper
-def clear_sums(tile: Tile, pitch: int) -> None:
+def clear(sums: Pointer, pitch: int) -> None:
     for column in range(0, pitch, LANES):
-        store(tile.first, column, LANES, 0.0)
-        store(tile.second, column, LANES, 0.0)
+        store(sums, column, LANES, 0.0)
 
 
 @helper
-def fold_sums(tile: Tile, fold: int) -> None:
+def fold_sums(sums: Pointer, channels: int, fold: int) -> None:
     for copy in range(1, fold):
-        for channel in range(tile.channels):
-            tile.first[channel] += tile.first[copy * tile.channels + channel]
-            tile.second[channel] += tile.second[copy * tile.channels + channel]
+        for channel in range(channels):
+            sums[channel] += sums[copy * channels + channel]
 
 
 @each_vector
@@ -107,7 +111,8 @@ def add_deviations(column: int, lanes: int, tile: Tile, args: Arguments, block: 
         deviation = where(valid_row(args.mask, position + row), x - pivot, 0)
         first += deviation
         second += deviation * deviation
-    add_sums(tile, column, lanes, (first, second))
+    add_to(tile.first, column, lanes, first)
+    add_to(tile.second, column, lanes, second)
 
 
 @helper
@@ -139,7 +144,7 @@ def moments(tile: Tile, args: Arguments) -> None:
 
     for attempt in range(1 + WIDE_ATTEMPTS):
         repeat_for_fold(tile.pivot, tile.channels, args.fold)
-        clear_sums(tile, args.pitch)
+        clear(tile.first, 2 * args.pitch)  # and `second`
         position = begin
         while position < end:
             _, _, width, position = block = next_block(position, end, args.features, args.fold, SUM_ROWS)
@@ -147,7 +152,8 @@ def moments(tile: Tile, args: Arguments) -> None:
                 add_deviations(0, width, tile, args, block, narrow(0.0))
             else:
                 add_deviations(0, width, tile, args, block, wide(0.0))
-        fold_sums(tile, args.fold)
+        fold_sums(tile.first, tile.channels, args.fold)
+        fold_sums(tile.second, tile.channels, args.fold)
 
         all_accurate = True
         for group in range(tile.channels // size):
@@ -189,7 +195,7 @@ def apply(tile: Tile, args: Arguments) -> None:
 def add_block(column: int, lanes: int, tile: Tile, args: Arguments, block: Block) -> None:
     position, rows, _, _ = block
     ahead = ahead_of(block, column, args.features)
-    coefficients, sums = coefficients_at(tile, column), (narrow(0.0), narrow(0.0))
+    coefficients, sums = coefficients_at(tile, column), (narrow(0.0), narrow(0.0), narrow(0.0))
     for row in range(rows):
         prefetch(args.x, ahead + row * LANES)
         prefetch(args.dy, ahead + row * LANES)
@@ -197,16 +203,21 @@ def add_block(column: int, lanes: int, tile: Tile, args: Arguments, block: Block
         prefetch(args.dz, ahead + row * LANES)
         valid = valid_row(args.mask, position + row)
         sums = add_gradient(sums, args, element_at(args, block, row, column), lanes, valid, coefficients)
-    add_sums(tile, column, lanes, sums)
+    first, second, third = sums
+    add_to(tile.first, column, lanes, first)
+    add_to(tile.second, column, lanes, second)
+    if learns_bend(args):
+        add_to(tile.third, column, lanes, third)
 
 
 def gradient_sums(tile: Tile, args: Arguments) -> None:
-    position, end = rows_of(tile, args.positions)
-    clear_sums(tile, args.pitch)
+    (position, end), tables = rows_of(tile, args.positions), 3 if learns_bend(args) else 2
+    clear(tile.first, tables * args.pitch)
     while position < end:
         _, _, width, position = block = next_block(position, end, args.features, args.fold, SUM_ROWS)
         add_block(0, width, tile, args, block)
-    fold_sums(tile, args.fold)
+    for table in range(tables):
+        fold_sums(advance(tile.first, table * args.pitch), tile.channels, args.fold)
 
 
 @each_vector

@@ -5,15 +5,17 @@ from normkit.backends.cpu.channelwise import schedule
 from normkit.backends.cpu.channelwise.pointwise import (
     Coefficients,
     DxTerms,
+    GradientSums,
     add_gradient,
+    learns_bend,
     write_input_gradient,
     write_output,
 )
 from normkit.backends.cpu.channelwise.schedule import Tile
 from normkit.backends.cpu.simd.functions import each_vector, helper
 from normkit.backends.cpu.simd.memory import Pointer, advance, prefetch, prefetch_far, prefetch_result, valid_lanes
-from normkit.backends.cpu.simd.vector import narrow
-from normkit.backends.cpu.sums import SHORT_RUN, Sums, count_valid, flush_if_due, flushed, measure
+from normkit.backends.cpu.simd.vector import narrow, total
+from normkit.backends.cpu.sums import SHORT_RUN, count_valid, flush_if_due, flushed, measure
 
 SIGNATURE = schedule.SIGNATURE
 
@@ -67,8 +69,14 @@ def apply(tile: Tile, args: Arguments) -> None:
 
 @each_vector
 def add_plane(
-    position: int, lanes: int, sums: Sums, args: Arguments, start: int, mask: Pointer, coefficients: Coefficients
-) -> Sums:
+    position: int,
+    lanes: int,
+    sums: GradientSums,
+    args: Arguments,
+    start: int,
+    mask: Pointer,
+    coefficients: Coefficients,
+) -> GradientSums:
     index = start + position
     prefetch(args.x, index + args.near)
     prefetch(args.dy, index + args.near)
@@ -80,15 +88,20 @@ def add_plane(
 def gradient_sums(tile: Tile, args: Arguments) -> None:
     for channel in range(tile.channels):
         coefficients = coefficients_of(tile, channel)
-        totals, sums, pending = (0.0, 0.0), (narrow(0.0), narrow(0.0)), 0
+        totals, (first, second), third, pending = (0.0, 0.0), (narrow(0.0), narrow(0.0)), 0.0, 0
         for sample in range(tile.first_sample, tile.end_sample):
             mask = advance(args.mask, sample * args.positions)
             start = (sample * args.features + tile.first_channel + channel) * args.positions
             for begin in range(tile.first_position, tile.end_position, SHORT_RUN):
                 end = min(tile.end_position, begin + SHORT_RUN)
-                sums = add_plane(begin, end, sums, args, start, mask, coefficients)
-                totals, sums, pending = flush_if_due(totals, sums, pending, end - begin)
-        tile.first[channel], tile.second[channel] = flushed(totals, sums)
+                first, second, bends = add_plane(
+                    begin, end, (first, second, narrow(0.0)), args, start, mask, coefficients
+                )
+                totals, (first, second), pending = flush_if_due(totals, (first, second), pending, end - begin)
+                third += total(bends)
+        tile.first[channel], tile.second[channel] = flushed(totals, (first, second))
+        if learns_bend(args):
+            tile.third[channel] = third
 
 
 @each_vector

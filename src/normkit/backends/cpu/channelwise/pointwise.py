@@ -5,9 +5,9 @@ from normkit.backends.cpu.epilogue import applied, differentiated, finished
 from normkit.backends.cpu.simd.functions import helper
 from normkit.backends.cpu.simd.memory import load, store, store_result
 from normkit.backends.cpu.simd.vector import Vector, at_least, narrow, where
-from normkit.backends.cpu.sums import Sums
 
 Coefficients = tuple[Vector, Vector, Vector, Vector]  # centre, gain, offset, and prelu or else the floor
+GradientSums = tuple[Vector, Vector, Vector]  # Σ dz, Σ dz·(x − centre), and the gradient of that prelu or floor
 DxTerms = tuple[Vector, Vector, Vector]  # unit, dx_factor and dx_offset
 
 
@@ -24,29 +24,39 @@ def write_output(args: Arguments, index: int, lanes: int, valid: Vector, coeffic
 def gradients_at(
     args: Arguments, index: int, lanes: int, deviation: Vector, coefficients: Coefficients
 ) -> tuple[Vector, Vector]:
-    """Those of z, and of the negative slope or the floor."""
+    """Those of what the skip is added to, and of the negative slope."""
     _, gain, offset, prelu = coefficients
     z = load(args.x, index, lanes) if args.x_is_output else deviation * gain + offset
-    if args.has_floor:
-        dy = load(args.dy, index, lanes)
-        tied = dy * 0.5  # as in `torch.maximum`
-        return where(z < prelu, 0.0, where(z > prelu, dy, tied)), where(z > prelu, 0.0, where(z < prelu, dy, tied))
+    z = at_least(z, prelu) if args.has_floor else z
     return differentiated(args, index, lanes, z, narrow(prelu) if args.has_prelu else narrow(args.negative_slope))
 
 
 @helper
+def above_floor(args: Arguments, dz: Vector, deviation: Vector, coefficients: Coefficients) -> Vector:
+    """The share of dz that does not go to the floor. At a tie that is half, as in `torch.maximum`."""
+    _, gain, offset, floor = coefficients
+    z = deviation * gain + offset
+    return where(z < floor, 0.0, where(z > floor, dz, dz * 0.5)) if args.has_floor else dz
+
+
+@helper
 def add_gradient(
-    sums: Sums, args: Arguments, index: int, lanes: int, valid: Vector, coefficients: Coefficients
-) -> Sums:
-    """Adds to Σ dz and Σ dz·(x − centre) or, in a pass of its own, to the PReLU's gradient."""
-    (centre, _, _, _), (gradients, products) = coefficients, sums
+    sums: GradientSums, args: Arguments, index: int, lanes: int, valid: Vector, coefficients: Coefficients
+) -> GradientSums:
+    (centre, _, _, _), (gradients, products, bends) = coefficients, sums
     deviation = where(valid, load(args.x, index, lanes) - centre, 0.0)
-    dz, dprelu = gradients_at(args, index, lanes, deviation, coefficients)
-    if args.sums_prelu:
-        return gradients + where(valid, dprelu, 0.0), products
-    dz = where(valid, dz, 0.0)
-    store(args.dz, index, lanes, dz)
-    return gradients + dz, products + dz * deviation
+    whole, dprelu = gradients_at(args, index, lanes, deviation, coefficients)
+    whole = where(valid, whole, 0.0)
+    store(args.dz, index, lanes, whole)
+    dz = above_floor(args, whole, deviation, coefficients)
+    bends += whole - dz if args.has_floor else where(valid, dprelu, 0.0)
+    return gradients + dz, products + dz * deviation, bends
+
+
+@helper
+def learns_bend(args: Arguments) -> bool:
+    """Whether the third of the sums is wanted. Otherwise LLVM drops it."""
+    return args.has_dprelu or args.has_dfloor
 
 
 @helper
@@ -66,5 +76,6 @@ def write_input_gradient(
     else:
         dz, _ = gradients_at(args, index, lanes, deviation, coefficients)
         store_result(args.dskip, index, lanes, where(valid, dz, 0.0), args.streams)
+    dz = above_floor(args, dz, deviation, coefficients)
     dx = dz * gain + (deviation * unit * dx_factor + dx_offset) if args.through_moments else dz * gain
     store_result(args.dx, index, lanes, where(valid, dx, 0.0), 0 if holds_dz(args) else args.streams)

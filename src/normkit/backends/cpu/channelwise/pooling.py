@@ -84,7 +84,7 @@ def set_affine(tile: Tile, args: Arguments, channel: int, gain: Vector, bias: Ve
     store(tile.offset, channel, LANES, bias + load(tile.rounding, channel, LANES) * gain)
     if args.has_prelu:
         store(tile.prelu, channel, LANES, load(args.prelu, tile.set * args.prelu_step_0 + first, lanes))
-    if args.has_floor:  # which nothing else is fused with
+    if args.has_floor:  # which takes the table of a PReLU
         floor = load(args.floor, tile.set * args.floor_step_0 + first, lanes)
         store(tile.prelu, channel, LANES, floor)
         store(tile.gain, channel, LANES, where(floor <= math.inf, gain, math.nan))  # a comparison would hide a NaN
@@ -137,7 +137,9 @@ def merged_sums(tile: Tile, parts: int, channel: int) -> tuple[Vector, Vector]:
 
 def write_prelu_gradient(tile: Tile, args: Arguments) -> None:
     for channel in range(0, tile.channels, LANES):
-        gradient, _ = merged_sums(tile, args.parts, channel)
+        gradient = wide(0.0)
+        for part in range(args.parts):
+            gradient += load(tile.third, part * tile.part_stride + channel, LANES)
         index, lanes = tile.set * args.features + tile.first_channel + channel, tile.channels - channel
         store(args.dprelu, index, lanes, gradient)
         store(args.dfloor, index, lanes, gradient)

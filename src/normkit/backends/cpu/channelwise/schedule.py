@@ -49,18 +49,18 @@ Tile = Any  # for annotations in kernels
 # Each table has `pitch` entries, one for each channel of the tile. With d = x − centre:
 #   z = d·gain + offset        dx = dz·gain + (d·unit)·dx_factor + dx_offset
 # `unit` is 1/√(variance + eps). It is kept apart from dx_factor because for large x their product underflows float32.
-# `rounding` is centre − mean. The sums and `pivot` belong to one part, and the rest to the whole unit.
+# `rounding` is centre − mean. The three adjacent sums and `pivot` belong to a part, and the rest to the unit.
 _TABLES = "pivot", "centre", "gain", "offset", "unit", "rounding", "dx_factor", "dx_offset", "prelu"
 _PLACE = "set first_sample end_sample first_channel channels first_position end_position worker part_stride"
 _TILE = RecordType(
     in_order(
-        dict.fromkeys(("first", "second", "count"), DOUBLES)
+        dict.fromkeys(("first", "second", "third", "count"), DOUBLES)
         | dict.fromkeys(_TABLES, FLOATS)
         | dict.fromkeys(_PLACE.split(), WORD)
     )
 )
 _new_tile = on_stack(_TILE, len(_TILE.fields))
-_PITCHES = 2 + (len(_TABLES) + 1) // 2  # float64 tables in one part's scratch
+_PITCHES = 3 + (len(_TABLES) + 1) // 2  # float64 tables in one part's scratch
 
 _SCHEDULE = """
     near ahead group_size fold pitch tile_channels tiles parts splits_samples
@@ -99,8 +99,8 @@ def place(tile: Tile, args: Arguments, unit: int, part: int) -> None:
 def give_tables(tile: Tile, args: Arguments, owner: int, part: int) -> None:
     pitch, size = args.pitch, part_size(args)
     own = advance(args.scratch, owner * size)
-    tile.part_stride, tile.first, tile.second = size, own, advance(own, pitch)
-    tile.count, tile.pivot = advance(own, _PITCHES * pitch), as_float32(advance(own, 2 * pitch))
+    tile.part_stride, tile.first, tile.second, tile.third = size, own, advance(own, pitch), advance(own, 2 * pitch)
+    tile.count, tile.pivot = advance(own, _PITCHES * pitch), as_float32(advance(own, 3 * pitch))
     shared = advance(tile.pivot, pitch - 2 * part * size)
     tile.centre, tile.gain, tile.offset = shared, advance(shared, pitch), advance(shared, 2 * pitch)
     tile.unit, tile.rounding = advance(shared, 3 * pitch), advance(shared, 4 * pitch)

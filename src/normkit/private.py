@@ -37,10 +37,7 @@ NEEDED_BY = {
     """,
     "triton": _KERNELS,
     "shortcuts": _EAGER_CALLS,
-    "rules": f"""
-        {_FUNCTION_MODES} torch._C:_push_on_torch_dispatch_stack torch._C:_pop_torch_dispatch_stack
-        torch._C:DisableTorchFunction
-    """,
+    "rules": f"{_FUNCTION_MODES} torch._C:_push_on_torch_dispatch_stack torch._C:_pop_torch_dispatch_stack",
     "replay": f"""
         {_SAVED_TENSOR_HOOKS} torch.utils.checkpoint:_CheckpointFrame torch._C:_current_autograd_node
         torch._C:_is_fwd_grad_enabled torch._C:_current_graph_task_id

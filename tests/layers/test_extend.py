@@ -235,6 +235,16 @@ def test_the_threshold_is_fused_with_a_skip_an_activation_and_a_mask(dtype, layo
     assert "maximum" not in operators_in(lambda: ours(**tensors))
 
 
+def test_the_threshold_comes_before_a_scale_and_a_prelu():
+    norm, x, scale = randomized(normkit.FilterResponseNorm(5)), torch.randn(3, 5, 9, 5), torch.randn(3, 5, 1, 1)
+
+    def exact(x, weight, bias, tau):
+        z = formulas.finish(x / (x.square().mean((2, 3), keepdim=True) + 1e-5).sqrt(), weight, bias)
+        return nn.functional.leaky_relu(torch.maximum(z, tau[:, None, None]) * scale, 0.25)
+
+    assert_layer(norm, exact, x, scale=scale, act=nn.PReLU(5))
+
+
 @pytest.mark.parametrize("way", ["layer", "accelerate", "backend"])
 def test_values_on_the_threshold_share_their_gradient_as_in_timm(way):
     theirs, x = timm.layers.FilterResponseNormTlu2d(4), torch.randn(2, 4, 5, 7).relu().requires_grad_()

@@ -221,3 +221,18 @@ def test_a_parameter_that_has_shrunk_under_a_shortcut_is_refused(twins):
     layer.weight.data = torch.ones(3)
     with pytest.raises((normkit.ArgumentError, RuntimeError), match=r"shape|size"):
         layer(torch.randn(4, 4, 5, 5, requires_grad=True))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("shape", [(3, 4, 1), (4, 1), (3, 1, 1), ()], ids=str)
+def test_a_scale_and_a_shift_join_the_tape(shape, dtype):
+    def ours(x, scale, shift):
+        return normkit.functional.batch_norm(x, None, None, training=True, scale=scale, shift=shift, act="silu")
+
+    def exact(x, scale, shift):
+        variance, mean = torch.var_mean(x, (0, 2), correction=0, keepdim=True)
+        return torch.nn.functional.silu((x - mean) / (variance + 1e-5).sqrt() * scale + shift)
+
+    tensors = {"x": torch.randn(3, 4, 9).to(dtype), "scale": torch.randn(shape), "shift": torch.randn(3, 8, 1)[:, ::2]}
+    assert_matches(ours, exact, tensors)
+    assert ours(**tensors).dtype is torch.float32 and "unbind" not in operators_in(lambda: ours(**tensors))

@@ -239,7 +239,7 @@ def _is_plain_convolution(module: Any) -> bool:
 
 def _goes_on_channels_last(pending: list[Any]) -> bool:
     """Whether a convolution comes next whose weight decides the layout of its result."""
-    following = pending[-1] if pending else None
+    following: Any = pending[-1] if pending else None
     while is_sequence(following) and calls_forward_alone(following):
         following = next(iter(following), None)
     return _is_plain_convolution(following) and imposes_channels_last(following.weight)

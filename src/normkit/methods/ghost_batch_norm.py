@@ -14,11 +14,23 @@ from normkit.extend import Act, Modulation, Moments, Pooling
 _LARGE_PLANE, _FEW_PLANES = 64, 4096
 
 
-@extend.pooling_rule
-def by_runs(planes: Moments, weight: Tensor | None, bias: Tensor | None, size: int, eps: float) -> Pooling:
+def _even_runs(planes: Moments, size: int, eps: float) -> list[Tensor]:
+    """The centre and the scale of each plane, and the moments of each run."""
     runs = Moments(*[moment.unflatten(0, (-1, size)) for moment in planes]).pool(1)
-    mean, scale = (table.expand(-1, size, -1).flatten(0, 1) for table in (runs.mean, runs.inverse_spread(eps)))
-    return Pooling(mean, scale, tracked=Moments(*[moment.squeeze(1) for moment in runs])).affine(weight, bias)
+    tables = [table.expand(-1, size, -1).flatten(0, 1) for table in (runs.mean, runs.inverse_spread(eps))]
+    return tables + [moment.squeeze(1) for moment in runs]
+
+
+@extend.pooling_rule
+def by_runs(planes: Moments, weight: Tensor | None, bias: Tensor | None, size: int, last: int, eps: float) -> Pooling:
+    if last == size:
+        centre, scale, *runs = _even_runs(planes, size, eps)
+    else:
+        most, rest = Moments(*[part[:-last] for part in planes]), Moments(*[part[-last:] for part in planes])
+        centre, scale, *runs = map(
+            torch.cat, zip(_even_runs(most, size, eps), _even_runs(rest, last, eps), strict=True)
+        )
+    return Pooling(centre, scale, tracked=Moments(*runs)).affine(weight, bias)
 
 
 class GhostBatchNorm(extend.TrackingLayer):
@@ -74,9 +86,10 @@ class GhostBatchNorm(extend.TrackingLayer):
             return batch_norm(input, act, skip, mask, **modulation)
         positions, planes = math.prod(input.shape[2:]), self.ghost_size * self.num_features
         is_rule_faster = input.is_cpu and (positions >= _LARGE_PLANE or (positions > 1 and planes <= _FEW_PLANES))
-        if is_rule_faster and len(input) % self.ghost_size == 0 and modulation.get("segments") is None:
+        if is_rule_faster and modulation.get("segments") is None:
             extend.check_number("eps", self.eps)
-            arguments = by_runs, input, (self.weight, self.bias), (self.ghost_size, self.eps)
+            last = len(input) % self.ghost_size or self.ghost_size
+            arguments = by_runs, input, (self.weight, self.bias), (self.ghost_size, last, self.eps)
             return extend.run_rule(*arguments, act, skip, mask, self.running(), in_turn=True, **modulation)
         calls = extend.split_samples(input, self._sizes(input), act=act, skip=skip, mask=mask, **modulation)
         return extend.join_samples([batch_norm(run, **keywords) for run, keywords in calls])

@@ -49,7 +49,7 @@ class Fused(torch.autograd.Function):
     """Attaches a derivative to results that the kernels have already computed. Its tensors are those that need one."""
 
     @staticmethod
-    def forward(ctx: Any, call: tuple[Saving, Operands, Results], *_: Tensor) -> Any:
+    def forward(ctx: Any, call: tuple[Saving, Any, Results], *_: Tensor) -> Any:
         saving, operands, results = call
         ctx.saving = saving
         # The statistics bypass saved-tensor hooks, which may round what they store or change its dtype.

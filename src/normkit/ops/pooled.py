@@ -92,6 +92,11 @@ def _selected(options: Channelwise, operands: dict[str, Any], running: Running |
     return select(RULE, options, operands).backend
 
 
+def _widened_dtype(x: Tensor) -> torch.dtype:
+    """For a result that more steps follow, so that it is rounded once."""
+    return torch.promote_types(x.dtype, torch.float32)
+
+
 def _apply(
     options: Channelwise,
     operands: dict[str, Any],
@@ -106,8 +111,7 @@ def _apply(
     given = [tensor for tensor in (scale, shift) if tensor is not None]
     varies_by_row = "segments" in operands and (given or "prelu" in operands)
     if varies_by_row or floor is not None or not all(is_per_plane(tensor, x) for tensor in given):
-        wide = torch.promote_types(x.dtype, torch.float32)
-        alone = Channelwise(options.per_sample, out_dtype=wide, num_segments=options.num_segments)
+        alone = Channelwise(options.per_sample, out_dtype=_widened_dtype(x), num_segments=options.num_segments)
         normalized = _apply(alone, _sets_in(operands), pooling, like, moments)
         return epilogue(
             CHANNELWISE, options, operands, raised_to(floor if floor is None else per_channel(floor, x), normalized)
@@ -160,13 +164,17 @@ def pool_and_apply(
     if floor is not None:
         checks.channels_first("input", x)
         checks.parameters(x, (x.shape[1],), floor=floor)
+        if not operands.keys().isdisjoint(("scale", "shift", "prelu")):  # which no kernel applies after a floor
+            _selected(options, operands, running)
+            alone = {name: keywords.get(name) for name in ("mask", "segments", "num_segments")}
+            raised = pool_and_apply(decide, x, alone, running, by_batch, _widened_dtype(x), floor, in_turn)
+            return epilogue(CHANNELWISE, options, operands, raised)
     per_sample = not by_batch or any(varies_by_sample(operands.get(name), x) for name in ("scale", "shift"))
     for_sets = options if per_sample else options._replace(per_sample=False)
-    if (
-        type(decide) is BoundRule
-        and (y := run_recorded(decide, for_sets, operands, running, floor, in_turn)) is not None
-    ):
-        return y
+    if type(decide) is BoundRule:
+        y = run_recorded(decide, for_sets, operands, running, floor, by_batch, in_turn)
+        if y is not None:
+            return y
     backend, options = _selected(options, operands, running), for_sets
     if backend.implementation != "kernel":  # widened once for both passes, so that its gradient is rounded once
         options = options._replace(out_dtype=output_dtype(CHANNELWISE, options, operands))

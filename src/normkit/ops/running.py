@@ -53,12 +53,6 @@ def update(backend: Backend, running: Running, moments: Tensor) -> None:
         (torch.ops.normkit.update_running if is_watched() else _update_now)(moments.detach(), *running, backend.name)
 
 
-def updated_by_kernel(backend: Backend, running: Running, moments: Tensor) -> bool:
-    """`moments` is (3·sets, C). False, with nothing changed, if the kernel declines."""
-    options = Channelwise(per_sample=False, momentum=running.momentum)
-    return is_recomputing() or backend.forward[UPDATE](options, {"x": moments, **running.operands()}, ()) is not None
-
-
 def _update_now(
     moments: Tensor,
     mean: Tensor,
@@ -72,9 +66,10 @@ def _update_now(
         return
     running = Running(mean, variance, batches, skipped, momentum)
     if moments.dtype == torch.float64:
-        if updated_by_kernel(BACKENDS[backend], running, moments.flatten(0, 1)):
+        call = Channelwise(per_sample=False, momentum=momentum), {"x": moments.flatten(0, 1), **running.operands()}
+        if BACKENDS[backend].forward[UPDATE](*call, ()) is not None:
             return
-        checks.call(UPDATE, Channelwise(False, momentum=momentum), {"x": moments.flatten(0, 1), **running.operands()})
+        checks.call(UPDATE, *call)
     reference.update(running, Moments(*moments))
 
 

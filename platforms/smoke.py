@@ -54,6 +54,16 @@ def check_layer(name, dtype=torch.float32, layout=torch.contiguous_format, act=N
     assert found[0].grad_fn.name() == "FusedBackward" and ours._shortcut.take is not None
 
 
+def check_rule():
+    """In float64 the rule runs in torch's operators, and otherwise from a tape."""
+    ours = normkit.SwitchableNorm2d(8)
+    exact = copy.deepcopy(ours).double()
+    for x, dy in torch.randn(3, 2, 4, 8, 13, 13):
+        found = step(ours, x.requires_grad_(), dy, act="silu")
+        assert_near(found, step(exact, x.double(), dy.double(), act="silu"), TOLERANCES[torch.float32])
+    assert found[0].grad_fn.name() == "FusedBackward"
+
+
 def check_tool(tool):
     model = nn.Sequential(nn.Conv2d(3, 8, 3), nn.BatchNorm2d(8), nn.SiLU(), nn.Conv2d(8, 8, 1), nn.GroupNorm(2, 8))
     exact, x = copy.deepcopy(model).double(), torch.randn(4, 3, 16, 16, requires_grad=True)
@@ -91,6 +101,7 @@ def main():
 
     for name in LAYERS:
         check_layer(name)
+    check_rule()
     for tool in (normkit.accelerate, normkit.save_memory):
         check_tool(tool)
     if options.wide:

@@ -395,6 +395,12 @@ def test_a_wrapper_runs_its_own_code_for_one_small_sample():
     assert details[0].startswith("without gradients: for one small sample") and details[1] == "layer norm"
 
 
+def test_a_device_without_kernels_is_left_to_torch_before_any_planning(monkeypatch):
+    model, x = accelerated(network()).to("meta"), images().to("meta")
+    monkeypatch.setattr("normkit.acceleration.calls.NormInterceptor.forward", None)
+    assert model(x).shape == network()(images()).shape
+
+
 def test_a_model_on_the_meta_device():
     (entry,) = normkit.accelerate(network().to("meta"), (images().to("meta"),))
     assert not entry.changed and "meta" in entry.detail

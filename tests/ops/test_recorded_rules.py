@@ -236,3 +236,19 @@ def test_a_scale_and_a_shift_join_the_tape(shape, dtype):
     tensors = {"x": torch.randn(3, 4, 9).to(dtype), "scale": torch.randn(shape), "shift": torch.randn(3, 8, 1)[:, ::2]}
     assert_matches(ours, exact, tensors)
     assert ours(**tensors).dtype is torch.float32 and "unbind" not in operators_in(lambda: ours(**tensors))
+
+
+@pytest.mark.parametrize("samples", [4, 5])
+@pytest.mark.parametrize("name", ["ghost", "filter response"])
+@pytest.mark.parametrize("record", ["compile", "export"])
+def test_a_graph_holds_the_rule_that_a_tape_would_play(name, samples, record):
+    layer, x, scale = LAYERS[name](), torch.randn(samples, 4, 5, 5), torch.randn(samples, 4, 1, 1)
+    exact = copy.deepcopy(layer).double()
+    torch.compiler.reset()
+    if record == "compile":
+        graph = torch.compile(layer, backend="aot_eager", fullgraph=True)
+    else:
+        layer = graph = torch.export.export(layer, (x,), {"scale": scale}).module()
+    assert_near(graph(x, scale=scale), exact(x.double(), scale=scale.double()), floor=4)
+    for name, buffer in exact.named_buffers():
+        assert_near(layer.get_buffer(name).float(), buffer.double(), floor=1)

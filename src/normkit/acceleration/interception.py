@@ -68,10 +68,10 @@ class Interceptor(Shortcut):
             return call_as_usual(module, args, kwargs)
         if (take := self.take) and (y := take(module, args, kwargs)) is not None:
             return y
-        if args and self.outcomes is None and is_left_to_torch(module, args[0]):
-            return call_as_usual(module, args, kwargs)
         is_recorded = tracing_state() is not None or (count_function_modes() and _has_foreign_mode())
-        if is_recorded or fallback.why_off("accelerate"):  # a pickle may have come from another release of torch
+        if is_recorded or (args and self.outcomes is None and is_left_to_torch(module, args[0])):
+            return call_as_usual(module, args, kwargs)
+        if fallback.why_off("accelerate"):  # a pickle may have come from another release of torch
             return call_as_usual(module, args, kwargs)
         if "forward" in module.__dict__:
             return self.call_patched(module, args, kwargs)

@@ -164,7 +164,7 @@ def pool_and_apply(
     if floor is not None:
         checks.channels_first("input", x)
         checks.parameters(x, (x.shape[1],), floor=floor)
-        if not operands.keys().isdisjoint(("scale", "shift", "prelu")):  # which no kernel applies after a floor
+        if any(name in operands for name in ("scale", "shift", "prelu")):  # which no kernel applies after a floor
             _selected(options, operands, running)
             alone = {name: keywords.get(name) for name in ("mask", "segments", "num_segments")}
             raised = pool_and_apply(decide, x, alone, running, by_batch, _widened_dtype(x), floor, in_turn)

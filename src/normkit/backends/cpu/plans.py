@@ -119,12 +119,15 @@ def _channelwise_backward(family: Family, options: Any, dtypes: Dtypes, steps: _
     through_moments = "dx" in dtypes and ("dx_factor" in dtypes if is_ruled else not options.fixed)
     steps.variant["through_moments"] = through_moments
     steps.pool("adopt_tables" if is_ruled else "coefficients")
-    has_parameters, learns_bend = "dweight" in dtypes or "dbias" in dtypes, "dprelu" in dtypes or "dfloor" in dtypes
+    has_parameters, learns_activation = (
+        "dweight" in dtypes or "dbias" in dtypes,
+        "dprelu" in dtypes or "dfloor" in dtypes,
+    )
     needs_sums = has_parameters or {"dcentre", "dscale", "dshift"} & dtypes.keys() or (through_moments and not is_ruled)
-    if needs_sums or learns_bend:
+    if needs_sums or learns_activation:
         steps.variant["dz"] = _where_dz_is_kept(options, dtypes)
         steps.sweep("gradient_sums")
-    if learns_bend:
+    if learns_activation:
         steps.pool("write_prelu_gradient")
     if needs_sums:
         steps.pool("write_table_gradients" if is_ruled else "differentiate_pooling")

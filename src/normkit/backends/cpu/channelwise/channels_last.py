@@ -12,7 +12,7 @@ from normkit.backends.cpu.channelwise import schedule
 from normkit.backends.cpu.channelwise.pointwise import (
     Coefficients,
     add_gradient,
-    learns_bend,
+    learns_activation,
     write_input_gradient,
     write_output,
 )
@@ -206,12 +206,12 @@ def add_block(column: int, lanes: int, tile: Tile, args: Arguments, block: Block
     first, second, third = sums
     add_to(tile.first, column, lanes, first)
     add_to(tile.second, column, lanes, second)
-    if learns_bend(args):
+    if learns_activation(args):
         add_to(tile.third, column, lanes, third)
 
 
 def gradient_sums(tile: Tile, args: Arguments) -> None:
-    (position, end), tables = rows_of(tile, args.positions), 3 if learns_bend(args) else 2
+    (position, end), tables = rows_of(tile, args.positions), 3 if learns_activation(args) else 2
     clear(tile.first, tables * args.pitch)
     while position < end:
         _, _, width, position = block = next_block(position, end, args.features, args.fold, SUM_ROWS)

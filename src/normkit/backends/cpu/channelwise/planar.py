@@ -7,7 +7,7 @@ from normkit.backends.cpu.channelwise.pointwise import (
     DxTerms,
     GradientSums,
     add_gradient,
-    learns_bend,
+    learns_activation,
     write_input_gradient,
     write_output,
 )
@@ -94,13 +94,13 @@ def gradient_sums(tile: Tile, args: Arguments) -> None:
             start = (sample * args.features + tile.first_channel + channel) * args.positions
             for begin in range(tile.first_position, tile.end_position, SHORT_RUN):
                 end = min(tile.end_position, begin + SHORT_RUN)
-                first, second, bends = add_plane(
+                first, second, learned = add_plane(
                     begin, end, (first, second, narrow(0.0)), args, start, mask, coefficients
                 )
                 totals, (first, second), pending = flush_if_due(totals, (first, second), pending, end - begin)
-                third += total(bends)
+                third += total(learned)
         tile.first[channel], tile.second[channel] = flushed(totals, (first, second))
-        if learns_bend(args):
+        if learns_activation(args):
             tile.third[channel] = third
 
 

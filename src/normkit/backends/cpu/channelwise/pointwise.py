@@ -43,18 +43,18 @@ def above_floor(args: Arguments, dz: Vector, deviation: Vector, coefficients: Co
 def add_gradient(
     sums: GradientSums, args: Arguments, index: int, lanes: int, valid: Vector, coefficients: Coefficients
 ) -> GradientSums:
-    (centre, _, _, _), (gradients, products, bends) = coefficients, sums
+    (centre, _, _, _), (gradients, products, learned) = coefficients, sums
     deviation = where(valid, load(args.x, index, lanes) - centre, 0.0)
     whole, dprelu = gradients_at(args, index, lanes, deviation, coefficients)
     whole = where(valid, whole, 0.0)
     store(args.dz, index, lanes, whole)
     dz = above_floor(args, whole, deviation, coefficients)
-    bends += whole - dz if args.has_floor else where(valid, dprelu, 0.0)
-    return gradients + dz, products + dz * deviation, bends
+    learned += whole - dz if args.has_floor else where(valid, dprelu, 0.0)
+    return gradients + dz, products + dz * deviation, learned
 
 
 @helper
-def learns_bend(args: Arguments) -> bool:
+def learns_activation(args: Arguments) -> bool:
     """Whether the third of the sums is wanted. Otherwise LLVM drops it."""
     return args.has_dprelu or args.has_dfloor
 

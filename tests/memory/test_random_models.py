@@ -12,16 +12,21 @@ from tests.memory.support import Net, step, twins
 
 
 def hooked(a):
-    if a.requires_grad:
+    if a.grad_fn is not None:  # asked first, since torch crashes if a view's node is renewed inside `register_hook`
         a.register_hook(lambda gradient: gradient if gradient is None else gradient / 2)
     return a
 
 
-def random_program(seed, self, x):
+def planes_as_groups(a):
+    """For the long run, which would meet the two ways in which `docs/memory.md` says that Instance Norm differs."""
+    return F.group_norm(a.float(), a.shape[1])
+
+
+def random_program(seed, instance_norm, self, x):
     """Norms, activations, products, views, hooks, unused results and writes, seen or not, on any earlier tensor."""
     draw, tensors = random.Random(seed), [x]
     steps = [
-        *[lambda a, b: self.norm(a), lambda a, b: F.instance_norm(a), lambda a, b: F.layer_norm(a, (12,))] * 2,
+        *[lambda a, b: self.norm(a), lambda a, b: instance_norm(a), lambda a, b: F.layer_norm(a, (12,))] * 2,
         *[lambda a, b: self.first(a), lambda a, b: F.silu(a), lambda a, b: a + b, lambda a, b: a * b.tanh()] * 2,
         lambda a, b: self.bare(a.flatten(2)).view(a.shape),
         lambda a, b: F.group_norm(a.float(), 4),
@@ -47,12 +52,16 @@ def random_program(seed, self, x):
     return tensors[-1] + draw.choice(tensors)
 
 
-@pytest.mark.parametrize("seeds", [range(250), pytest.param(range(250, 4000), marks=pytest.mark.heavy)], ids=len)
-def test_random_models(seeds):
+@pytest.mark.parametrize(
+    "seeds, instance_norm",
+    [(range(250), F.instance_norm), pytest.param(range(250, 4000), planes_as_groups, marks=pytest.mark.heavy)],
+    ids=["short", "long"],
+)
+def test_random_models(seeds, instance_norm):
     x, outcomes = torch.randn(4, 16, 12, 12), []
     for seed in seeds:
         parts = {"norm": nn.BatchNorm2d(16), "bare": nn.BatchNorm1d(16, affine=False), "linear": nn.Linear(144, 144)}
-        plain, saving = twins(Net(functools.partial(random_program, seed), **parts))
+        plain, saving = twins(Net(functools.partial(random_program, seed, instance_norm), **parts))
         around = functools.partial(torch.autocast, "cpu", enabled=seed % 3 == 0)
         try:
             expected = step(plain, x, around)

@@ -86,7 +86,7 @@ class _Steps:
         self.layout, self.steps = "channels_last" if is_channels_last else "planar", list[Step]()
 
     def sweep(self, name: str) -> None:
-        self.steps.append(Step(Kernel(f"channelwise.{self.layout}.{name}", dict(self.variant)), sweeps=True))
+        self.steps.append(Step(Kernel(f"channelwise.{self.layout}.{name}", self.variant), sweeps=True))
 
     def pool(self, name: str) -> None:
         self.steps.append(Step(Kernel(f"channelwise.pooling.{name}", self.variant), sweeps=False))
@@ -119,10 +119,8 @@ def _channelwise_backward(family: Family, options: Any, dtypes: Dtypes, steps: _
     through_moments = "dx" in dtypes and ("dx_factor" in dtypes if is_ruled else not options.fixed)
     steps.variant["through_moments"] = through_moments
     steps.pool("adopt_tables" if is_ruled else "coefficients")
-    has_parameters, learns_activation = (
-        "dweight" in dtypes or "dbias" in dtypes,
-        "dprelu" in dtypes or "dfloor" in dtypes,
-    )
+    has_parameters = "dweight" in dtypes or "dbias" in dtypes
+    learns_activation = "dprelu" in dtypes or "dfloor" in dtypes
     needs_sums = has_parameters or {"dcentre", "dscale", "dshift"} & dtypes.keys() or (through_moments and not is_ruled)
     if needs_sums or learns_activation:
         steps.variant["dz"] = _where_dz_is_kept(options, dtypes)

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from normkit.backends.cpu.simd.functions import each_vector, helper
-from normkit.backends.cpu.simd.memory import Pointer, advance, load, prefetch, read, valid_lanes
+from normkit.backends.cpu.simd.memory import Pointer, advance, load, prefetch, read, store, valid_lanes
 from normkit.backends.cpu.simd.vector import LANES, Vector, count_lanes, like, narrow, total, where, wide
 from normkit.backends.cpu.tuning import SHORT_SUM
 
@@ -24,6 +24,18 @@ Totals = tuple[float, float]
 Runs = tuple[int, int, int, int, int]
 
 WIDE_ATTEMPTS = 2  # the first has no pivot if float32 overflowed
+
+
+@helper
+def clear(table: Pointer, pitch: int) -> None:
+    for column in range(0, pitch, LANES):
+        store(table, column, LANES, 0.0)
+
+
+@helper
+def add_to(table: Pointer, column: int, values: Vector) -> None:
+    """Lanes beyond the row must hold zero."""
+    store(table, column, LANES, load(table, column, LANES) + values)
 
 
 @helper

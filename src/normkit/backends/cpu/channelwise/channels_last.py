@@ -31,7 +31,7 @@ from normkit.backends.cpu.simd.memory import (
     valid_row,
 )
 from normkit.backends.cpu.simd.vector import LANES, Vector, like, narrow, where, wide
-from normkit.backends.cpu.sums import WIDE_ATTEMPTS, count_valid, from_sums, is_settled, next_pivot
+from normkit.backends.cpu.sums import WIDE_ATTEMPTS, add_to, clear, count_valid, from_sums, is_settled, next_pivot
 from normkit.backends.cpu.tuning import MAP_ROWS, PIVOT_ROWS, SUM_ROWS
 
 SIGNATURE = schedule.SIGNATURE
@@ -82,14 +82,8 @@ def coefficients_at(tile: Tile, column: int) -> Coefficients:
 
 
 @helper
-def add_to(sums: Pointer, column: int, lanes: int, values: Vector) -> None:
-    store(sums, column, LANES, load(sums, column, LANES) + where(valid_lanes(None, 0, lanes), values, 0.0))
-
-
-@helper
-def clear(sums: Pointer, pitch: int) -> None:
-    for column in range(0, pitch, LANES):
-        store(sums, column, LANES, 0.0)
+def add_lanes(sums: Pointer, column: int, lanes: int, values: Vector) -> None:
+    add_to(sums, column, where(valid_lanes(None, 0, lanes), values, 0.0))
 
 
 @helper
@@ -111,8 +105,8 @@ def add_deviations(column: int, lanes: int, tile: Tile, args: Arguments, block: 
         deviation = where(valid_row(args.mask, position + row), x - pivot, 0)
         first += deviation
         second += deviation * deviation
-    add_to(tile.first, column, lanes, first)
-    add_to(tile.second, column, lanes, second)
+    add_lanes(tile.first, column, lanes, first)
+    add_lanes(tile.second, column, lanes, second)
 
 
 @helper
@@ -204,10 +198,10 @@ def add_block(column: int, lanes: int, tile: Tile, args: Arguments, block: Block
         valid = valid_row(args.mask, position + row)
         sums = add_gradient(sums, args, element_at(args, block, row, column), lanes, valid, coefficients)
     first, second, third = sums
-    add_to(tile.first, column, lanes, first)
-    add_to(tile.second, column, lanes, second)
+    add_lanes(tile.first, column, lanes, first)
+    add_lanes(tile.second, column, lanes, second)
     if learns_activation(args):
-        add_to(tile.third, column, lanes, third)
+        add_lanes(tile.third, column, lanes, third)
 
 
 def gradient_sums(tile: Tile, args: Arguments) -> None:

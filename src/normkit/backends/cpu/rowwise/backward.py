@@ -14,7 +14,7 @@ from normkit.backends.cpu.rowwise.forward import (
     with_modulation,
     with_parameters,
 )
-from normkit.backends.cpu.rowwise.reduction import add_to, begin_sums, merge_head, move_sums
+from normkit.backends.cpu.rowwise.reduction import begin_sums, merge_head, move_sums
 from normkit.backends.cpu.simd.functions import each_vector, helper, parallel
 from normkit.backends.cpu.simd.memory import (
     advance,
@@ -29,7 +29,7 @@ from normkit.backends.cpu.simd.memory import (
     valid_lanes,
 )
 from normkit.backends.cpu.simd.vector import LANES, Vector, narrow, where, wide
-from normkit.backends.cpu.sums import SHORT_RUN, Sums, flushed
+from normkit.backends.cpu.sums import SHORT_RUN, Sums, add_to, flushed
 from normkit.backends.cpu.tuning import MOST_BLOCK_ROWS, PREFETCH_AHEAD, SHORT_SUM
 
 SIGNATURE = cursor.SIGNATURE

@@ -10,25 +10,14 @@ from normkit.backends.cpu.call.arguments import share_of
 from normkit.backends.cpu.rowwise.cursor import Row, each_reduced_gradient
 from normkit.backends.cpu.simd.functions import helper
 from normkit.backends.cpu.simd.memory import Pointer, advance, as_float64, load, store
-from normkit.backends.cpu.simd.vector import LANES, Vector
+from normkit.backends.cpu.simd.vector import LANES
+from normkit.backends.cpu.sums import add_to, clear
 from normkit.backends.cpu.tuning import SHORT_SUM
-
-
-@helper
-def add_to(sums: Pointer, column: int, values: Vector) -> None:
-    """Lanes beyond the row must hold zero."""
-    store(sums, column, LANES, load(sums, column, LANES) + values)
 
 
 @helper
 def totals_of(sums: Pointer, pitch: int, is_head: bool) -> Pointer:
     return as_float64(advance(sums, pitch if is_head else 3 * pitch))
-
-
-@helper
-def clear(table: Pointer, pitch: int) -> None:
-    for column in range(0, pitch, LANES):
-        store(table, column, LANES, 0.0)
 
 
 @each_reduced_gradient
